@@ -1,0 +1,114 @@
+"""The Plan: the one value that crosses every layer.
+
+Its Layout is stored in Serve configs, so a field may be added with a default but never renamed or removed.
+Its Assignment is made anew whenever a replica claims cards, and is never stored.
+"""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
+
+KvCache = Literal["bf16", "int8", "fp8"]
+Kernels = Literal["portable", "stock"]
+AllReduce = Literal["nccl", "custom"]
+Link = Annotated[str, Field(pattern=r"^(X|NV[1-9]\d?|PIX|PXB|PHB|NODE|SYS)$")]
+"""A cell of `nvidia-smi topo -m`. `X`, a card's link to itself, stands for a stage of one card."""
+
+BLOCK_TOKENS = 64
+"""Tokens in a page of the KV cache. Every stage must agree, and vLLM's own indexer takes no other size."""
+
+
+class Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=())
+
+
+class Stage(Frozen):
+    gpu: str
+    """The card type, as the catalogue or the rig file names it."""
+    layers: PositiveInt
+    link: Link = "SYS"
+    """The worst link that a replica may accept between this stage's cards."""
+    kv_cache: KvCache = "bf16"
+    """`bf16` means unquantised: the model's own type on a GPU, fp32 on the CPU engine."""
+    kernels: Kernels = "stock"
+    all_reduce: AllReduce = "nccl"
+
+    @model_validator(mode="after")
+    def _cache_has_a_reader(self) -> Self:
+        if self.kv_cache == "int8" and self.kernels == "stock":
+            raise ValueError("only the portable kernels read the int8 cache")
+        return self
+
+
+class Layout(Frozen):
+    version: Literal[1] = 1
+    tp: PositiveInt
+    stages: tuple[Stage, ...] = Field(min_length=1)
+    context: PositiveInt
+    max_seqs: PositiveInt = 8
+    max_batched_tokens: PositiveInt = 2048
+    mtp: NonNegativeInt = 0
+    """Drafts a step. The MTP layer lives on the last stage."""
+
+    @model_validator(mode="after")
+    def _rows_agree(self) -> Self:
+        # vLLM has one cache type for an engine. Our int8 rows pass as its fp8 rows, whose size they share.
+        if len({stage.kv_cache == "bf16" for stage in self.stages}) > 1:
+            raise ValueError("stages may mix the int8 and fp8 caches, but not either with bf16")
+        return self
+
+    @property
+    def ranks(self) -> int:
+        return self.tp * len(self.stages)
+
+    @property
+    def split(self) -> tuple[int, ...]:
+        return tuple(stage.layers for stage in self.stages)
+
+
+class Seat(Frozen):
+    """Where one stage sits. Cards are in tensor-parallel order."""
+
+    host: str
+    gpus: tuple[NonNegativeInt, ...] = Field(min_length=1)
+    """Indices in the host's topology, which is in PCI bus order."""
+    uuids: tuple[str, ...] = ()
+    """Empty where the host was described and not probed."""
+    link: Link
+    """The worst link between these cards."""
+
+
+class Assignment(Frozen):
+    seats: tuple[Seat, ...]
+
+    @model_validator(mode="after")
+    def _no_card_twice(self) -> Self:
+        cards = [(seat.host, gpu) for seat in self.seats for gpu in seat.gpus]
+        if len(set(cards)) < len(cards):
+            raise ValueError(f"a card is given to two ranks: {cards}")
+        return self
+
+    @property
+    def hosts(self) -> tuple[str, ...]:
+        """Each host once, in pipeline order."""
+        return tuple(dict.fromkeys(seat.host for seat in self.seats))
+
+
+class Plan(Frozen):
+    layout: Layout
+    assignment: Assignment
+
+    @model_validator(mode="after")
+    def _halves_agree(self) -> Self:
+        sizes = [len(seat.gpus) for seat in self.assignment.seats]
+        if sizes != [self.layout.tp] * len(self.layout.stages):
+            raise ValueError(
+                f"{len(self.layout.stages)} stages of {self.layout.tp} cards cannot sit on groups of {sizes}"
+            )
+        return self
+
+    def stage_of(self, rank: int) -> Stage:
+        return self.layout.stages[rank // self.layout.tp]
+
+    def seat_of(self, rank: int) -> Seat:
+        return self.assignment.seats[rank // self.layout.tp]
