@@ -1,0 +1,46 @@
+"""Reads the small text files that people write by hand or save from a terminal."""
+
+import json
+import stat
+from pathlib import Path
+from typing import Any
+
+import charset_normalizer
+
+from placement.errors import UserError
+
+ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+"""What Linux, Notepad and PowerShell write. A wider choice misreads short files."""
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
+    try:
+        mode = path.stat().st_mode
+        # Opening a pipe that nobody writes to would wait for ever.
+        if not stat.S_ISREG(mode):
+            raise UserError(f"{path} is {'a folder' if stat.S_ISDIR(mode) else 'a pipe or a device'}, not a file")
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+    if len(data) > limit:
+        raise UserError(f"{path} is larger than the limit of {limit // 1024} KiB; is it the right file?")
+    return data
+
+
+def read_text(path: Path, limit: int) -> str:
+    # Colour codes look like noise to the detector, hence the threshold.
+    text = charset_normalizer.from_bytes(read_bytes(path, limit), cp_isolation=ENCODINGS, threshold=10).best()
+    if text is None:
+        raise UserError(f"{path} is not a text file")
+    return str(text)
+
+
+def parse_json(data: bytes, where: object) -> dict[str, Any]:
+    try:
+        value = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{where} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise UserError(f"{where} must hold a JSON object")
+    return value

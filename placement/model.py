@@ -1,0 +1,105 @@
+"""The sizes of a model, as far as planning needs them."""
+
+from dataclasses import dataclass
+
+from placement.plan import KvCache
+
+
+@dataclass(frozen=True)
+class Weights:
+    """One layer's weights, by how tensor parallelism shares them. Counted in bytes or in parameters."""
+
+    split: int = 0
+    replicated: int = 0
+    kv_heads: int = 0
+    """Key and value projections, which split no further than one head a rank."""
+    experts: int = 0
+    """All the routed experts. Each is split."""
+
+    @property
+    def total(self) -> int:
+        return self.split + self.replicated + self.kv_heads + self.experts
+
+
+@dataclass(frozen=True)
+class Layer:
+    nbytes: Weights
+    params: Weights
+    indexer: bool = False
+    unpacked_bytes: int = 0
+    """The BF16 copy that vLLM keeps of a quantised `kv_b_proj`. It is split."""
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    model_type: str
+    blocks: tuple[Layer, ...]
+    mtp: Layer | None
+    mtp_layers: int
+    max_context: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocab: int
+    mlp_widths: tuple[int, ...]
+    embedding_bytes: int
+    head_bytes: int
+    tied_head: bool
+    latent_dim: int = 0
+    """The compressed KV of multi-head latent attention, or 0."""
+    rope_dim: int = 0
+    experts: int = 0
+    active_experts: int = 0
+    index_topk: int = 0
+    index_heads: int = 0
+    index_dim: int = 0
+
+    @property
+    def layers(self) -> int:
+        return len(self.blocks)
+
+    @property
+    def sparse(self) -> bool:
+        """Whether attention reads only the keys that a DSA indexer selects."""
+        return self.index_topk > 0
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        layers = sum(layer.nbytes.total for layer in self.blocks)
+        mtp = self.mtp_layers * self.mtp.nbytes.total if self.mtp else 0
+        return layers + mtp + self.embedding_bytes + (0 if self.tied_head else self.head_bytes)
+
+    @property
+    def index_key_bytes(self) -> int:
+        """FP8 values and an fp32 scale for each 128, whatever the cache type."""
+        return self.index_dim + 4 * -(-self.index_dim // 128)
+
+    def starts_cleanly(self, layer: int) -> bool:
+        """Whether a stage can start here without the top-k selection of the stage before."""
+        return not self.sparse or self.blocks[layer].indexer
+
+    def per_rank(self, weights: Weights, tp: int) -> float:
+        """A rank's share of everything but the routed experts."""
+        return weights.replicated + weights.split / tp + weights.kv_heads / min(tp, self.kv_heads)
+
+    def row_bytes(self, cache: KvCache, tp: int) -> int:
+        """What a token adds to one layer's cache on one rank. A latent is not split across ranks."""
+        if not self.latent_dim:
+            return 2 * 2 * self.head_dim * max(1, self.kv_heads // tp)
+        if cache == "bf16":
+            return 2 * (self.latent_dim + self.rope_dim)
+        return self.latent_dim + 4 * -(-self.latent_dim // 128) + 2 * self.rope_dim
+
+    def tp_problem(self, tp: int) -> str | None:
+        """Why vLLM cannot split this model `tp` ways, if it cannot."""
+        if self.heads % tp:
+            return f"the model's {self.heads} attention heads are not divisible by {tp}"
+        if self.kv_heads % tp and tp % self.kv_heads:
+            return f"the model's {self.kv_heads} key-value heads are not divisible by {tp}"
+        for width in self.mlp_widths:
+            if width % tp:
+                return f"the model's MLP width of {width} is not divisible by {tp}"
+        if (padded := -(-self.vocab // 64) * 64) % tp:
+            return f"the model's padded vocabulary of {padded} is not divisible by {tp}"
+        return None

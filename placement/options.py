@@ -1,0 +1,32 @@
+"""What the user spells out. Whatever is left as None is searched or derived."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from placement.plan import AllReduce, Frozen, Kernels, KvCache
+
+Goal = Literal["latency", "throughput", "prefill", "context"]
+Tokens = Annotated[int, Field(ge=1, le=2**27)]
+
+DEFAULT_MAX_SEQS = 8
+DEFAULT_PROMPT_TOKENS = 16_384
+
+
+class PlanOptions(Frozen):
+    tp: int | None = Field(None, ge=1, le=64)
+    layers: tuple[Annotated[int, Field(ge=1)], ...] | None = Field(None, min_length=1)
+    hosts: tuple[str, ...] | None = Field(None, min_length=1)
+    """One name a stage."""
+    kv_cache: KvCache | None = None
+    mtp: int | None = Field(None, ge=0, le=8)
+    all_reduce: AllReduce | Literal["auto"] | None = None
+    kernels: Kernels | Literal["auto"] | None = None
+    context: Tokens | None = None
+    max_seqs: int | None = Field(None, ge=1, le=1024)
+    prompt_tokens: Tokens | None = None
+    optimize: Goal | None = None
+
+    @property
+    def stages(self) -> int | None:
+        return len(self.layers or self.hosts or ()) or None
