@@ -1,0 +1,64 @@
+"""Runs the search over TP sizes, and settles the context."""
+
+import math
+from dataclasses import replace
+
+from placement.checks import too_few_groups
+from placement.model import ModelShape
+from placement.options import DEFAULT_PROMPT_TOKENS, Goal, PlanOptions
+from placement.rig import Rig
+from placement.search import EFFORT, Brief, Found, Search
+
+TP_SIZES = (1, 2, 4, 8, 16)
+CONTEXT_FLOORS = (131_072, 32_768, 8192, 1024)
+"""Without --context, speed is not bought with the context below the first of these that the rig can hold."""
+CONTEXT_SHARE = 0.97
+"""Without --context, the share of the predicted pool that is promised. vLLM will not start if the pool is short."""
+
+
+class Chooser:
+    """Raises UserError if the rig has no route at all for these options."""
+
+    def __init__(self, rig: Rig, shape: ModelShape, options: PlanOptions) -> None:
+        self._shape, self._options = shape, options
+        sizes = [options.tp] if options.tp else [tp for tp in TP_SIZES if not shape.tp_problem(tp)]
+        searches = {tp: Search(rig, shape, options, tp) for tp in sizes}
+        self.searches = {tp: search for tp, search in searches.items() if search.courses}
+        if not self.searches:
+            refusals = [refusal for search in searches.values() for refusal in search.refusals]
+            raise refusals[-1] if refusals else too_few_groups(options)
+
+    def brief(self, goal: Goal, need: float) -> Brief:
+        options, limit = self._options, self._shape.max_context
+        enough = math.inf if goal == "context" else options.context or math.ceil(limit / CONTEXT_SHARE)
+        prompt = options.prompt_tokens or min(DEFAULT_PROMPT_TOKENS, options.context or limit)
+        return Brief(goal, need, enough, prompt)
+
+    def needs(self) -> list[int]:
+        if self._options.context:
+            return [self._options.context]
+        limit, least = self._shape.max_context, self._options.prompt_tokens or 0
+        return list(dict.fromkeys(min(limit, max(least, floor)) for floor in CONTEXT_FLOORS))
+
+    def best_at(self, tp: int, brief: Brief, effort: int = EFFORT) -> Found | None:
+        found = self.searches[tp].best(brief, effort=effort)
+        if found is None or brief.goal != "context" or found.tokens < 1:
+            return found
+        # Many splits share the largest pool. Take the fastest of them.
+        fixed = replace(brief, goal="latency", need=found.tokens, enough=found.tokens)
+        fastest = self.searches[tp].best(fixed, effort=effort) or found
+        return fastest._replace(rank=(found.rank[0], *fastest.rank), settled=found.settled)
+
+    def ranking(self, brief: Brief, effort: int = EFFORT) -> list[Found]:
+        """The best pipeline of each TP size that fits, best first."""
+        found = [self.best_at(tp, brief, effort) for tp in self.searches]
+        return sorted(filter(None, found), key=lambda one: one.rank)
+
+    def context(self, found: Found) -> int:
+        if self._options.context:
+            return self._options.context
+        longest = min(found.tokens, self._shape.max_context)
+        safe = int(found.tokens * CONTEXT_SHARE)
+        safe = min(longest, max(safe // 1024 * 1024 or safe, self._options.prompt_tokens or 0))
+        # vLLM's prefill buffer is larger just under 256K tokens than just over, so shorter does not always fit.
+        return safe if found.pipeline.pool_tokens(safe) >= safe else longest

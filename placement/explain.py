@@ -1,0 +1,169 @@
+"""Puts a chosen pipeline into words: why it was chosen, what limits it, and how far to trust its figures."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from placement.choose import CONTEXT_SHARE
+from placement.groups import crossings
+from placement.memory import GIB
+from placement.options import PlanOptions
+from placement.pipeline import Pipeline
+from placement.proposal import Prediction
+from placement.rig import Rig
+from placement.search import Found
+from placement.speed import tokens_per_step
+from placement.station import stock_has_custom
+from placement.topology import is_nvlink
+
+MEASURED_CARDS = ("cmp-170hx", "rtx-pro-6000")
+MEASURED_MODEL = ("glm_moe_dsa", 78, 6144)
+MEASURED_BYTES = (400e9, 460e9)
+
+AIMS = {
+    "latency": "the fastest single stream",
+    "throughput": "the most tokens a second over all streams",
+    "prefill": "the fastest prefill",
+    "context": "the largest pool",
+}
+TERMS = {
+    "weights": "reading weights",
+    "experts": "reading experts",
+    "launches": "kernel launches",
+    "collectives": "all-reduces",
+    "hops": "pipeline hops",
+}
+
+
+def _listed(items: Iterable[object]) -> str:
+    return ", ".join(dict.fromkeys(map(str, items)))
+
+
+def _tp(pipeline: Pipeline, options: PlanOptions, ranking: Sequence[Found]) -> str:
+    if options.tp:
+        return "as given"
+    if len(ranking) == 1:
+        return "no other size fits"
+    margin = abs(ranking[1].rank[0] / ranking[0].rank[0] - 1)
+    ahead = f", by {margin:.1%}" if all(station.card.has_speed for station in pipeline.stations) else ""
+    return f"ahead of TP{ranking[1].pipeline.stations[0].tp} for {AIMS[options.optimize or 'latency']}{ahead}"
+
+
+def _split(pipeline: Pipeline, options: PlanOptions) -> str:
+    why = "as given" if options.layers else f"{AIMS[options.optimize or 'latency']} among the splits that fit"
+    if not pipeline.shape.sparse or len(pipeline.groups) == 1:
+        return why
+    if not pipeline.relays:
+        return f"{why}; every stage starts on an indexer layer"
+    starts = _listed(cut for cut in pipeline.cuts[1:-1] if not pipeline.shape.starts_cleanly(cut))
+    return f"{why}; there is no indexer on layer {starts}, so every hop also relays the top-k selection"
+
+
+def _cache(pipeline: Pipeline, options: PlanOptions) -> str:
+    if options.kv_cache:
+        return "as given"
+    if not pipeline.shape.sparse:
+        return "the only cache for a dense model"
+    if pipeline.stations[0].kv_cache == "bf16":
+        return "unquantised, since 8 bits would gain nothing here"
+    rows = [pipeline.shape.row_bytes(cache, 1) for cache in ("int8", "bf16")]
+    return f"{rows[0]:,} bytes a token a layer against {rows[1]:,} in bf16, which would cost context or speed"
+
+
+def _all_reduce(pipeline: Pipeline, options: PlanOptions) -> str:
+    if options.all_reduce in ("nccl", "custom"):
+        return "as given"
+    causes = []
+    for station in pipeline.stations:
+        if station.all_reduce == "custom":
+            causes.append("custom where a group has peer access inside one switch or over NVLink")
+        elif not station.peer_access:
+            causes.append("NCCL where there is no P2P")
+        elif not stock_has_custom(station.tp, station.link):
+            causes.append(f"NCCL, since vLLM's custom all-reduce does not serve TP{station.tp} on these links")
+        else:
+            causes.append("NCCL where a group spans more than one switch")
+    return "; ".join(dict.fromkeys(causes))
+
+
+def reasons(
+    rig: Rig, pipeline: Pipeline, options: PlanOptions, context: int, ranking: Sequence[Found]
+) -> Iterator[tuple[str, str]]:
+    shape, stations, drafts = pipeline.shape, pipeline.stations, pipeline.engine.mtp
+    aim = AIMS[options.optimize or "latency"]
+    yield f"TP{stations[0].tp}", _tp(pipeline, options, ranking)
+    if stations[0].tp > 1:
+        yield f"Links {_listed(station.link for station in stations)}", "each host's cards are grouped closest first"
+        yield f"All-reduce {_listed(station.all_reduce for station in stations)}", _all_reduce(pipeline, options)
+    if len(stations) > 1:
+        hosts, sockets = crossings(pipeline.groups)
+        why = f"{'as given; ' if options.hosts else ''}{hosts} hop(s) between hosts and {sockets} between sockets"
+        yield f"Route {_listed(group.host.name for group in pipeline.groups)}", why
+    yield f"Layers {','.join(map(str, pipeline.split))}", _split(pipeline, options)
+    yield f"Cache {_listed(station.kv_cache for station in stations)}", _cache(pipeline, options)
+    if shape.sparse:
+        given = options.kernels in ("portable", "stock")
+        why = "as given" if given else "stock where vLLM has sparse attention for the card and the cache"
+        yield f"Kernels {_listed(station.kernels for station in stations)}", why
+    if shape.mtp:
+        why = "as given" if options.mtp is not None else f"best for {aim}"
+        yield f"Drafts {drafts}", f"{why}; assumes {tokens_per_step(drafts):.2f} tokens a step" if drafts else why
+    why = (
+        "the model's limit" if context == shape.max_context else "the longest that fits, with room for the pool's error"
+    )
+    yield f"Context {context:,}", "as given" if options.context else why
+    used = {(group.host.name, gpu) for group in pipeline.groups for gpu in group.gpus}
+    if idle := sum(host.gpu_count for host in rig.hosts) - len(used):
+        why = "the stages given need no more" if options.stages else f"no pipeline with more is better for {aim}"
+        yield f"{idle} card(s) idle", why
+
+
+def bottlenecks(pipeline: Pipeline, context: int, predicted: Prediction | None) -> Iterator[tuple[str, str]]:
+    memory = pipeline.memory(context)
+    index = min(range(len(memory)), key=lambda stage: memory[stage].tokens)
+    yield (
+        "pool",
+        f"stage {index}, with {memory[index].room / GIB:.2f} GiB at {memory[index].token_bytes:,} bytes a token",
+    )
+    if predicted:
+        largest = sorted(predicted.step_terms_ms.items(), key=lambda term: -term[1])[:3]
+        yield "decode", ", ".join(f"{TERMS.get(name, name)} {ms / predicted.step_ms:.0%}" for name, ms in largest)
+        slowest = max(predicted.stage_chunk_ms)
+        yield "prefill", f"stage {predicted.stage_chunk_ms.index(slowest)}, at {slowest:,.0f} ms a chunk"
+
+
+def caveats(pipeline: Pipeline, settled: bool) -> Iterator[str]:
+    shape, stations = pipeline.shape, pipeline.stations
+    if blank := [station.card.name for station in stations if not station.card.has_speed]:
+        yield f"No speed is predicted: {_listed(blank)} has no bandwidth_gb_s and tflops in its spec."
+    beyond = [station.card.name for station in stations if station.card.name not in MEASURED_CARDS]
+    if (shape.model_type, shape.layers, shape.hidden) != MEASURED_MODEL:
+        beyond.append("this model")
+    elif not MEASURED_BYTES[0] < shape.checkpoint_bytes < MEASURED_BYTES[1]:
+        beyond.append("this checkpoint format")
+    hosts = {group.host.name for group in pipeline.groups}
+    tp = stations[0].tp
+    unmeasured = {
+        "NVLink": any(is_nvlink(station.link) for station in stations),
+        "TCP between hosts": len(hosts) > 1 and not pipeline.network.rdma,
+        "more than two hosts": len(hosts) > 2,
+        "more than ten stages": len(stations) > 10,
+        f"NCCL over PCIe P2P at TP{tp}": tp > 2 and any(one.p2p and one.all_reduce == "nccl" for one in stations),
+        "RTX PRO 6000 without CMP 170HX": {station.card.name for station in stations} == {"rtx-pro-6000"},
+        "more than three drafts": pipeline.engine.mtp > 3,
+    }
+    beyond += [what for what, applies in unmeasured.items() if applies]
+    if beyond:
+        yield f"Beyond the measured hardware and models, so the error may be larger: {_listed(beyond)}."
+    if not settled:
+        yield "The search stopped at its limit of effort, so a slightly better plan may exist."
+
+
+def warnings(pipeline: Pipeline, context: int) -> Iterator[str]:
+    for station in pipeline.stations:
+        if station.all_reduce == "custom" and not stock_has_custom(station.tp, station.link):
+            yield (
+                f"vLLM will use NCCL: its custom all-reduce does not serve TP{station.tp} over {station.link}. "
+                "The predictions are for an engine that is patched to force it."
+            )
+            break
+    if context > CONTEXT_SHARE * pipeline.pool_tokens(context):
+        yield "The context is within 3% of the predicted pool. If vLLM finds less room and stops, lower --context."

@@ -1,0 +1,131 @@
+"""What one rank of a stage holds, and how many tokens of cache that leaves room for."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+
+from placement.constants import FITTED, Constants
+from placement.model import Layer, ModelShape
+from placement.plan import BLOCK_TOKENS
+from placement.station import Station
+
+GIB = 2**30
+LOGITS_SCRATCH_BYTES = 128 * 2**20
+"""The indexer's scores, with our kernels and with vLLM's as we start it."""
+SHORT_GATHER_TOKENS = 256 * 1024
+"""vLLM gathers keys for 5 contexts up to this length, and for 2 beyond it."""
+
+
+@dataclass(frozen=True)
+class Engine:
+    """The settings that every stage shares."""
+
+    mtp: int
+    max_seqs: int
+    batched_tokens: int = 2048
+    gathered_contexts: int | None = None
+    """Set for another engine's indexer, which gathers the keys of this many whole contexts."""
+
+
+@dataclass(frozen=True)
+class StageMemory:
+    """Bytes on one rank."""
+
+    card: int
+    budget: int
+    weights: int
+    buffers: int
+    token_bytes: int
+
+    @property
+    def room(self) -> int:
+        return self.budget - self.weights - self.buffers
+
+    @property
+    def tokens(self) -> int:
+        return max(0, self.room // self.token_bytes // BLOCK_TOKENS * BLOCK_TOKENS)
+
+    def need(self, context: int) -> int:
+        return self.weights + self.buffers + context * self.token_bytes
+
+
+class MemoryModel:
+    """One station's memory for any run of layers `[start, end)`."""
+
+    def __init__(self, shape: ModelShape, station: Station, engine: Engine, constants: Constants = FITTED) -> None:
+        self._shape, self._station, self._engine = shape, station, engine
+        tp = station.tp
+
+        def weights(layer: Layer) -> int:
+            return round(shape.per_rank(layer.nbytes, tp) + (layer.nbytes.experts + layer.unpacked_bytes) / tp)
+
+        def token_bytes(layer: Layer) -> int:
+            return shape.row_bytes(station.kv_cache, tp) + layer.indexer * shape.index_key_bytes
+
+        self._weights = [0, *accumulate(map(weights, shape.blocks))]
+        self._token_bytes = [0, *accumulate(map(token_bytes, shape.blocks))]
+        drafter = shape.mtp if engine.mtp else None
+        self._drafter_weights = shape.mtp_layers * weights(drafter) if drafter else 0
+        self._drafter_token_bytes = shape.mtp_layers * token_bytes(drafter) if drafter else 0
+
+        self.budget = int(station.card.memory_mib * 2**20 * station.utilization)
+        staged = tp > 1 and not station.peer_access
+        self._runtime = round((constants.runtime_gib + staged * constants.staging_gib) * GIB)
+        self._runtime += shape.sparse * LOGITS_SCRATCH_BYTES
+        # The sampler holds about four fp32 copies of the logits.
+        logits = 4 * 4 * engine.max_seqs * (engine.mtp + 1) * shape.vocab
+        self._sampling = round(constants.last_stage_gib * GIB) + logits
+        # Marlin's two BF16 scratch tensors. The indexer's gathered keys reuse the same memory.
+        self._workspace = 2 * 2 * engine.batched_tokens * shape.active_experts * shape.hidden
+
+    def _gather_bytes(self, context: int) -> int:
+        """For each token of context."""
+        shape, station = self._shape, self._station
+        if self._engine.gathered_contexts is not None:
+            return self._engine.gathered_contexts * shape.index_key_bytes
+        if not shape.sparse or station.kernels == "portable":
+            return 0
+        flash_mla_copy = station.kv_cache == "fp8" and station.card.sm < 120
+        row = shape.row_bytes("bf16", 1) if flash_mla_copy else 8 * shape.index_key_bytes
+        return row * (5 if context <= SHORT_GATHER_TOKENS else 2)
+
+    def _sizes(self, start: int, end: int) -> tuple[int, int, int]:
+        """Weights, the buffers that do not grow with the context, and cache bytes a token."""
+        shape, tp = self._shape, self._station.tp
+        weights = self._weights[end] - self._weights[start]
+        token_bytes = self._token_bytes[end] - self._token_bytes[start]
+        buffers = self._runtime + self._workspace
+        last = end == shape.layers
+        if start == 0 or (last and self._drafter_weights):
+            weights += shape.embedding_bytes // tp
+        if last:
+            weights += self._drafter_weights + (0 if shape.tied_head and start == 0 else shape.head_bytes // tp)
+            token_bytes += self._drafter_token_bytes
+            buffers += self._sampling
+        return weights, buffers, token_bytes
+
+    def stage(self, start: int, end: int, context: int) -> StageMemory:
+        weights, buffers, token_bytes = self._sizes(start, end)
+        buffers += max(0, context * self._gather_bytes(context) - self._workspace)
+        return StageMemory(self._station.card.memory_mib * 2**20, self.budget, weights, buffers, token_bytes)
+
+    def tokens(self, start: int, end: int, context: int | None) -> int:
+        """The stage's pool, at the longest context that fits if none is given. Below zero, the bytes that it lacks.
+
+        It never grows when a layer is added, which the search relies on.
+        """
+        weights, buffers, token_bytes = self._sizes(start, end)
+        room = self.budget - weights - buffers
+        longest = context or self._shape.max_context
+        left = room - max(0, longest * self._gather_bytes(longest) - self._workspace)
+        if context is None and left < longest * token_bytes and room > 0:
+            for length in (longest, min(longest, SHORT_GATHER_TOKENS)):
+                gathering = (room + self._workspace) // (token_bytes + self._gather_bytes(length))
+                tokens = min(length, room // token_bytes, gathering)
+                if tokens > SHORT_GATHER_TOKENS:
+                    break
+            return tokens // BLOCK_TOKENS * BLOCK_TOKENS
+        return left // token_bytes // BLOCK_TOKENS * BLOCK_TOKENS if left >= 0 else left
+
+    def whole_model(self) -> tuple[int, int]:
+        """Weights and cache bytes a token, were this station to hold every layer."""
+        return self._weights[-1] + self._drafter_weights, self._token_bytes[-1] + self._drafter_token_bytes

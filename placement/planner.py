@@ -1,0 +1,89 @@
+"""The planner's entry point."""
+
+from collections.abc import Iterator
+
+from placement.cards import CPU
+from placement.checks import check_options
+from placement.choose import Chooser
+from placement.cpu import plan_for_cpu
+from placement.explain import bottlenecks, caveats, reasons, warnings
+from placement.model import ModelShape
+from placement.options import Goal, PlanOptions
+from placement.pipeline import Pipeline
+from placement.proposal import Prediction, Proposal, RunnerUp
+from placement.rig import Rig
+from placement.search import DRAFT_COUNTS, Brief, Found
+from placement.shortfall import does_not_fit
+from placement.speed import Terms
+
+RUNNER_UP_EFFORT = 60_000
+GOALS: tuple[Goal, ...] = ("latency", "throughput", "prefill", "context")
+
+
+def predict(pipeline: Pipeline, prompt_tokens: int) -> Prediction | None:
+    if not all(station.card.has_speed for station in pipeline.stations):
+        return None
+    speed, most = pipeline.speed, pipeline.engine.max_seqs
+    step = pipeline.stage_terms(speed.decode(1, len(pipeline.groups)))
+    streams = sorted({most, *(2**power for power in range(most.bit_length()))})
+    return Prediction(
+        step_ms=pipeline.step_ms(),
+        decode_tok_s={count: pipeline.decode_tok_s(count) for count in streams},
+        prompt_tokens=prompt_tokens,
+        prefill_tok_s=pipeline.prefill_tok_s(prompt_tokens),
+        step_terms_ms={name: 1e3 * seconds for name, seconds in Terms.total(step)._asdict().items()},
+        stage_step_ms=tuple(1e3 * sum(terms) for terms in step),
+        stage_chunk_ms=tuple(1e3 * sum(terms) for terms in pipeline.stage_terms(speed.prefill(prompt_tokens))),
+    )
+
+
+def _alternatives(
+    chooser: Chooser, brief: Brief, ranking: list[Found], options: PlanOptions
+) -> Iterator[tuple[str, Found | None]]:
+    winner = ranking[0].pipeline
+    tp = winner.stations[0].tp
+    for found in ranking[1:]:
+        yield f"--tp {found.pipeline.stations[0].tp}", found
+    if options.mtp is None and winner.shape.mtp:
+        for drafts in DRAFT_COUNTS:
+            if abs(drafts - winner.engine.mtp) == 1:
+                yield f"--tp {tp} --mtp {drafts}", chooser.searches[tp].best(brief, [drafts], RUNNER_UP_EFFORT)
+    for goal in GOALS:
+        if goal != brief.goal:
+            yield f"--tp {tp} --optimize {goal}", chooser.best_at(tp, chooser.brief(goal, brief.need), RUNNER_UP_EFFORT)
+
+
+def plan(rig: Rig, shape: ModelShape, options: PlanOptions) -> Proposal:
+    """The best plan that keeps everything `options` spells out. Raises UserError if there is none."""
+    check_options(rig, shape, options)
+    if rig.hosts[0].gpu_types[0] == CPU:
+        return plan_for_cpu(rig, shape, options)
+    chooser = Chooser(rig, shape, options)
+    for need in chooser.needs():
+        brief = chooser.brief(options.optimize or "latency", need)
+        if ranking := chooser.ranking(brief):
+            break
+    else:
+        raise does_not_fit(rig, shape, options, chooser)
+
+    pipeline, context = ranking[0].pipeline, chooser.context(ranking[0])
+    chosen, prompt_tokens = pipeline.plan(context), min(brief.prompt_tokens, context)
+    runners_up: list[RunnerUp] = []
+    for label, found in _alternatives(chooser, brief, ranking, options):
+        if found is None:
+            continue
+        other = found.pipeline.plan(chooser.context(found))
+        if other != chosen and all(other != earlier.plan for earlier in runners_up):
+            pool = found.pipeline.pool_tokens(other.layout.context)
+            runners_up.append(RunnerUp(label, other, pool, predict(found.pipeline, prompt_tokens)))
+    predicted = predict(pipeline, prompt_tokens)
+    return Proposal(
+        plan=chosen,
+        memory=pipeline.memory(context),
+        predicted=predicted,
+        reasons=tuple(reasons(rig, pipeline, options, context, ranking)),
+        bottlenecks=tuple(bottlenecks(pipeline, context, predicted)),
+        caveats=tuple(caveats(pipeline, all(found.settled for found in ranking))),
+        warnings=tuple(warnings(pipeline, context)),
+        runners_up=tuple(runners_up),
+    )

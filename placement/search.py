@@ -1,0 +1,248 @@
+"""Finds the best pipeline of one TP size: routes are taken in order of a lower bound, and each is split exactly."""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+from placement.errors import UserError
+from placement.groups import Group, groups_of, hop_between
+from placement.memory import Engine, MemoryModel
+from placement.model import ModelShape
+from placement.options import DEFAULT_MAX_SEQS, Goal, PlanOptions
+from placement.pipeline import Pipeline
+from placement.rig import Rig
+from placement.routes import Route, routes
+from placement.speed import Load, SpeedModel, Work
+from placement.split import Aim, Capacity, Leg, best_split, windows
+from placement.station import Station, station_for
+from placement.topology import distance
+
+DRAFT_COUNTS = (0, 1, 2, 3)
+EFFORT = 250_000
+"""Partial splits to try before settling for the best so far. Counted and not timed, so that results repeat."""
+
+
+@dataclass(frozen=True)
+class Brief:
+    goal: Goal
+    need: float
+    """The least pool to accept."""
+    enough: float
+    """Among equally fast pipelines a larger pool is preferred, up to this."""
+    prompt_tokens: int
+
+
+class Found(NamedTuple):
+    rank: tuple[float, ...]
+    """Lower is better. It starts with the goal's value, and can be compared across TP sizes."""
+    pipeline: Pipeline
+    tokens: int
+    """The pool, counted up to the brief's `enough`."""
+    settled: bool = True
+    """False if effort ran out before every route was tried or ruled out."""
+
+
+class _Course(NamedTuple):
+    """A route, as far as cost can tell: indices of stations, and what each hop crosses."""
+
+    stations: tuple[int, ...]
+    crossings: tuple[str, ...]
+    eight_bit: bool
+
+
+def cache_choices(shape: ModelShape, options: PlanOptions) -> tuple[bool, ...]:
+    """Whether to try a 16-bit cache, an 8-bit one, or both."""
+    if options.kv_cache or not shape.sparse:
+        return (options.kv_cache not in (None, "bf16"),)
+    return False, True
+
+
+class Search:
+    def __init__(self, rig: Rig, shape: ModelShape, options: PlanOptions, tp: int) -> None:
+        self._rig, self._shape, self._options = rig, shape, options
+        self.groups = [group for host in rig.hosts for group in groups_of(host, tp)]
+        self.refusals: list[UserError] = []
+        """Why some groups cannot run what the options ask for."""
+        indices: dict[Station, int] = {}
+        self._station_of: dict[bool, dict[Group, int]] = {}
+        for eight_bit in cache_choices(shape, options):
+            usable = self._station_of[eight_bit] = {}
+            for group in self.groups:
+                try:
+                    usable[group] = indices.setdefault(station_for(group, shape, options, eight_bit), len(indices))
+                except UserError as refusal:
+                    self.refusals.append(refusal)
+        self._stations = list(indices)
+        self._host_order = {host.name: index for index, host in enumerate(rig.hosts)}
+        self._card_order = {name: index for index, name in enumerate(sorted({g.card.name for g in self.groups}))}
+        self._layers = list(dict.fromkeys(shape.blocks))
+        self._layer_of = [self._layers.index(layer) for layer in shape.blocks]
+        self._speed = cache(self._make_speed)
+        self._capacity = cache(self._make_capacity)
+        self._times = cache(self._make_times)
+        self._floor = cache(self._make_floor)
+        self._hop = cache(self._make_hop)
+        self.courses = dict(self._courses())
+
+    def _make_speed(self, drafts: int) -> SpeedModel:
+        return SpeedModel(self._shape, Engine(drafts, self._options.max_seqs or DEFAULT_MAX_SEQS), self._rig.network)
+
+    def _make_capacity(self, station: int, drafts: int, need: float) -> Capacity:
+        memory = MemoryModel(self._shape, self._stations[station], self._speed(drafts).engine)
+        return Capacity(memory, self._shape.layers, self._options.context, need)
+
+    def _make_times(self, station: int, drafts: int, work: Work | None) -> list[int]:
+        if work is None:
+            return [0] * (self._shape.layers + 1)
+        speed, where = self._speed(drafts), self._stations[station]
+        each = [round(1e9 * sum(speed.layer(where, layer, work))) for layer in self._layers]
+        totals = [0, *accumulate(each[index] for index in self._layer_of)]
+        totals[-1] += round(1e9 * sum(speed.tail(where, work)))
+        return totals
+
+    def _make_hop(self, a: int, b: int, crossing: str, work: Work | None, relay: bool) -> int:
+        return (
+            round(1e9 * self._speed(0).hop(self._stations[a], self._stations[b], crossing, work, relay)) if work else 0
+        )
+
+    def _make_floor(self, used: frozenset[int], drafts: int, work: Work | None) -> tuple[list[int], dict[int, int]]:
+        """The least time of the layers from each one on, and the least that a layer takes beyond that on a station."""
+        costs = {one: [b - a for a, b in pairwise(self._times(one, drafts, work))] for one in used}
+        least = [min(column) for column in zip(*costs.values(), strict=True)]
+        extra = {one: min(map(int.__sub__, own, least)) for one, own in costs.items()}
+        return [*accumulate(reversed(least), initial=0)][::-1], extra
+
+    def _courses(self) -> Iterator[tuple[_Course, Route]]:
+        """One route for each course: the first, which keeps to the order of the rig file."""
+        speed, stages = self._speed(0), self._options.stages
+        lengths = range(stages or 1, (stages or self._shape.layers) + 1)
+        seen = set()
+        for eight_bit, usable in self._station_of.items():
+            scores = [
+                {group: self._times(one, 0, load.work)[-1] for group, one in usable.items()}
+                for load in (speed.decode(1, 1), speed.prefill(speed.engine.batched_tokens))
+            ]
+            scores.append({group: -group.card.memory_mib for group in usable})
+            scores.append(dict.fromkeys(usable, 0))
+            for route in routes(list(usable), [score.__getitem__ for score in scores], lengths, self._options.hosts):
+                course = _Course(tuple(usable[g] for g in route), tuple(map(hop_between, route, route[1:])), eight_bit)
+                if course not in seen:
+                    seen.add(course)
+                    yield course, route
+
+    def _load(self, brief: Brief, drafts: int, stages: int) -> Load | None:
+        speed = self._speed(drafts)
+        if brief.goal == "context":
+            return None
+        if brief.goal == "prefill":
+            return speed.prefill(brief.prompt_tokens)
+        return speed.decode(speed.engine.max_seqs if brief.goal == "throughput" else 1, stages)
+
+    def _hops(self, course: _Course, work: Work | None, relay: bool) -> list[int]:
+        pairs = zip(course.stations, course.stations[1:], course.crossings, strict=False)
+        return [0, *(self._hop(a, b, crossing, work, relay) for a, b, crossing in pairs)]
+
+    def _bound(self, course: _Course, drafts: int, brief: Brief, ends: Sequence[range]) -> float:
+        """No split of this course has a lower value."""
+        load = self._load(brief, drafts, len(ends))
+        if load is None:
+            models = [self._capacity(one, drafts, brief.need).memory for one in course.stations]
+            weights, token_bytes = map(min, zip(*(model.whole_model() for model in models), strict=True))
+            return -max(0, sum(model.budget for model in models) - weights) / token_bytes
+        floor, extra = self._floor(frozenset(course.stations), drafts, load.work)
+        total = floor[0] + sum(self._hops(course, load.work, False))
+        # Every stage takes a layer, and the others go to the cheapest stations that could hold them.
+        spare, starts = self._shape.layers - len(ends), [0, *(window.start for window in ends)]
+        widest = (window.stop - 1 - start for window, start in zip(ends, starts, strict=False))
+        for cost, most in sorted(zip((extra[one] for one in course.stations), widest, strict=True)):
+            taken = min(spare, most - 1)
+            total, spare = total + cost * (1 + taken), spare - taken
+        return load.seconds(total, total / len(ends)) / load.tokens
+
+    def _cut_choices(self, ends: Sequence[range]) -> Iterator[tuple[Sequence[Collection[int]], bool]]:
+        """Cuts at indexer layers only, then anywhere, at the price of relaying top-k selections with every hop."""
+        shape, given = self._shape, self._options.layers
+        anywhere = [[cut] for cut in accumulate(given)] if given else [list(window) for window in ends]
+        clean = [[cut for cut in cuts if cut == shape.layers or shape.starts_cleanly(cut)] for cuts in anywhere]
+        if all(clean):
+            yield clean, False
+        if clean != anywhere:
+            yield anywhere, True
+
+    def _ends(self, course: _Course, drafts: int, brief: Brief) -> list[range] | None:
+        return windows([self._capacity(one, drafts, brief.need) for one in course.stations], self._shape.layers)
+
+    def _split(self, course: _Course, drafts: int, brief: Brief, beat: float) -> tuple[list[Found], int]:
+        ends = self._ends(course, drafts, brief)
+        if ends is None:
+            return [], 0
+        speed, load = self._speed(drafts), self._load(brief, drafts, len(ends))
+        work, prefill = load.work if load else None, speed.prefill(brief.prompt_tokens).work
+        if load is None:
+            aim = Aim(lambda _, peak: peak, "pool", brief.enough)
+        else:
+            peak = "time" if load.batches > 1 else "nothing"
+            aim = Aim(lambda total, peak: load.seconds(total, peak) / load.tokens, peak, brief.enough)
+        floor, _ = self._floor(frozenset(course.stations), drafts, work)
+        route, stations = self.courses[course], tuple(self._stations[one] for one in course.stations)
+        results, effort = [], 0
+        for cuts, relay in self._cut_choices(ends):
+            legs = [
+                Leg(
+                    self._capacity(one, drafts, brief.need),
+                    self._times(one, drafts, work),
+                    self._times(one, drafts, prefill),
+                    hop,
+                )
+                for one, hop in zip(course.stations, self._hops(course, work, relay), strict=True)
+            ]
+            split, spent = best_split(legs, cuts, aim, floor, beat)
+            effort += spent + 10 * len(legs)
+            if split:
+                beat = aim.value(split.total, split.peak)
+                rank = (
+                    *(beat, split.shortfall, course.eight_bit, relay),
+                    *(course.crossings.count("network"), course.crossings.count("socket"), len(route)),
+                    *(sum(distance(group.link) for group in route), split.spread),
+                    # What remains settles ties without reference to the cards' numbers.
+                    *(self._host_order[group.host.name] for group in route),
+                    *(distance(group.link) for group in route),
+                    *(self._card_order[group.card.name] for group in route),
+                    *split.cuts,
+                )
+                pipeline = Pipeline(self._shape, self._rig.network, speed.engine, route, stations, split.cuts)
+                results.append(Found(rank, pipeline, int(-split.shortfall)))
+        return results, effort
+
+    def best(self, brief: Brief, drafts: Sequence[int] | None = None, effort: int = EFFORT) -> Found | None:
+        if drafts is None:
+            drafts = DRAFT_COUNTS if self._shape.mtp else (0,)
+            drafts = drafts if self._options.mtp is None else (self._options.mtp,)
+        queue = [
+            (self._bound(course, count, brief, ends), index, count, course)
+            for index, course in enumerate(self.courses)
+            for count in drafts
+            if (ends := self._ends(course, count, brief))
+        ]
+        best: tuple[Found, _Course] | None = None
+        settled = True
+        for bound, _, count, course in sorted(queue):
+            beat = best[0].rank[0] if best else math.inf
+            if bound > beat or (best and effort < 0):
+                settled = bound > beat
+                break
+            results, spent = self._split(course, count, brief, beat)
+            effort -= spent
+            for found in results:
+                if best is None or found.rank < best[0].rank:
+                    best = found, course
+        if best is None:
+            return None
+        # With the pool fixed, ties are settled by balance alone, also between stages that do not limit the pool.
+        found, course = best
+        fixed = replace(brief, need=found.tokens, enough=found.tokens)
+        balanced, _ = self._split(course, found.pipeline.engine.mtp, fixed, found.rank[0])
+        return min(balanced, key=lambda other: other.rank, default=found)._replace(settled=settled)

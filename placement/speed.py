@@ -1,0 +1,177 @@
+"""The time that a stage takes, as a sum of physical terms. docs/cost-model.md explains each."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from placement.constants import FITTED, Constants
+from placement.links import RELAY_S, all_reduce_s, hop_s
+from placement.memory import Engine
+from placement.model import Layer, ModelShape
+from placement.rig import Network
+from placement.station import Station
+
+SHORT_CONTEXT = 2048
+
+# Kernels in each part of a layer.
+LAUNCHES = {"latent attention": 18, "plain attention": 7, "indexer": 8, "experts": 14, "mlp": 4, "head": 4}
+
+# cebeuq's sweep of draft counts gave 1.79 and 2.29 tokens a step. Later drafts are assumed to fall off as the second.
+FIRST_DRAFT_ACCEPTED = 0.79
+NEXT_DRAFT_ACCEPTED = 0.5 / 0.79
+
+NOMINAL_GB_S, NOMINAL_TFLOPS = 1000, 100
+"""Stand in for a card without speed figures, so that layouts can be ranked. Such times are never shown."""
+
+
+class Work(NamedTuple):
+    """One batch."""
+
+    streams: float
+    queries: float
+    """Tokens from each stream."""
+    context: float
+    """The mean number of keys before a query."""
+    prefill: bool = False
+
+    @property
+    def tokens(self) -> float:
+        return self.streams * self.queries
+
+
+class Terms(NamedTuple):
+    """Seconds."""
+
+    weights: float = 0
+    experts: float = 0
+    arithmetic: float = 0
+    attention: float = 0
+    launches: float = 0
+    collectives: float = 0
+    hops: float = 0
+    drafting: float = 0
+    scheduling: float = 0
+
+    @classmethod
+    def total(cls, parts: Iterable["Terms"]) -> "Terms":
+        return cls(*map(sum, zip(*parts, strict=True)))
+
+
+def tokens_per_step(drafts: int) -> float:
+    return 1 + sum(FIRST_DRAFT_ACCEPTED * NEXT_DRAFT_ACCEPTED**position for position in range(drafts))
+
+
+@dataclass(frozen=True)
+class Load:
+    """A workload on a pipeline: the batch that each stage sees, and how stage times make the whole."""
+
+    work: Work
+    batches: float
+    """In flight at once for decode, or one after the other for prefill."""
+    tokens: float
+    """What the workload yields in `seconds`."""
+
+    def seconds(self, total: float, slowest: float) -> float:
+        if self.work.prefill:
+            return total + (self.batches - 1) * slowest
+        return max(total, self.batches * slowest)
+
+
+@dataclass(frozen=True)
+class SpeedModel:
+    shape: ModelShape
+    engine: Engine
+    network: Network
+    constants: Constants = FITTED
+
+    def decode(self, streams: int, stages: int) -> Load:
+        batches = min(streams, 1 + self.constants.overlap * (stages - 1))
+        work = Work(streams / batches, self.engine.mtp + 1, min(SHORT_CONTEXT, self.shape.max_context))
+        return Load(work, batches, streams * tokens_per_step(self.engine.mtp))
+
+    def prefill(self, prompt_tokens: int) -> Load:
+        chunk = min(prompt_tokens, self.engine.batched_tokens)
+        return Load(Work(1, chunk, prompt_tokens / 2, prefill=True), prompt_tokens / chunk, prompt_tokens)
+
+    def _rates(self, station: Station) -> tuple[float, float]:
+        """Bytes and nominal operations a second."""
+        card, constants = station.card, self.constants
+        throttle = max(1, card.power_w / station.power_cap_w) if card.power_w and station.power_cap_w else 1
+        return (
+            (card.bandwidth_gb_s or NOMINAL_GB_S) * 1e9 * constants.bandwidth_share,
+            (card.tflops or NOMINAL_TFLOPS) * 1e12 / throttle**constants.power_exponent,
+        )
+
+    def _attention(self, layer: Layer, work: Work, tp: int) -> tuple[float, float]:
+        """Cache bytes read and operations. A latent is read once for all heads, so its bytes are negligible."""
+        shape = self.shape
+        keys = min(work.context, shape.index_topk) if shape.sparse else work.context
+        width = 2 * shape.latent_dim + shape.rope_dim if shape.latent_dim else 2 * shape.head_dim
+        scores = layer.indexer * work.context * shape.index_heads * shape.index_dim
+        read = 0 if shape.latent_dim else work.streams * keys * shape.row_bytes("bf16", tp)
+        return read, 2 * work.tokens * (keys * width * shape.heads / tp + scores)
+
+    def layer(self, station: Station, layer: Layer, work: Work) -> Terms:
+        shape, constants, tp = self.shape, self.constants, station.tp
+        bandwidth, operations = self._rates(station)
+        chosen = shape.active_experts / shape.experts if layer.params.experts else 0
+        distinct = work.streams * (1 + (work.queries - 1) * (1 - constants.expert_reuse))
+        touched = 1 - (1 - chosen) ** distinct
+        products = 2 * work.tokens * (shape.per_rank(layer.params, tp) + chosen * layer.params.experts / tp)
+        cache_read, attending = self._attention(layer, work, tp)
+        launches = (
+            LAUNCHES["latent attention" if shape.latent_dim else "plain attention"]
+            + LAUNCHES["experts" if chosen else "mlp"]
+            + LAUNCHES["indexer"] * layer.indexer
+        )
+        return Terms(
+            weights=shape.per_rank(layer.nbytes, tp) / bandwidth,
+            experts=touched * layer.nbytes.experts / tp / bandwidth,
+            arithmetic=products / (operations * constants.gemm_share),
+            attention=cache_read / bandwidth + attending / (operations * constants.attention_share),
+            launches=launches * constants.launch_us * 1e-6,
+            collectives=2 * all_reduce_s(station, 2 * work.tokens * shape.hidden, constants),
+        )
+
+    def head(self, station: Station, rows: float) -> Terms:
+        shape, constants = self.shape, self.constants
+        return Terms(
+            weights=shape.head_bytes / station.tp / self._rates(station)[0],
+            launches=LAUNCHES["head"] * constants.launch_us * 1e-6,
+            collectives=all_reduce_s(station, 2 * rows * shape.hidden, constants),
+        )
+
+    def tail(self, station: Station, work: Work) -> Terms:
+        """What the last stage does beyond its layers. Each draft is one pass through the MTP layer and the head."""
+        drafts, drafter = self.engine.mtp, self.shape.mtp
+        drafting = 0.0
+        if drafts and drafter:
+            # The first pass also covers the tokens that the model has just read.
+            drafting = sum(self.layer(station, drafter, work))
+            if not work.prefill:
+                drafting += (drafts - 1) * sum(self.layer(station, drafter, work._replace(queries=1)))
+                drafting += drafts * sum(self.head(station, work.streams)) + self.constants.verify_ms * 1e-3
+        head = self.head(station, work.streams if work.prefill else work.tokens)
+        return head._replace(drafting=drafting, scheduling=self.constants.step_ms * 1e-3)
+
+    def hop(self, a: Station, b: Station, crossing: str, work: Work, relay: bool) -> float:
+        """A hop carries hidden states and residuals in BF16, and with `relay` each token's selected keys."""
+        nbytes = work.tokens * (2 * 2 * self.shape.hidden + relay * 4 * self.shape.index_topk)
+        return hop_s(a, b, crossing, self.network, nbytes, self.constants) + relay * RELAY_S
+
+    def stages(
+        self, stations: Sequence[Station], crossings: Sequence[str], cuts: Sequence[int], work: Work
+    ) -> list[Terms]:
+        """Each stage's time, with the hop into it. `cuts` runs from 0 to the number of layers."""
+        relay = not all(map(self.shape.starts_cleanly, cuts[1:-1]))
+        times = []
+        for index, station in enumerate(stations):
+            layers = Counter(self.shape.blocks[cuts[index] : cuts[index + 1]])
+            parts = [Terms(*(count * term for term in self.layer(station, one, work))) for one, count in layers.items()]
+            if index:
+                parts.append(Terms(hops=self.hop(stations[index - 1], station, crossings[index - 1], work, relay)))
+            if index == len(stations) - 1:
+                parts.append(self.tail(station, work))
+            times.append(Terms.total(parts))
+        return times

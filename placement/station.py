@@ -1,0 +1,104 @@
+"""A group of cards with the settings that it would run: everything about a stage except its layers."""
+
+from dataclasses import dataclass
+
+from placement.cards import CPU, Card, pcie_gb_s
+from placement.errors import UserError
+from placement.groups import Group
+from placement.model import ModelShape
+from placement.options import PlanOptions
+from placement.plan import AllReduce, Kernels, KvCache, Stage
+from placement.topology import distance, is_nvlink
+
+
+@dataclass(frozen=True)
+class Station:
+    """Equal stations cost the same, wherever they are."""
+
+    card: Card
+    tp: int
+    link: str
+    crowd: int
+    p2p: bool
+    pcie_gb_s: float
+    power_cap_w: float | None
+    utilization: float
+    kv_cache: KvCache
+    kernels: Kernels
+    all_reduce: AllReduce
+
+    @property
+    def peer_access(self) -> bool:
+        return self.p2p or is_nvlink(self.link)
+
+    def stage(self, layers: int) -> Stage:
+        return Stage(
+            gpu=self.card.name,
+            layers=layers,
+            link=self.link,
+            kv_cache=self.kv_cache,
+            kernels=self.kernels,
+            all_reduce=self.all_reduce,
+        )
+
+
+def stock_caches(card: Card) -> tuple[KvCache, ...]:
+    """The caches that vLLM's own sparse attention reads on this card."""
+    by_generation: dict[int, tuple[KvCache, ...]] = {9: ("bf16", "fp8"), 10: ("bf16", "fp8"), 12: ("fp8",)}
+    return by_generation.get(card.sm // 10, ())
+
+
+def _cache_and_kernels(card: Card, options: PlanOptions, eight_bit: bool) -> tuple[KvCache, Kernels]:
+    cache = options.kv_cache or ("fp8" if eight_bit else "bf16")
+    if options.kernels != "portable" and cache in stock_caches(card):
+        return cache, "stock"
+    if options.kernels == "stock":
+        has = " or ".join(stock_caches(card))
+        raise UserError(
+            f"vLLM's own sparse attention {f'reads only {has}, not {cache},' if has else 'does not run'} "
+            f"on {card.name}; use --kernels auto"
+        )
+    if card.name != CPU and card.sm < 80:
+        raise UserError(f"a sparse model needs sm_80 or later, and {card.name} is sm_{card.sm}")
+    return options.kv_cache or ("int8" if eight_bit else "bf16"), "portable"
+
+
+def stock_has_custom(tp: int, link: str) -> bool:
+    """Whether vLLM uses its custom all-reduce for such a group, given peer access."""
+    return tp == 2 or (is_nvlink(link) and tp in (4, 6, 8))
+
+
+def _all_reduce(group: Group, options: PlanOptions) -> AllReduce:
+    tp = len(group.gpus)
+    if tp == 1 or options.all_reduce == "nccl":
+        return "nccl"
+    if options.all_reduce == "custom":
+        if group.card.name == CPU:
+            raise UserError("the CPU engine has no custom all-reduce; use --all-reduce auto")
+        if not group.peer_access:
+            raise UserError(
+                f"the custom all-reduce needs P2P or NVLink, and {group.host.name} has neither; "
+                "use --all-reduce auto, or set 'p2p: true' if the host has it"
+            )
+        return "custom"
+    close = distance(group.link) <= distance("PXB") and group.card.name != CPU
+    return "custom" if close and group.peer_access and stock_has_custom(tp, group.link) else "nccl"
+
+
+def station_for(group: Group, shape: ModelShape, options: PlanOptions, eight_bit: bool) -> Station:
+    """Raises UserError if these cards cannot run what the options ask for."""
+    host, card = group.host, group.card
+    cache, kernels = _cache_and_kernels(card, options, eight_bit) if shape.sparse else ("bf16", "stock")
+    return Station(
+        card=card,
+        tp=len(group.gpus),
+        link=group.link,
+        crowd=group.crowd,
+        p2p=host.p2p,
+        pcie_gb_s=min(pcie_gb_s(card.pcie), pcie_gb_s(host.pcie or card.pcie)),
+        power_cap_w=host.power_cap_w,
+        utilization=host.memory_utilization,
+        kv_cache=cache,
+        kernels=kernels,
+        all_reduce=_all_reduce(group, options),
+    )

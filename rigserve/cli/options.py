@@ -1,0 +1,100 @@
+"""The plan options, declared once for every command that plans."""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+import typer
+from pydantic import ValidationError
+
+from placement.errors import UserError
+from placement.options import DEFAULT_MAX_SEQS, DEFAULT_PROMPT_TOKENS, Goal, PlanOptions
+
+
+def _option(text: str, metavar: str | None = None) -> Any:
+    return typer.Option(help=text, metavar=metavar, show_default=False)
+
+
+def _tokens(flag: str, text: str | None) -> int | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"(\d{1,12}|\d{1,3}(?:[,_]\d{3}){1,3})([km]?)", text.strip().lower(), re.ASCII)
+    if not match:
+        raise UserError(f"{flag} takes a number of tokens, like 131072 or 128K, not {text[:40]!r}")
+    return int(match[1].replace(",", "")) * {"": 1, "k": 1024, "m": 1024**2}[match[2]]
+
+
+def _items(text: str | None) -> list[str] | None:
+    return None if text is None else re.split(r"\s*,\s*|\s+", text.strip())
+
+
+def _parse(
+    tp: Annotated[int | None, _option("Cards in each stage.", "N")] = None,
+    dcp: Annotated[int, _option("Decode context parallelism. Only 1 is built.", "N")] = 1,
+    layers: Annotated[str | None, _option("Layers in each stage, like 22,20,20,16.", "LIST")] = None,
+    hosts: Annotated[str | None, _option("The host of each stage, like bw,cmp,cmp.", "LIST")] = None,
+    kv_cache: Annotated[Literal["bf16", "int8", "fp8", "nvfp4"] | None, _option("nvfp4 is not built.")] = None,
+    mtp: Annotated[int | None, _option("Draft tokens a step; 0 turns drafting off.", "K")] = None,
+    draft_weights: Annotated[Literal["bf16", "int8", "nvfp4"], _option("Only bf16 is built.")] = "bf16",
+    pipespec: Annotated[bool, _option("Only --no-pipespec is built.")] = False,
+    all_reduce: Annotated[Literal["auto", "nccl", "custom"] | None, _option("auto picks for each stage.")] = None,
+    kernels: Annotated[Literal["auto", "portable", "stock"] | None, _option("Ours, vLLM's, or by stage.")] = None,
+    context: Annotated[str | None, _option("Tokens in a request. Default: the longest that fits.", "N")] = None,
+    max_seqs: Annotated[int | None, _option(f"Requests decoded at once. Default: {DEFAULT_MAX_SEQS}.", "N")] = None,
+    prompt_tokens: Annotated[
+        str | None, _option(f"The prompt for which prefill is predicted. Default: {DEFAULT_PROMPT_TOKENS}.", "N")
+    ] = None,
+    optimize: Annotated[Goal | None, _option("What the search aims for. Default: latency.")] = None,
+) -> PlanOptions:
+    unbuilt = (
+        (dcp != 1, f"--dcp {dcp}", "--dcp 1"),
+        (kv_cache == "nvfp4", "--kv-cache nvfp4", "bf16, int8 or fp8"),
+        (draft_weights != "bf16", f"--draft-weights {draft_weights}", "--draft-weights bf16"),
+        (pipespec, "--pipespec", "--no-pipespec"),
+    )
+    for asked, flag, instead in unbuilt:
+        if asked:
+            raise UserError(f"{flag} is not built yet; use {instead}")
+    values = {
+        "tp": tp,
+        "layers": _items(layers),
+        "hosts": _items(hosts),
+        "kv_cache": kv_cache,
+        "mtp": mtp,
+        "all_reduce": all_reduce,
+        "kernels": kernels,
+        "context": _tokens("--context", context),
+        "max_seqs": max_seqs,
+        "prompt_tokens": _tokens("--prompt-tokens", prompt_tokens),
+        "optimize": optimize,
+    }
+    try:
+        return PlanOptions.model_validate(values)
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        flag = "--" + str(error["loc"][0]).replace("_", "-")
+        if flag == "--layers":
+            raise UserError(f"--layers takes a count of 1 or more for each stage, like 17,13, not {layers!r}") from None
+        raise UserError(f"{flag} {error['msg'].removeprefix('Input ')}, not {error['input']}") from None
+
+
+def with_plan_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Replaces a typer command's `options: PlanOptions` parameter with the flags that make one."""
+    flags = inspect.signature(_parse).parameters
+    own = inspect.signature(command, eval_str=True).parameters
+    parameters = [
+        parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY)
+        for parameter in (*own.values(), *flags.values())
+        if parameter.name != "options"
+    ]
+
+    @functools.wraps(command)
+    def wrapper(**arguments: Any) -> None:
+        options = _parse(**{name: arguments.pop(name) for name in flags})
+        command(**arguments, options=options)
+
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return wrapper

@@ -1,0 +1,40 @@
+"""`rigserve plan`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from placement import planner
+from placement.errors import UserError
+from placement.options import PlanOptions
+from placement.rig import load_rig
+from rigserve.cli.options import with_plan_options
+from rigserve.models import read_shape
+from rigserve.report.data import proposal_data
+from rigserve.report.svg import draw
+from rigserve.report.table import proposal_report
+
+
+@with_plan_options
+def plan(
+    rig_file: Annotated[Path, typer.Argument(metavar="RIG", help="A rig file; 'rigserve probe' writes one.")],
+    model: Annotated[str, typer.Option("--model", metavar="MODEL", help="A preset, a folder or a Hugging Face id.")],
+    options: PlanOptions,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")] = False,
+    svg: Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw the rig and the route.")] = None,
+) -> None:
+    """Print the best plan for a rig, or check the one you spell out."""
+    rig = load_rig(rig_file)
+    proposal = planner.plan(rig, read_shape(model), options)
+    if svg:
+        try:
+            svg.write_text(draw(rig, proposal, model), encoding="utf-8")
+        except OSError as error:
+            raise UserError(f"cannot write {svg}: {error.strerror}") from None
+    if as_json:
+        print(json.dumps(proposal_data(proposal), indent=2))
+    else:
+        Console().print(proposal_report(proposal))

@@ -1,0 +1,84 @@
+"""Finds what MODEL names: a preset, a folder, or a model on the Hugging Face hub."""
+
+import re
+from pathlib import Path
+
+from placement.errors import UserError
+from placement.model import ModelShape
+from placement.model_config import shape_from_config, shape_from_folder
+from placement.presets import PRESETS
+from placement.yaml_file import suggest
+
+CONFIG_FILES = ["config.json", "hf_quant_config.json"]
+SERVING_FILES = [
+    *CONFIG_FILES,
+    "generation_config.json",
+    "*.safetensors",
+    "*.safetensors.index.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.*",
+    "merges.txt",
+    "*.tiktoken",
+    "chat_template*",
+]
+
+
+def _folder(model: str) -> Path | None:
+    try:
+        path = Path(model).expanduser()
+        if path.name == "config.json" and path.is_file():
+            return path.parent
+        if path.is_file():
+            raise UserError(f"{model} is a file; give the folder that holds the model's config.json")
+        return path if model and path.is_dir() else None
+    except (OSError, RuntimeError) as error:
+        raise UserError(f"cannot read {model[:200]}: {error}") from None
+
+
+def is_preset(model: str) -> bool:
+    """A folder of the same name wins."""
+    return model.lower() in PRESETS and _folder(model) is None
+
+
+def _snapshot(model: str, files: list[str]) -> Path:
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model):
+        raise UserError(
+            f"unknown model {model[:200]!r}: it is not a folder, a Hugging Face id (owner/name) or a preset; "
+            f"{suggest(model, PRESETS)}"
+        )
+    # Imported late, because planning with a preset should start at once.
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        # Files in sub-folders are other formats of the same model.
+        return Path(snapshot_download(model, allow_patterns=files, ignore_patterns=["*/*"], etag_timeout=20))
+    except errors.GatedRepoError:
+        cause = "it is gated on the Hugging Face hub; accept its terms there and set HF_TOKEN"
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        cause = "the Hugging Face hub has no public model of that name"
+    except errors.LocalEntryNotFoundError:
+        cause = "it is not in the Hugging Face cache, and the hub is out of reach or refused it"
+    except (OSError, errors.HTTPError) as error:
+        cause = f"the download failed ({' '.join(str(error).split())[:300]})"
+    raise UserError(f"cannot get the model {model!r}: there is no such folder, and {cause}")
+
+
+def read_shape(model: str) -> ModelShape:
+    """Downloads no weights."""
+    if is_preset(model):
+        return shape_from_config(PRESETS[model.lower()])
+    return shape_from_folder(_folder(model) or _snapshot(model, CONFIG_FILES))
+
+
+def fetch_model(model: str) -> Path:
+    """A folder that vLLM can load."""
+    if is_preset(model):
+        raise UserError(f"{model} is a preset, which has no weights; give the folder that holds the checkpoint")
+    if folder := _folder(model):
+        return folder
+    snapshot = _snapshot(model, SERVING_FILES)
+    if not any(snapshot.glob("*.safetensors")):
+        raise UserError(f"no safetensors weights were found for {model!r}, and rigserve loads no other format")
+    return snapshot

@@ -1,0 +1,1 @@
+"""A proposal as a table, as JSON and as a picture."""

@@ -1,0 +1,54 @@
+"""Proposals as JSON. docs/planning.md lists the keys; later releases may add to them but not change them."""
+
+from typing import Any
+
+from placement.constants import ERROR
+from placement.memory import GIB
+from placement.plan import Plan
+from placement.proposal import Prediction, Proposal
+
+
+def _predicted(predicted: Prediction | None) -> dict[str, Any] | None:
+    if predicted is None:
+        return None
+    return {
+        "step_ms": round(predicted.step_ms, 2),
+        "decode_tok_s": round(predicted.decode_tok_s[1], 1),
+        "streams_tok_s": {str(count): round(rate, 1) for count, rate in predicted.decode_tok_s.items()},
+        "prefill_tok_s": round(predicted.prefill_tok_s),
+        "prompt_tokens": predicted.prompt_tokens,
+    }
+
+
+def _summary(plan: Plan, pool: int | None, predicted: Prediction | None) -> dict[str, Any]:
+    layout = plan.layout
+    return {
+        "tp": layout.tp,
+        "context": layout.context,
+        "max_seqs": layout.max_seqs,
+        "mtp": layout.mtp,
+        "kv_pool_tokens": pool,
+        "stages": [
+            {"host": seat.host, "gpus": list(seat.gpus), **stage.model_dump(), "link": seat.link}
+            for stage, seat in zip(layout.stages, plan.assignment.seats, strict=True)
+        ],
+        "predicted": _predicted(predicted),
+    }
+
+
+def proposal_data(proposal: Proposal) -> dict[str, Any]:
+    data = _summary(proposal.plan, proposal.kv_pool_tokens, proposal.predicted)
+    for stage, memory in zip(data["stages"], proposal.memory, strict=False):
+        sizes = {"budget": memory.budget, "weights": memory.weights, "buffers": memory.buffers, "kv": memory.room}
+        stage["memory_gib"] = {name: round(size / GIB, 2) for name, size in sizes.items()}
+        stage["kv_tokens"] = memory.tokens
+    return data | {
+        "error": ERROR,
+        "bottlenecks": dict(proposal.bottlenecks),
+        "reasons": [f"{choice}: {why}" for choice, why in proposal.reasons],
+        "notes": [*proposal.warnings, *proposal.caveats],
+        "runners_up": [
+            {"options": other.label, **_summary(other.plan, other.kv_pool_tokens, other.predicted)}
+            for other in proposal.runners_up
+        ],
+    }

@@ -1,0 +1,121 @@
+"""Proposals for the terminal. Every cell is a Text, so that no name is read as markup."""
+
+from collections.abc import Iterable
+from itertools import accumulate, groupby
+
+from rich import box
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from placement.constants import ERROR
+from placement.memory import GIB, StageMemory
+from placement.plan import Plan
+from placement.proposal import Proposal
+
+BAR_CELLS = 24
+BAR_PARTS = (("█", "blue", "weights"), ("▒", "yellow", "buffers"), ("▓", "green", "KV pool"), ("·", "dim", "unused"))
+
+
+def _table(*columns: str) -> Table:
+    """A column whose title starts with `>` is aligned right."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for title in columns:
+        table.add_column(title.lstrip(">"), justify="right" if title.startswith(">") else "left", overflow="fold")
+    return table
+
+
+def _add(table: Table, *cells: object) -> None:
+    table.add_row(*(cell if isinstance(cell, Text) else Text(str(cell)) for cell in cells))
+
+
+def _pairs(rows: Iterable[tuple[str, str]]) -> Table:
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(max_width=28, overflow="fold")
+    grid.add_column(overflow="fold")
+    for row in rows:
+        _add(grid, *row)
+    return grid
+
+
+def layer_ranges(plan: Plan) -> list[str]:
+    split = plan.layout.split
+    return [f"{end - count}-{end - 1}" for count, end in zip(split, accumulate(split), strict=True)]
+
+
+def short_split(plan: Plan) -> str:
+    """Long runs of equal stages are folded, as in `30,12x8`."""
+    runs = [(count, len(list(run))) for count, run in groupby(plan.layout.split)]
+    return ",".join(f"{count}x{times}" if times > 4 else ",".join([str(count)] * times) for count, times in runs)
+
+
+def placement_table(plan: Plan) -> Table:
+    layout = plan.layout
+    table = _table(">Stage", "Host", "GPUs", "Card", "Link", "Layers", "Cache", "Kernels")
+    rows = zip(layout.stages, plan.assignment.seats, layer_ranges(plan), strict=True)
+    for index, (stage, seat, layers) in enumerate(rows):
+        mark = " +MTP" if layout.mtp and index == len(layout.stages) - 1 else ""
+        gpus, link = ",".join(map(str, seat.gpus)), "-" if seat.link == "X" else seat.link
+        _add(table, index, seat.host, gpus, stage.gpu, link, layers + mark, stage.kv_cache, stage.kernels)
+    return table
+
+
+def _bar(stage: StageMemory, pool_tokens: int) -> Text:
+    sizes = accumulate((stage.weights, stage.buffers, pool_tokens * stage.token_bytes))
+    edges = [0, *(round(BAR_CELLS * size / stage.card) for size in sizes), BAR_CELLS]
+    return Text.assemble(*((mark * (edges[i + 1] - edges[i]), style) for i, (mark, style, _) in enumerate(BAR_PARTS)))
+
+
+def _memory(proposal: Proposal) -> RenderableType:
+    pool = proposal.kv_pool_tokens or 0
+    table = _table(">Stage", "Memory of one card", ">Weights", ">Buffers", ">KV room", ">Card", ">Tokens")
+    for index, stage in enumerate(proposal.memory):
+        sizes = (f"{size / GIB:.1f}" for size in (stage.weights, stage.buffers, stage.room, stage.card))
+        _add(table, index, _bar(stage, pool), *sizes, f"{stage.tokens:,}")
+    key = Text("  ").join(Text.assemble((mark, style), f" {name}") for mark, style, name in BAR_PARTS)
+    return Group(table, Text.assemble(key, "  (sizes in GiB)"))
+
+
+def _predictions(proposal: Proposal) -> Iterable[tuple[str, str]]:
+    yield "KV pool", f"{proposal.kv_pool_tokens:,} tokens ±{ERROR['kv_pool_tokens']:.0%}"
+    if predicted := proposal.predicted:
+        rates = predicted.decode_tok_s
+        yield "One stream", f"{rates[1]:,.1f} tok/s, {predicted.step_ms:.1f} ms a step ±{ERROR['step_ms']:.0%}"
+        if several := [f"{rate:,.0f} at {count}" for count, rate in rates.items() if count > 1]:
+            yield "Several streams", f"{', '.join(several)}, in total tok/s ±{ERROR['streams_tok_s']:.0%}"
+        prefill = f"{predicted.prefill_tok_s:,.0f} tok/s ±{ERROR['prefill_tok_s']:.0%}"
+        yield "Prefill", f"{prefill} for a prompt of {predicted.prompt_tokens:,} tokens"
+
+
+def _runners_up(proposal: Proposal) -> Table:
+    table = _table("With", "Layers", ">Pool", ">1 stream", f">{proposal.plan.layout.max_seqs}", ">Prefill")
+    for other in proposal.runners_up:
+        speeds = ["-"] * 3
+        if predicted := other.predicted:
+            rates = predicted.decode_tok_s
+            speeds = [f"{rates[1]:,.1f}", f"{rates[max(rates)]:,.0f}", f"{predicted.prefill_tok_s:,.0f}"]
+        _add(table, other.label, short_split(other.plan), f"{other.kv_pool_tokens:,}", *speeds)
+    return table
+
+
+def headline(plan: Plan) -> str:
+    layout = plan.layout
+    return f"TP{layout.tp} x PP{len(layout.stages)} on {layout.ranks} GPU(s), context {layout.context:,}"
+
+
+def proposal_report(proposal: Proposal) -> RenderableType:
+    parts: list[RenderableType] = [Text(headline(proposal.plan), "bold"), Text(), placement_table(proposal.plan)]
+
+    def section(title: str, body: RenderableType) -> None:
+        parts.extend((Text(), Text(title, "bold"), body))
+
+    if proposal.memory:
+        parts += [Text(), _memory(proposal)]
+        section("Predicted, with the typical error on published layouts", _pairs(_predictions(proposal)))
+        section("Bottlenecks", _pairs((what.capitalize(), text) for what, text in proposal.bottlenecks))
+        section("Why", _pairs(proposal.reasons))
+    if proposal.runners_up:
+        section("Runners-up (pool in tokens, speeds in tok/s)", _runners_up(proposal))
+    if notes := (*proposal.warnings, *proposal.caveats):
+        section("Notes", Text("\n".join(notes)))
+    return Group(*parts)
