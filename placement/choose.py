@@ -59,6 +59,8 @@ class Chooser:
             return self._options.context
         longest = min(found.tokens, self._shape.max_context)
         safe = int(found.tokens * CONTEXT_SHARE)
+        if safe >= longest:
+            return longest
         safe = min(longest, max(safe // 1024 * 1024 or safe, self._options.prompt_tokens or 0))
         # vLLM's prefill buffer is larger just under 256K tokens than just over, so shorter does not always fit.
         return safe if found.pipeline.pool_tokens(safe) >= safe else longest

@@ -18,7 +18,11 @@ class Constants:
     gemm_share: float
     """Of its nominal BF16 rate, in the projections and the experts."""
     attention_share: float
-    """The same in attention and the indexer."""
+    """The same in attention."""
+    indexer_share: float
+    """The same in the indexer's scores and top-k."""
+    unpack_operations: float
+    """What unpacking one quantised weight costs, in nominal operations."""
     power_exponent: float
     """Arithmetic slows by (full draw / cap) to this power."""
     launch_us: float
@@ -35,10 +39,10 @@ class Constants:
     """How many more batches are in flight for each further stage, with several streams."""
     crowding_exponent: float
     """Small peer transfers slow by (cards behind switches / 2) to this power."""
-    staged_step_us: float
-    """One step of a ring that goes through host memory."""
-    crowded_step_us: float
-    """The same when a whole ring of three or more cards shares one switch."""
+    staged_us: float
+    """The latency of an all-reduce through host memory, for each doubling of the ranks."""
+    crowded_us: float
+    """The same when the whole group, of three or more cards, shares one switch."""
     staged_share: float
     """Of the PCIe line rate, for a pair that goes through host memory."""
 

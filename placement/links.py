@@ -1,5 +1,7 @@
 """The time of an all-reduce inside a stage, and of a hop between stages, in seconds."""
 
+import math
+
 from placement.constants import Constants
 from placement.rig import Network
 from placement.station import Station
@@ -32,9 +34,9 @@ def all_reduce_s(station: Station, nbytes: float, constants: Constants) -> float
     crowd = max(2, station.crowd)
     if not station.peer_access:
         # Every byte goes up a switch's one uplink and comes down again. NCCL's LL protocol doubles the small part.
-        step_us = constants.crowded_step_us if crowd == ranks > 2 else constants.staged_step_us
+        latency_us = constants.crowded_us if crowd == ranks > 2 else constants.staged_us
         rate = line * constants.staged_share * 2 / crowd
-        return NCCL_LAUNCH_S + steps * step_us * 1e-6 + (nbytes + small) * steps / ranks / rate
+        return math.log2(ranks) * latency_us * 1e-6 + (nbytes + small) * steps / ranks / rate
     rate = line * PEER_SHARE
     bulk = (nbytes - small) * steps / ranks / rate
     if station.all_reduce == "custom":

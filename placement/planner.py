@@ -43,14 +43,14 @@ def _alternatives(
     winner = ranking[0].pipeline
     tp = winner.stations[0].tp
     for found in ranking[1:]:
-        yield f"--tp {found.pipeline.stations[0].tp}", found
+        yield f"TP{found.pipeline.stations[0].tp}", found
     if options.mtp is None and winner.shape.mtp:
         for drafts in DRAFT_COUNTS:
             if abs(drafts - winner.engine.mtp) == 1:
-                yield f"--tp {tp} --mtp {drafts}", chooser.searches[tp].best(brief, [drafts], RUNNER_UP_EFFORT)
+                yield f"{drafts} draft(s)", chooser.searches[tp].best(brief, [drafts], RUNNER_UP_EFFORT)
     for goal in GOALS:
         if goal != brief.goal:
-            yield f"--tp {tp} --optimize {goal}", chooser.best_at(tp, chooser.brief(goal, brief.need), RUNNER_UP_EFFORT)
+            yield f"for {goal}", chooser.best_at(tp, chooser.brief(goal, brief.need), RUNNER_UP_EFFORT)
 
 
 def plan(rig: Rig, shape: ModelShape, options: PlanOptions) -> Proposal:

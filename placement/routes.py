@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from itertools import permutations, product
+from itertools import groupby, permutations, product
 
 from placement.groups import Group
 from placement.topology import distance
@@ -59,22 +59,27 @@ def following(ranked: Sequence[Group], hosts: Sequence[str]) -> Iterator[Route]:
 def routes(
     groups: Sequence[Group], merits: Sequence[Merit], lengths: range, hosts: Sequence[str] | None
 ) -> Iterator[Route]:
-    """May repeat itself. On a large rig: the best n groups by each merit, with each card type at each end."""
+    """Routes that follow `hosts`, or else enter each host once. Some may come twice.
+
+    On a large rig they are the best n groups by each merit, with each card type at each end.
+    """
     if len(groups) <= EXHAUSTIVE_GROUPS:
         for length in lengths:
             for route in permutations(groups, length):
-                if hosts is None or all(group.host.name == name for group, name in zip(route, hosts, strict=True)):
+                names = [group.host.name for group in route]
+                if names == list(hosts) if hosts else len(list(groupby(names))) == len(set(names)):
                     yield route
         return
     for ranked in dict.fromkeys(tuple(_ranked(groups, merit)) for merit in merits):
         if hosts is not None:
             yield from following(ranked, hosts)
             continue
-        for length in range(lengths.start, min(lengths.stop, len(groups) + 1)):
+        possible = range(lengths.start, min(lengths.stop, len(groups) + 1))
+        for length in (n for n in possible if n <= 24 or n % 4 == 0 or n == possible[-1]):
             chosen = ranked[:length]
             firsts = {group.card.name: group for group in reversed(chosen)}
             lasts = {group.card.name: group for group in chosen}
-            # Only the three most useful types, or a rig of many would take minutes.
-            types = list(lasts)[:3]
+            # The order of the ends matters less the longer the pipeline, and each choice costs more to try.
+            types = list(lasts)[: 3 if length <= 10 else 2 if length <= 16 else 1]
             for first, last in product(types, repeat=2):
                 yield _arranged(chosen, firsts[first], lasts[last])

@@ -3,20 +3,19 @@
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import NamedTuple
 
+from placement.costs import Costs, Course
 from placement.errors import UserError
 from placement.groups import Group, groups_of, hop_between
-from placement.memory import Engine, MemoryModel
 from placement.model import ModelShape
-from placement.options import DEFAULT_MAX_SEQS, Goal, PlanOptions
+from placement.options import Goal, PlanOptions
 from placement.pipeline import Pipeline
 from placement.rig import Rig
 from placement.routes import Route, routes
-from placement.speed import Load, SpeedModel, Work
-from placement.split import Aim, Capacity, Leg, best_split, windows
+from placement.speed import Load
+from placement.split import Aim, Floor, Leg, best_split, least_peak, windows
 from placement.station import Station, station_for
 from placement.topology import distance
 
@@ -45,14 +44,6 @@ class Found(NamedTuple):
     """False if effort ran out before every route was tried or ruled out."""
 
 
-class _Course(NamedTuple):
-    """A route, as far as cost can tell: indices of stations, and what each hop crosses."""
-
-    stations: tuple[int, ...]
-    crossings: tuple[str, ...]
-    eight_bit: bool
-
-
 def cache_choices(shape: ModelShape, options: PlanOptions) -> tuple[bool, ...]:
     """Whether to try a 16-bit cache, an 8-bit one, or both."""
     if options.kv_cache or not shape.sparse:
@@ -63,103 +54,57 @@ def cache_choices(shape: ModelShape, options: PlanOptions) -> tuple[bool, ...]:
 class Search:
     def __init__(self, rig: Rig, shape: ModelShape, options: PlanOptions, tp: int) -> None:
         self._rig, self._shape, self._options = rig, shape, options
-        self.groups = [group for host in rig.hosts for group in groups_of(host, tp)]
+        groups = [group for host in rig.hosts for group in groups_of(host, tp)]
         self.refusals: list[UserError] = []
         """Why some groups cannot run what the options ask for."""
         indices: dict[Station, int] = {}
         self._station_of: dict[bool, dict[Group, int]] = {}
         for eight_bit in cache_choices(shape, options):
             usable = self._station_of[eight_bit] = {}
-            for group in self.groups:
+            for group in groups:
                 try:
                     usable[group] = indices.setdefault(station_for(group, shape, options, eight_bit), len(indices))
                 except UserError as refusal:
                     self.refusals.append(refusal)
-        self._stations = list(indices)
+        self._costs = Costs(shape, rig.network, options, list(indices))
         self._host_order = {host.name: index for index, host in enumerate(rig.hosts)}
-        self._card_order = {name: index for index, name in enumerate(sorted({g.card.name for g in self.groups}))}
-        self._layers = list(dict.fromkeys(shape.blocks))
-        self._layer_of = [self._layers.index(layer) for layer in shape.blocks]
-        self._speed = cache(self._make_speed)
-        self._capacity = cache(self._make_capacity)
-        self._times = cache(self._make_times)
-        self._floor = cache(self._make_floor)
-        self._hop = cache(self._make_hop)
+        self._card_order = {name: index for index, name in enumerate(sorted({g.card.name for g in groups}))}
         self.courses = dict(self._courses())
 
-    def _make_speed(self, drafts: int) -> SpeedModel:
-        return SpeedModel(self._shape, Engine(drafts, self._options.max_seqs or DEFAULT_MAX_SEQS), self._rig.network)
-
-    def _make_capacity(self, station: int, drafts: int, need: float) -> Capacity:
-        memory = MemoryModel(self._shape, self._stations[station], self._speed(drafts).engine)
-        return Capacity(memory, self._shape.layers, self._options.context, need)
-
-    def _make_times(self, station: int, drafts: int, work: Work | None) -> list[int]:
-        if work is None:
-            return [0] * (self._shape.layers + 1)
-        speed, where = self._speed(drafts), self._stations[station]
-        each = [round(1e9 * sum(speed.layer(where, layer, work))) for layer in self._layers]
-        totals = [0, *accumulate(each[index] for index in self._layer_of)]
-        totals[-1] += round(1e9 * sum(speed.tail(where, work)))
-        return totals
-
-    def _make_hop(self, a: int, b: int, crossing: str, work: Work | None, relay: bool) -> int:
-        return (
-            round(1e9 * self._speed(0).hop(self._stations[a], self._stations[b], crossing, work, relay)) if work else 0
-        )
-
-    def _make_floor(self, used: frozenset[int], drafts: int, work: Work | None) -> tuple[list[int], dict[int, int]]:
-        """The least time of the layers from each one on, and the least that a layer takes beyond that on a station."""
-        costs = {one: [b - a for a, b in pairwise(self._times(one, drafts, work))] for one in used}
-        least = [min(column) for column in zip(*costs.values(), strict=True)]
-        extra = {one: min(map(int.__sub__, own, least)) for one, own in costs.items()}
-        return [*accumulate(reversed(least), initial=0)][::-1], extra
-
-    def _courses(self) -> Iterator[tuple[_Course, Route]]:
+    def _courses(self) -> Iterator[tuple[Course, Route]]:
         """One route for each course: the first, which keeps to the order of the rig file."""
-        speed, stages = self._speed(0), self._options.stages
+        speed, stages = self._costs.speed(0), self._options.stages
         lengths = range(stages or 1, (stages or self._shape.layers) + 1)
         seen = set()
         for eight_bit, usable in self._station_of.items():
             scores = [
-                {group: self._times(one, 0, load.work)[-1] for group, one in usable.items()}
+                {group: self._costs.times(one, 0, load.work)[-1] for group, one in usable.items()}
                 for load in (speed.decode(1, 1), speed.prefill(speed.engine.batched_tokens))
             ]
             scores.append({group: -group.card.memory_mib for group in usable})
             scores.append(dict.fromkeys(usable, 0))
             for route in routes(list(usable), [score.__getitem__ for score in scores], lengths, self._options.hosts):
-                course = _Course(tuple(usable[g] for g in route), tuple(map(hop_between, route, route[1:])), eight_bit)
+                course = Course(tuple(usable[g] for g in route), tuple(map(hop_between, route, route[1:])), eight_bit)
                 if course not in seen:
                     seen.add(course)
                     yield course, route
 
     def _load(self, brief: Brief, drafts: int, stages: int) -> Load | None:
-        speed = self._speed(drafts)
+        speed = self._costs.speed(drafts)
         if brief.goal == "context":
             return None
         if brief.goal == "prefill":
             return speed.prefill(brief.prompt_tokens)
         return speed.decode(speed.engine.max_seqs if brief.goal == "throughput" else 1, stages)
 
-    def _hops(self, course: _Course, work: Work | None, relay: bool) -> list[int]:
-        pairs = zip(course.stations, course.stations[1:], course.crossings, strict=False)
-        return [0, *(self._hop(a, b, crossing, work, relay) for a, b, crossing in pairs)]
-
-    def _bound(self, course: _Course, drafts: int, brief: Brief, ends: Sequence[range]) -> float:
+    def _bound(self, course: Course, drafts: int, brief: Brief, ends: Sequence[range]) -> float:
         """No split of this course has a lower value."""
         load = self._load(brief, drafts, len(ends))
         if load is None:
-            models = [self._capacity(one, drafts, brief.need).memory for one in course.stations]
+            models = [self._costs.capacity(one, drafts, brief.need).memory for one in course.stations]
             weights, token_bytes = map(min, zip(*(model.whole_model() for model in models), strict=True))
             return -max(0, sum(model.budget for model in models) - weights) / token_bytes
-        floor, extra = self._floor(frozenset(course.stations), drafts, load.work)
-        total = floor[0] + sum(self._hops(course, load.work, False))
-        # Every stage takes a layer, and the others go to the cheapest stations that could hold them.
-        spare, starts = self._shape.layers - len(ends), [0, *(window.start for window in ends)]
-        widest = (window.stop - 1 - start for window, start in zip(ends, starts, strict=False))
-        for cost, most in sorted(zip((extra[one] for one in course.stations), widest, strict=True)):
-            taken = min(spare, most - 1)
-            total, spare = total + cost * (1 + taken), spare - taken
+        total = self._costs.least_total(course, drafts, load.work, ends)
         return load.seconds(total, total / len(ends)) / load.tokens
 
     def _cut_choices(self, ends: Sequence[range]) -> Iterator[tuple[Sequence[Collection[int]], bool]]:
@@ -172,37 +117,37 @@ class Search:
         if clean != anywhere:
             yield anywhere, True
 
-    def _ends(self, course: _Course, drafts: int, brief: Brief) -> list[range] | None:
-        return windows([self._capacity(one, drafts, brief.need) for one in course.stations], self._shape.layers)
+    def _ends(self, course: Course, drafts: int, brief: Brief) -> list[range] | None:
+        return windows([self._costs.capacity(one, drafts, brief.need) for one in course.stations], self._shape.layers)
 
-    def _split(self, course: _Course, drafts: int, brief: Brief, beat: float) -> tuple[list[Found], int]:
+    def _split(self, course: Course, drafts: int, brief: Brief, beat: float) -> tuple[list[Found], int]:
         ends = self._ends(course, drafts, brief)
         if ends is None:
             return [], 0
-        speed, load = self._speed(drafts), self._load(brief, drafts, len(ends))
+        speed, load = self._costs.speed(drafts), self._load(brief, drafts, len(ends))
         work, prefill = load.work if load else None, speed.prefill(brief.prompt_tokens).work
-        if load is None:
-            aim = Aim(lambda _, peak: peak, "pool", brief.enough)
-        else:
-            peak = "time" if load.batches > 1 else "nothing"
-            aim = Aim(lambda total, peak: load.seconds(total, peak) / load.tokens, peak, brief.enough)
-        floor, _ = self._floor(frozenset(course.stations), drafts, work)
-        route, stations = self.courses[course], tuple(self._stations[one] for one in course.stations)
+        aim = Aim(load.batches - 1 if load else 1, load is None, brief.enough)
+        tokens = load.tokens if load else 1
+        rest = self._costs.least_rest(course, drafts, work)
+        least_total = self._costs.least_total(course, drafts, work, ends)
+        route, stations = self.courses[course], tuple(self._costs.stations[one] for one in course.stations)
         results, effort = [], 0
         for cuts, relay in self._cut_choices(ends):
             legs = [
                 Leg(
-                    self._capacity(one, drafts, brief.need),
-                    self._times(one, drafts, work),
-                    self._times(one, drafts, prefill),
+                    self._costs.capacity(one, drafts, brief.need),
+                    self._costs.times(one, drafts, work),
+                    self._costs.times(one, drafts, prefill),
                     hop,
                 )
-                for one, hop in zip(course.stations, self._hops(course, work, relay), strict=True)
+                for one, hop in zip(course.stations, self._costs.hops(course, work, relay), strict=True)
             ]
-            split, spent = best_split(legs, cuts, aim, floor, beat)
-            effort += spent + 10 * len(legs)
+            floor = Floor(least_total, -math.inf if aim.by_pool else least_peak(legs) if aim.weight else 0, rest)
+            # The extra half nanosecond keeps ties, which rounding would otherwise lose.
+            split, spent = best_split(legs, cuts, aim, floor, beat * tokens + 0.5)
+            effort += spent + 20 * len(legs)
             if split:
-                beat = aim.value(split.total, split.peak)
+                beat = (split.total + aim.weight * split.peak) / tokens
                 rank = (
                     *(beat, split.shortfall, course.eight_bit, relay),
                     *(course.crossings.count("network"), course.crossings.count("socket"), len(route)),
@@ -227,7 +172,7 @@ class Search:
             for count in drafts
             if (ends := self._ends(course, count, brief))
         ]
-        best: tuple[Found, _Course] | None = None
+        best: tuple[Found, Course] | None = None
         settled = True
         for bound, _, count, course in sorted(queue):
             beat = best[0].rank[0] if best else math.inf

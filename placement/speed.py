@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
+from operator import mul
 from typing import NamedTuple
 
 from placement.constants import FITTED, Constants
@@ -17,9 +19,10 @@ SHORT_CONTEXT = 2048
 # Kernels in each part of a layer.
 LAUNCHES = {"latent attention": 18, "plain attention": 7, "indexer": 8, "experts": 14, "mlp": 4, "head": 4}
 
-# cebeuq's sweep of draft counts gave 1.79 and 2.29 tokens a step. Later drafts are assumed to fall off as the second.
+# cebeuq's sweep gave 1.79 and 2.29 tokens a step, so the second draft is accepted 0.8 times as often as the first,
+# given its turn. Carrying that factor on agrees with both recipes' finding that a third draft does not help.
 FIRST_DRAFT_ACCEPTED = 0.79
-NEXT_DRAFT_ACCEPTED = 0.5 / 0.79
+ACCEPTANCE_DECAY = 0.8
 
 NOMINAL_GB_S, NOMINAL_TFLOPS = 1000, 100
 """Stand in for a card without speed figures, so that layouts can be ranked. Such times are never shown."""
@@ -34,6 +37,8 @@ class Work(NamedTuple):
     context: float
     """The mean number of keys before a query."""
     prefill: bool = False
+    heavy: bool = False
+    """Whether the cards are busy enough to reach their power cap. One stream does not."""
 
     @property
     def tokens(self) -> float:
@@ -59,7 +64,7 @@ class Terms(NamedTuple):
 
 
 def tokens_per_step(drafts: int) -> float:
-    return 1 + sum(FIRST_DRAFT_ACCEPTED * NEXT_DRAFT_ACCEPTED**position for position in range(drafts))
+    return 1 + sum(accumulate((FIRST_DRAFT_ACCEPTED * ACCEPTANCE_DECAY**draft for draft in range(drafts)), mul))
 
 
 @dataclass(frozen=True)
@@ -73,9 +78,8 @@ class Load:
     """What the workload yields in `seconds`."""
 
     def seconds(self, total: float, slowest: float) -> float:
-        if self.work.prefill:
-            return total + (self.batches - 1) * slowest
-        return max(total, self.batches * slowest)
+        """One batch passes every stage, and each further batch adds a wait at the slowest."""
+        return total + (self.batches - 1) * slowest
 
 
 @dataclass(frozen=True)
@@ -87,38 +91,43 @@ class SpeedModel:
 
     def decode(self, streams: int, stages: int) -> Load:
         batches = min(streams, 1 + self.constants.overlap * (stages - 1))
-        work = Work(streams / batches, self.engine.mtp + 1, min(SHORT_CONTEXT, self.shape.max_context))
+        work = Work(
+            streams / batches, self.engine.mtp + 1, min(SHORT_CONTEXT, self.shape.max_context), heavy=streams > 1
+        )
         return Load(work, batches, streams * tokens_per_step(self.engine.mtp))
 
     def prefill(self, prompt_tokens: int) -> Load:
         chunk = min(prompt_tokens, self.engine.batched_tokens)
-        return Load(Work(1, chunk, prompt_tokens / 2, prefill=True), prompt_tokens / chunk, prompt_tokens)
+        return Load(Work(1, chunk, prompt_tokens / 2, prefill=True, heavy=True), prompt_tokens / chunk, prompt_tokens)
 
-    def _rates(self, station: Station) -> tuple[float, float]:
+    def _rates(self, station: Station, heavy: bool = False) -> tuple[float, float]:
         """Bytes and nominal operations a second."""
         card, constants = station.card, self.constants
-        throttle = max(1, card.power_w / station.power_cap_w) if card.power_w and station.power_cap_w else 1
+        throttle = max(1, card.power_w / station.power_cap_w) if heavy and card.power_w and station.power_cap_w else 1
         return (
             (card.bandwidth_gb_s or NOMINAL_GB_S) * 1e9 * constants.bandwidth_share,
             (card.tflops or NOMINAL_TFLOPS) * 1e12 / throttle**constants.power_exponent,
         )
 
     def _attention(self, layer: Layer, work: Work, tp: int) -> tuple[float, float]:
-        """Cache bytes read and operations. A latent is read once for all heads, so its bytes are negligible."""
+        """Cache bytes read and nominal operations. A latent is read once for all heads, so its bytes are negligible."""
         shape = self.shape
         keys = min(work.context, shape.index_topk) if shape.sparse else work.context
         width = 2 * shape.latent_dim + shape.rope_dim if shape.latent_dim else 2 * shape.head_dim
         scores = layer.indexer * work.context * shape.index_heads * shape.index_dim
         read = 0 if shape.latent_dim else work.streams * keys * shape.row_bytes("bf16", tp)
-        return read, 2 * work.tokens * (keys * width * shape.heads / tp + scores)
+        attending = keys * width * shape.heads / tp / self.constants.attention_share
+        return read, 2 * work.tokens * (attending + scores / self.constants.indexer_share)
 
     def layer(self, station: Station, layer: Layer, work: Work) -> Terms:
         shape, constants, tp = self.shape, self.constants, station.tp
-        bandwidth, operations = self._rates(station)
+        bandwidth, operations = self._rates(station, work.heavy)
         chosen = shape.active_experts / shape.experts if layer.params.experts else 0
         distinct = work.streams * (1 + (work.queries - 1) * (1 - constants.expert_reuse))
         touched = 1 - (1 - chosen) ** distinct
         products = 2 * work.tokens * (shape.per_rank(layer.params, tp) + chosen * layer.params.experts / tp)
+        packed = (layer.nbytes.experts < 2 * layer.params.experts) * touched * layer.params.experts / tp
+        packed += (layer.nbytes.split < 2 * layer.params.split) * shape.per_rank(layer.params, tp)
         cache_read, attending = self._attention(layer, work, tp)
         launches = (
             LAUNCHES["latent attention" if shape.latent_dim else "plain attention"]
@@ -128,8 +137,8 @@ class SpeedModel:
         return Terms(
             weights=shape.per_rank(layer.nbytes, tp) / bandwidth,
             experts=touched * layer.nbytes.experts / tp / bandwidth,
-            arithmetic=products / (operations * constants.gemm_share),
-            attention=cache_read / bandwidth + attending / (operations * constants.attention_share),
+            arithmetic=(products / constants.gemm_share + packed * constants.unpack_operations) / operations,
+            attention=cache_read / bandwidth + attending / operations,
             launches=launches * constants.launch_us * 1e-6,
             collectives=2 * all_reduce_s(station, 2 * work.tokens * shape.hidden, constants),
         )

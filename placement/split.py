@@ -3,7 +3,9 @@
 Times are whole nanoseconds, so that splits which only move equal layers between equal cards tie exactly.
 """
 
-from collections.abc import Callable, Collection, Sequence
+import math
+from bisect import bisect_right
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -46,8 +48,6 @@ class Leg(NamedTuple):
 
 
 class Split(NamedTuple):
-    """Compares in the order of preference among splits whose `peak` does not matter."""
-
     total: int
     peak: float
     shortfall: float
@@ -57,12 +57,26 @@ class Split(NamedTuple):
     cuts: tuple[int, ...]
 
 
+_Partial = tuple[int, float, float, int, tuple[int, ...]]
+"""The fields of a Split, for the stages so far. A plain tuple is several times faster to make."""
+
+
+class Floor(NamedTuple):
+    """What no split of a route can go below."""
+
+    total: int
+    peak: float
+    rest: Sequence[int]
+    """The time of the layers from each one on."""
+
+
 @dataclass(frozen=True)
 class Aim:
-    value: Callable[[float, float], float]
-    """From a split's total and peak; lower is better, and it never falls when either rises."""
-    peak: str
-    """What `peak` is the largest of: each stage's `time`, its negated `pool`, or `nothing`."""
+    """A split's value is its total time plus `weight` times its peak. Lower is better."""
+
+    weight: float
+    by_pool: bool
+    """Whether the peak is the smallest pool, negated, and not the slowest stage's time."""
     enough: float
 
 
@@ -81,38 +95,74 @@ def windows(capacities: Sequence[Capacity], layers: int) -> list[range] | None:
     return found[::-1] if end == 0 and all(found) else None
 
 
-def best_split(
-    legs: Sequence[Leg], ends: Sequence[Collection[int]], aim: Aim, floor: Sequence[int], beat: float
-) -> tuple[Split | None, int]:
-    """The best split whose value is at most `beat`, and how many partial splits it took to find.
+def least_peak(legs: Sequence[Leg]) -> int:
+    """A time that the slowest stage of every split reaches, found by filling the stages in order up to a limit."""
+    layers = len(legs[0].time) - 1
 
-    Stage i ends on one of `ends[i]`. `floor[n]` is the least time that the layers from n on can take.
-    """
-    value, enough, by_time, by_pool = aim.value, aim.enough, aim.peak == "time", aim.peak == "pool"
-    fronts: dict[int, list[tuple[int, float, float, int, tuple[int, ...]]]] = {0: [(0, -1e30, -enough, 0, (0,))]}
+    def holds_all(limit: int) -> bool:
+        end = 0
+        for capacity, time, _, hop in legs:
+            end = max(end, min(capacity.furthest[end], bisect_right(time, time[end] + limit - hop) - 1))
+            if end == layers:
+                return True
+        return False
+
+    low, high = 0, max(leg.time[-1] + leg.hop for leg in legs)
+    while high - low > 1 + high // 500:
+        middle = (low + high) // 2
+        low, high = (low, middle) if holds_all(middle) else (middle, high)
+    return low
+
+
+def _best_under(
+    legs: Sequence[Leg], ends: Sequence[Collection[int]], aim: Aim, floor: Floor, limit: float
+) -> tuple[Split | None, int]:
+    weight, by_pool = aim.weight, aim.by_pool
+    highest = (limit - floor.total) / weight if weight else math.inf
+    fronts: dict[int, list[_Partial]] = {0: [(0, floor.peak, -aim.enough, 0, (0,))]}
     hops_left, work = sum(leg.hop for leg in legs), 0
     for (capacity, time, prefill, hop), allowed in zip(legs, ends, strict=True):
         hops_left -= hop
-        reached: dict[int, list[tuple[int, float, float, int, tuple[int, ...]]]] = {end: [] for end in allowed}
+        reached: dict[int, list[_Partial]] = {end: [] for end in allowed}
         for start, front in fronts.items():
             for end, pool in enumerate(capacity.pools(start), start + 1):
+                own = time[end] - time[start] + hop
+                own_peak = -pool if by_pool else own if weight else 0
+                if own_peak > highest:
+                    break
                 if end not in reached:
                     continue
-                own = time[end] - time[start] + hop
-                own_peak = own if by_time else -pool if by_pool else 0
-                if value(front[0][0] + own, own_peak) > beat:
-                    break
-                rest, own_spread = floor[end] + hops_left, (prefill[end] - prefill[start]) ** 2
+                left, own_spread = limit - floor.rest[end] - hops_left, (prefill[end] - prefill[start]) ** 2
                 work += len(front)
                 for total, peak, shortfall, spread, cuts in front:
-                    total, peak = total + own, max(peak, own_peak)
-                    if value(total + rest, peak) <= beat:
+                    total, peak = total + own, peak if peak > own_peak else own_peak
+                    if total + weight * peak <= left:
                         reached[end].append((total, peak, max(shortfall, -pool), spread + own_spread, (*cuts, end)))
         fronts = {}
         for end, found in reached.items():
+            # Later stages can only erase the lead of a lower peak, so a greater total must be paid for already.
+            best = math.inf
             for partial in sorted(found):
-                # One with a greater total is worth keeping only for a lower peak.
-                if end not in fronts or partial[1] < fronts[end][-1][1]:
+                if (value := partial[0] + weight * partial[1]) < best:
+                    best = value
                     fronts.setdefault(end, []).append(partial)
-    whole = [Split(*found) for front in fronts.values() for found in front]
-    return min(whole, key=lambda split: (value(split.total, split.peak), *split[2:]), default=None), work
+    return next((Split(*front[-1]) for front in fronts.values()), None), work
+
+
+def best_split(
+    legs: Sequence[Leg], ends: Sequence[Collection[int]], aim: Aim, floor: Floor, beat: float
+) -> tuple[Split | None, int]:
+    """The best split whose value is at most `beat`, and how many partial splits it took to find.
+
+    Stage i ends on one of `ends[i]`.
+    """
+    least, work = floor.total + aim.weight * floor.peak, 0
+    if least > beat:
+        return None, 0
+    # A tight limit prunes nearly everything, so a few widening tries cost less than one without a limit.
+    for limit in (*(least * slack for slack in (1.02, 1.1, 1.5) if 0 < least * slack < beat), beat):
+        split, spent = _best_under(legs, ends, aim, floor, limit)
+        work += spent
+        if split:
+            break
+    return split, work

@@ -48,7 +48,7 @@ def proposal_data(proposal: Proposal) -> dict[str, Any]:
         "reasons": [f"{choice}: {why}" for choice, why in proposal.reasons],
         "notes": [*proposal.warnings, *proposal.caveats],
         "runners_up": [
-            {"options": other.label, **_summary(other.plan, other.kv_pool_tokens, other.predicted)}
+            {"label": other.label, **_summary(other.plan, other.kv_pool_tokens, other.predicted)}
             for other in proposal.runners_up
         ],
     }

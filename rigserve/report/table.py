@@ -88,7 +88,7 @@ def _predictions(proposal: Proposal) -> Iterable[tuple[str, str]]:
 
 
 def _runners_up(proposal: Proposal) -> Table:
-    table = _table("With", "Layers", ">Pool", ">1 stream", f">{proposal.plan.layout.max_seqs}", ">Prefill")
+    table = _table("Instead", "Layers", ">Pool", ">1 stream", f">{proposal.plan.layout.max_seqs} at once", ">Prefill")
     for other in proposal.runners_up:
         speeds = ["-"] * 3
         if predicted := other.predicted:

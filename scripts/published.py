@@ -1,0 +1,144 @@
+"""Turns the layouts in published.yaml into pipelines that the cost model can predict."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from placement.constants import Constants
+from placement.groups import groups_of
+from placement.memory import GIB, Engine
+from placement.model import ModelShape
+from placement.model_config import shape_from_config
+from placement.options import PlanOptions
+from placement.pipeline import Pipeline
+from placement.presets import GLM_5, HYBRID
+from placement.rig import Host, Network
+from placement.speed import Work, tokens_per_step
+from placement.station import station_for
+
+PUBLISHED = yaml.safe_load(Path(__file__).with_name("published.yaml").read_text(encoding="utf-8"))
+RECIPE_GATHERED_CONTEXTS = 4
+"""The recipes' indexer gathers keys for four contexts. Ours gathers none."""
+
+
+@dataclass(frozen=True)
+class Figure:
+    layout: dict[str, Any]
+    quantity: str
+    detail: str
+    quoted: float
+    predict: Callable[[Constants], float]
+
+    @property
+    def family(self) -> str:
+        return self.layout.get("family", self.layout["name"])
+
+    @property
+    def hybrid(self) -> bool:
+        return "checkpoint" not in self.layout
+
+
+@cache
+def _shape(checkpoint: str) -> ModelShape:
+    """The formats other than the hybrid are approximated from their names."""
+    int4 = {"targets": ["experts"], "weights": {"num_bits": 4, "group_size": 128}}
+    configs = {
+        "hybrid": {"quantization_config": HYBRID},
+        "int4-int8": {"quantization_config": HYBRID | {"config_groups": HYBRID["config_groups"] | {"experts": int4}}},
+        "awq": {"quantization_config": HYBRID | {"config_groups": {"experts": int4}}},
+        "glm-5.1-nvfp4": {
+            "index_topk_freq": 1,
+            "quantization_config": {"config_groups": {"experts": HYBRID["config_groups"]["experts"]}},
+        },
+    }
+    return shape_from_config(GLM_5 | configs[checkpoint])
+
+
+def _host(name: str, gpus: int, near: str, **keys: Any) -> Host:
+    links = [["X" if a == b else near if a // 4 == b // 4 else "SYS" for b in range(gpus)] for a in range(gpus)]
+    return Host.model_validate({"name": name, "topology": {"links": links}, **keys})
+
+
+def pipeline_of(layout: dict[str, Any]) -> Pipeline:
+    rig, tp = PUBLISHED["rigs"][layout["rig"]], layout["tp"]
+    p2p, fast = layout.get("p2p", rig.get("p2p", False)), layout.get("bw_stages", 0)
+    groups = []
+    if fast:
+        near = "PIX" if "cmp" in rig else "NODE"
+        groups += groups_of(_host("bw", rig["bw"], near, gpu="rtx-pro-6000", p2p=p2p, memory_utilization=0.95), tp)
+    if "cmp" in rig:
+        keys = {"pcie": rig["pcie"], "power_cap_w": rig.get("power_cap_w"), "p2p": p2p}
+        host = _host("cmp", rig["cmp"], "PIX", gpu="cmp-170hx", memory_utilization=layout.get("utilization", 1), **keys)
+        groups += groups_of(host, tp)
+    groups = groups[: len(layout["layers"])]
+    shape = _shape(layout.get("checkpoint", "hybrid"))
+    options = PlanOptions(kv_cache=layout.get("kv_cache", "int8"), all_reduce=layout.get("all_reduce"))
+    return Pipeline(
+        shape,
+        Network(gbit_s=100, rdma=True),
+        Engine(layout.get("mtp", 0), layout.get("max_seqs", 8), gathered_contexts=RECIPE_GATHERED_CONTEXTS),
+        tuple(groups),
+        tuple(station_for(group, shape, options, eight_bit=True) for group in groups),
+        (0, *accumulate(layout["layers"])),
+    )
+
+
+def _figures(layout: dict[str, Any]) -> Iterator[Figure]:
+    pipeline = pipeline_of(layout)
+
+    def figure(quantity: str, detail: str, quoted: float, ask: Callable[[Pipeline], float]) -> Figure:
+        return Figure(layout, quantity, detail, quoted, lambda constants: ask(replace(pipeline, constants=constants)))
+
+    if "pool" in layout:
+        # Not floored to whole blocks, so that the fit has a slope to follow.
+        yield figure(
+            "kv_pool_tokens",
+            "",
+            layout["pool"],
+            lambda p: min(stage.room / stage.token_bytes for stage in p.memory(layout["context"])),
+        )
+    for stage, gib in enumerate(layout.get("kv_gib", ())):
+        yield figure("kv_gib", str(stage), gib, lambda p, stage=stage: p.memory(layout["context"])[stage].room / GIB)
+    if "step_ms" in layout:
+        yield figure("step_ms", "", layout["step_ms"], Pipeline.step_ms)
+    one_stream = pipeline.speed.decode(1, len(pipeline.groups))
+    for stage, ms in enumerate(layout.get("stage_ms", ())):
+        yield figure("stage_ms", str(stage), ms, lambda p, stage=stage: 1e3 * sum(p.stage_terms(one_stream)[stage]))
+    for tokens, rate in layout.get("prefill", {}).items():
+        yield figure("prefill_tok_s", f"{tokens:,}", rate, lambda p, tokens=tokens: p.prefill_tok_s(tokens))
+    scale = layout["accepted"] / tokens_per_step(pipeline.engine.mtp) if "accepted" in layout else 1
+    for streams, rate in layout.get("streams", {}).items():
+        yield figure("streams_tok_s", str(streams), rate, lambda p, streams=streams: scale * p.decode_tok_s(streams))
+
+
+def figures() -> list[Figure]:
+    return [figure for layout in PUBLISHED["layouts"] for figure in _figures(layout)]
+
+
+def kernel_figures() -> list[Figure]:
+    """Timings that separate terms which whole layouts only show summed."""
+    one, two = (pipeline_of({"rig": "d", "tp": tp, "layers": [78]}) for tp in (1, 2))
+    layout, quoted = {"name": "kernels"}, PUBLISHED["kernels"]
+
+    def head_us(constants: Constants) -> float:
+        return 1e6 * sum(replace(one, constants=constants).speed.head(one.stations[0], 1))
+
+    def attention_ms(constants: Constants) -> float:
+        speed = replace(two, constants=constants).speed
+        return 1e3 * speed.layer(two.stations[0], two.shape.blocks[3], speed.prefill(65_536).work).attention
+
+    def each_token_us(constants: Constants) -> float:
+        speed, layer = replace(two, constants=constants).speed, two.shape.blocks[3]
+        few, many = (speed.layer(two.stations[0], layer, Work(tokens, 1, 1)) for tokens in (1, 4))
+        return 1e6 * (many.experts + many.arithmetic - few.experts - few.arithmetic) / 3
+
+    return [
+        Figure(layout, "kernel", "experts", (quoted["experts_us"][4] - quoted["experts_us"][1]) / 3, each_token_us),
+        Figure(layout, "kernel", "head", quoted["head_us"], head_us),
+        Figure(layout, "kernel", "attention", quoted["attention_chunk_ms"], attention_ms),
+    ]
