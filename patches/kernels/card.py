@@ -1,0 +1,25 @@
+"""What the launchers need to know about the card, so that no grid is sized for one model of it."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import triton
+
+
+class Card(NamedTuple):
+    sms: int
+    shared_bytes: int
+    """The most shared memory that one program may ask for."""
+
+
+def current_card() -> Card:
+    if triton.knobs.runtime.interpret:
+        return Card(sms=8, shared_bytes=99 << 10)
+    driver = triton.runtime.driver.active
+    return _describe(driver, driver.get_current_device())
+
+
+@cache
+def _describe(driver: Any, device: int) -> Card:
+    properties = driver.utils.get_device_properties(device)
+    return Card(properties["multiprocessor_count"], properties["max_shared_mem"])

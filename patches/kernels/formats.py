@@ -1,0 +1,73 @@
+"""The layout of the two caches, and the small values that the kernels take.
+
+The latent cache is [pages, 64, row]. A `bf16` row is 576 values: the latent, then the rotated part of the key.
+An `int8` or `fp8` row is 656 bytes:
+
+    0-511    the latent, in four tiles of 128 values
+    512-527  one fp32 scale a tile
+    528-655  the rotated part, in BF16
+
+An `fp8` row is vLLM's `fp8_ds_mla` row. An `int8` scale is the tile's largest magnitude over 127, rounded up to a
+BF16 value so that the reader can apply it to two values in one instruction.
+
+The index cache is [pages, 64, 132] bytes and is vLLM's: a page holds 64 keys of 128 e4m3 values, then their 64 fp32
+scales.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+from placement.plan import BLOCK_TOKENS
+
+PAGE = BLOCK_TOKENS
+LATENT = 512
+ROTATED = 64
+TILE = 128
+TILES = LATENT // TILE
+SCALES_AT = LATENT
+ROTATED_AT = SCALES_AT + 4 * TILES
+ROW_BYTES = ROTATED_AT + 2 * ROTATED
+INDEX_DIM = 128
+INDEX_ROW_BYTES = INDEX_DIM + 4
+
+E4M3_MAX = 448.0
+# vLLM's floors, which keep our e4m3 bytes equal to its own: on a latent tile's scale, and on an index vector's peak.
+FP8_SCALE_FLOOR = 1e-4
+INDEX_PEAK_FLOOR = 1e-4
+INT8_SCALE_FLOOR = 1e-30
+
+
+class Norm(NamedTuple):
+    weight: torch.Tensor
+    eps: float
+    bias: torch.Tensor | None = None
+
+
+class Rope(NamedTuple):
+    table: torch.Tensor
+    """[positions, 64]: 32 cosines, then 32 sines."""
+    interleaved: bool = True
+    """Whether pairs are neighbours. If not, they lie 32 apart."""
+
+
+class Tokens(NamedTuple):
+    """Where each token of a batch finds its keys."""
+
+    requests: torch.Tensor
+    """int32 [tokens]: the token's row of `pages`."""
+    lengths: torch.Tensor
+    """int32 [tokens]: how many keys it may see, its own included. Padding has 0."""
+    pages: torch.Tensor
+    """int32 [requests, width]: vLLM's block table."""
+
+
+class Span(NamedTuple):
+    """Consecutive tokens that the indexer scores in one launch."""
+
+    start: int
+    stop: int
+    group: int
+    """Counted from `start`, each run of this many tokens belongs to one request and shares one read of its keys."""
+    keys: int
+    """No token in the span has a greater length."""

@@ -1,0 +1,75 @@
+"""Build kernels for a card that is not here, and read what they would use of it."""
+
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from patches.kernels.card import Card
+
+# Shared memory is the CUDA programming guide's limit for a block. SM counts only steer the choice of tiling: they
+# are the CMP 170HX's, the RTX 3090's and 4090's, the H100's and the RTX PRO 6000's.
+ARCHITECTURES = {
+    "sm_80": Card(70, 163 << 10),
+    "sm_86": Card(82, 99 << 10),
+    "sm_89": Card(128, 99 << 10),
+    "sm_90": Card(132, 227 << 10),
+    "sm_120": Card(188, 99 << 10),
+}
+
+
+class Build(NamedTuple):
+    name: str
+    arch: str
+    registers: int
+    spill_bytes: int
+    shared_bytes: int
+
+
+class _AbsentDriver:
+    def __init__(self, arch: str) -> None:
+        self.capability, card = int(arch.removeprefix("sm_")), ARCHITECTURES[arch]
+        properties = {"multiprocessor_count": card.sms, "max_shared_mem": card.shared_bytes}
+        self.utils = SimpleNamespace(get_device_properties=lambda device: properties)
+
+    def get_current_target(self) -> GPUTarget:
+        return GPUTarget("cuda", self.capability, 32)
+
+    def get_current_device(self) -> int:
+        return self.capability  # Triton keeps a target for each device number.
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
+
+
+def compile_launches(arch: str, work: Callable[[], object]) -> list[Any]:
+    """Call `work`, compiling each kernel that it launches instead of running it. Meta tensors do as inputs."""
+    kernels = []
+    run = triton.JITFunction.run
+
+    def compile_only(self: Any, *args: Any, **kwargs: Any) -> None:
+        kernels.append(run(self, *args, **kwargs | {"warmup": True}))
+
+    triton.runtime.driver.set_active(_AbsentDriver(arch))
+    try:
+        with mock.patch.object(triton.JITFunction, "run", compile_only):
+            work()
+    finally:
+        triton.runtime.driver.set_active(None)
+    return kernels
+
+
+def inspect(kernel: Any, name: str, arch: str) -> Build:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
+        report = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout
+    usage = dict(re.findall(r"(REG|STACK):(\d+)", report))
+    return Build(name, arch, int(usage["REG"]), int(usage["STACK"]), kernel.metadata.shared)

@@ -1,0 +1,177 @@
+"""What each portable kernel must compute, in plain PyTorch. The CPU engine runs these."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from patches.kernels import formats
+from patches.kernels.formats import INDEX_DIM, LATENT, PAGE, ROTATED, ROTATED_AT, SCALES_AT, Norm, Rope, Span, Tokens
+from placement.plan import KvCache
+
+_ROWS_AT_ONCE = 32  # Bounds the gathered keys, at 4.5 MiB a row for the real top-k.
+
+
+def locate_tokens(starts: Tensor, seq_lens: Tensor, tokens: Tokens) -> None:
+    """Fill `tokens.requests` and `tokens.lengths`. Request r has tokens starts[r] to starts[r + 1]; the rest is padding."""
+    token = torch.arange(len(tokens.lengths), device=starts.device)
+    real = token < starts[-1]
+    request = torch.searchsorted(starts[1:].long(), token, right=True) * real
+    tokens.requests.copy_(request)
+    tokens.lengths.copy_((seq_lens[request] - starts[request + 1] + token + 1).clamp(min=0) * real)
+
+
+def write_latents(
+    projected: Tensor,
+    positions: Tensor,
+    q_norm: Norm,
+    kv_norm: Norm,
+    rope: Rope,
+    cache: Tensor,
+    slots: Tensor | None,
+    kv_cache: KvCache,
+) -> Tensor:
+    """Store each token's key in its slot, and return its normalised query.
+
+    `projected` is [tokens, query + 512 + 64]. A negative slot stores nothing, and so does `slots=None`.
+    """
+    query, latent, rotated = projected.float().split([len(q_norm.weight), LATENT, ROTATED], -1)
+    if slots is not None:
+        rows = pack_rows(_rms_norm(latent, kv_norm), _rotate(rotated, positions, rope), kv_cache)
+        kept = slots[: len(rows)] >= 0
+        at = slots[: len(rows)][kept]
+        cache[at // PAGE, at % PAGE] = rows[kept].to(cache.dtype)
+    return _rms_norm(query, q_norm).to(projected.dtype)
+
+
+def write_index_keys(keys: Tensor, positions: Tensor, norm: Norm, rope: Rope, cache: Tensor, slots: Tensor) -> None:
+    """Normalise, rotate and quantise `keys` [tokens, 128] into their slots. A negative slot stores nothing."""
+    assert norm.bias is not None
+    normed = functional.layer_norm(keys.float(), (INDEX_DIM,), norm.weight.float(), norm.bias.float(), norm.eps)
+    values, scales = round_index_vectors(_rotate(normed, positions, rope))
+    kept = slots[: len(keys)] >= 0
+    at = slots[: len(keys)][kept]
+    stored_values, stored_scales = index_cache_views(cache)
+    stored_values[at // PAGE, at % PAGE] = values.view(torch.uint8)[kept]
+    stored_scales[at // PAGE, at % PAGE] = scales[kept, 0]
+
+
+def rotate_queries(queries: Tensor, positions: Tensor, rope: Rope) -> Tensor:
+    """Rotate `queries` [tokens, heads, 64]."""
+    return _rotate(queries.float(), positions, rope).to(queries.dtype)
+
+
+def index_queries(queries: Tensor, weights: Tensor, positions: Tensor, rope: Rope) -> tuple[Tensor, Tensor]:
+    """Rotate `queries` [tokens, heads, 128] and round them to e4m3, held in fp16.
+
+    Also returns `weights` [tokens, heads] in fp32, with the queries' scales and the score's constant folded in.
+    """
+    values, scales = round_index_vectors(_rotate(queries.float(), positions, rope))
+    return values.half(), weights.float() * scales[..., 0] * (INDEX_DIM * queries.shape[1]) ** -0.5
+
+
+def index_logits(queries: Tensor, weights: Tensor, cache: Tensor, tokens: Tokens, span: Span, top_k: int) -> Tensor:
+    """Score every visible key for the span's tokens, as fp32 [span tokens, at least `span.keys`].
+
+    Entries past a token's length are undefined. So is the whole row of a token that sees at most `top_k` keys,
+    since it attends to them all.
+    """
+    values, scales = index_cache_views(cache)
+    logits = weights.new_full((span.stop - span.start, span.keys), -torch.inf)
+    for start in range(span.start, span.stop, span.group):
+        rows = slice(start, min(start + span.group, span.stop))
+        length = int(tokens.lengths[rows].max())
+        if length > top_k:
+            pages = tokens.pages[tokens.requests[start], : -(-length // PAGE)].long()
+            keys = values[pages].view(torch.float8_e4m3fn).float().flatten(0, 1)[:length]
+            scores = ((queries[rows].float() @ keys.T).relu() * weights[rows, :, None]).sum(1)
+            logits[start - span.start : rows.stop - span.start, :length] = scores * scales[pages].flatten()[:length]
+    return logits
+
+
+def select_keys(logits: Tensor, lengths: Tensor, out: Tensor) -> None:
+    """Write each row's best positions below its length to the front of `out`, then -1. Ties go to the earlier key."""
+    hidden = torch.arange(logits.shape[1], device=logits.device) >= lengths[:, None]
+    best = logits.masked_fill(hidden, -torch.inf).argsort(descending=True, stable=True)[:, : out.shape[1]]
+    out.fill_(-1)
+    out[:, : best.shape[1]] = best.masked_fill(best >= lengths[:, None], -1)
+
+
+def sparse_attention(
+    latent: Tensor, rotated: Tensor, cache: Tensor, selected: Tensor, tokens: Tokens, scale: float, kv_cache: KvCache
+) -> Tensor:
+    """Attend from queries `latent` [tokens, heads, 512] and `rotated` [tokens, heads, 64] to their selected keys.
+
+    `selected` [tokens, top-k] holds positions within the request. Only a token's first `length` entries count, and
+    of those only the ones from 0 to `length - 1`. A token with no key gets zeros.
+    """
+    out = torch.zeros_like(latent, memory_format=torch.contiguous_format)
+    for start in range(0, len(latent), _ROWS_AT_ONCE):
+        rows = slice(start, min(start + _ROWS_AT_ONCE, len(latent)))
+        lengths = tokens.lengths[rows, None]
+        picks = selected[rows, : int(lengths.max())].long()
+        valid = (picks >= 0) & (picks < lengths) & (torch.arange(picks.shape[1], device=picks.device) < lengths)
+        picks = picks * valid
+        pages = tokens.pages[tokens.requests[rows, None].long(), picks // PAGE].long()
+        keys = unpack_rows(cache[pages, picks % PAGE], kv_cache).masked_fill(~valid[..., None], 0)
+        scores = torch.cat([latent[rows], rotated[rows]], -1).float() @ keys.mT * scale
+        shares = scores.masked_fill(~valid[:, None], -torch.inf).softmax(-1).masked_fill(~valid[:, None], 0)
+        out[rows] = shares @ keys[..., :LATENT]
+    return out
+
+
+def pack_rows(latent: Tensor, rotated: Tensor, kv_cache: KvCache) -> Tensor:
+    """Cache rows from the two fp32 parts of a key."""
+    if kv_cache == "bf16":
+        return torch.cat([latent, rotated], -1)
+    tiles = latent.unflatten(-1, (formats.TILES, formats.TILE))
+    peaks = tiles.abs().amax(-1, keepdim=True)
+    if kv_cache == "int8":
+        scales = _round_up((peaks / 127).clamp(min=formats.INT8_SCALE_FLOOR), dropped_bits=16)
+        values = (tiles / scales).round().to(torch.int8)
+    else:
+        scales = _round_up((peaks / formats.E4M3_MAX).clamp(min=formats.FP8_SCALE_FLOOR), dropped_bits=23)
+        values = (tiles / scales).to(torch.float8_e4m3fn)
+    parts = (values.flatten(-2), scales.flatten(-2), rotated.bfloat16())
+    return torch.cat([part.contiguous().view(torch.uint8) for part in parts], -1)
+
+
+def unpack_rows(rows: Tensor, kv_cache: KvCache) -> Tensor:
+    """The fp32 keys [..., 576] that cache rows stand for."""
+    if kv_cache == "bf16":
+        return rows.float()
+    values = rows[..., :SCALES_AT].view(torch.int8 if kv_cache == "int8" else torch.float8_e4m3fn).float()
+    scales = rows[..., SCALES_AT:ROTATED_AT].view(torch.float32).repeat_interleave(formats.TILE, -1)
+    return torch.cat([values * scales, rows[..., ROTATED_AT:].view(torch.bfloat16).float()], -1)
+
+
+def index_cache_views(cache: Tensor) -> tuple[Tensor, Tensor]:
+    """The index cache as its keys' bytes [pages, 64, 128] and their scales [pages, 64]."""
+    values, scales = cache.view(len(cache), -1).split([PAGE * INDEX_DIM, PAGE * 4], 1)
+    return values.unflatten(1, (PAGE, INDEX_DIM)), scales.view(torch.float32)
+
+
+def round_index_vectors(vectors: Tensor) -> tuple[Tensor, Tensor]:
+    """e4m3 values, and a power-of-two scale for each vector."""
+    peaks = vectors.abs().amax(-1, keepdim=True).clamp(min=formats.INDEX_PEAK_FLOOR)
+    scales = _round_up(peaks / formats.E4M3_MAX, dropped_bits=23)
+    return (vectors / scales).to(torch.float8_e4m3fn), scales
+
+
+def _round_up(positive: Tensor, dropped_bits: int) -> Tensor:
+    low = (1 << dropped_bits) - 1
+    return ((positive.view(torch.int32) + low) & ~low).view(torch.float32)
+
+
+def _rms_norm(values: Tensor, norm: Norm) -> Tensor:
+    return functional.rms_norm(values, norm.weight.shape, norm.weight.float(), norm.eps)
+
+
+def _rotate(vectors: Tensor, positions: Tensor, rope: Rope) -> Tensor:
+    """Rotate the first 64 values of each vector [tokens, ..., width]."""
+    cos, sin = rope.table[positions].float().view(len(vectors), *[1] * (vectors.ndim - 2), ROTATED).chunk(2, -1)
+    first = slice(0, ROTATED, 2) if rope.interleaved else slice(0, ROTATED // 2)
+    second = slice(1, ROTATED, 2) if rope.interleaved else slice(ROTATED // 2, ROTATED)
+    out = vectors.clone()
+    out[..., first] = vectors[..., first] * cos - vectors[..., second] * sin
+    out[..., second] = vectors[..., second] * cos + vectors[..., first] * sin
+    return out

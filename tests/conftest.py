@@ -1,0 +1,21 @@
+import os
+import shutil
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+# Triton reads this when it is imported. With a card, the kernel tests run on the card.
+if not shutil.which("nvidia-smi"):
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.fixture(scope="session")
+def tiny_glm(tmp_path_factory):
+    from rigserve.checkpoint.sample import write_sample
+
+    folder = tmp_path_factory.mktemp("models") / "tiny-glm"
+    write_sample(folder, layers=8, real_attention=False, seed=0)
+    return folder

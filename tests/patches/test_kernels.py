@@ -1,0 +1,302 @@
+"""Each Triton kernel against its reference: in BF16 on a card, or in fp32 under Triton's interpreter."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from patches.kernels import numerics, portable, reference
+from patches.kernels.attention import Tiling
+from patches.kernels.formats import PAGE, Norm, Rope, Span, Tokens
+
+ON_GPU = not triton.knobs.runtime.interpret
+DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
+TOLERANCE = 6e-3 if ON_GPU else 1e-5
+CACHES = ["bf16", "int8", "fp8"]
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a CUDA card")
+
+
+@pytest.fixture(autouse=True)
+def seeded_device():
+    torch.manual_seed(0)
+    with torch.device(DEVICE):
+        yield
+
+
+def error(got, want):
+    return ((got.double() - want.double()).norm() / want.double().norm()).item()
+
+
+def rope(interleaved=True):
+    angles = torch.rand(500, 32) * 7
+    return Rope(torch.cat([angles.cos(), angles.sin()], 1).to(DTYPE), interleaved)
+
+
+def ragged(queries, seq_lens, padding=0, first_page=0):
+    """A batch whose requests own shuffled pages, and how many pages that takes."""
+    width = -(-max(seq_lens) // PAGE)
+    pages = torch.randperm(len(queries) * width).view(len(queries), width).int() + first_page
+    tokens = Tokens(*torch.full((2, sum(queries) + padding), 9999, dtype=torch.int32), pages)
+    starts = torch.tensor([0, *queries]).cumsum(0).int()
+    reference.locate_tokens(starts, torch.tensor(seq_lens).int(), tokens)
+    return tokens, pages.numel()
+
+
+def latent_cache(pages, kv_cache, size=1.0):
+    # Tiles of unequal size, so that a scale applied to the wrong tile shows.
+    latent = torch.randn(pages, PAGE, 4, 128) * torch.rand(pages, PAGE, 4, 1) * size
+    rows = reference.pack_rows(latent.flatten(2), torch.randn(pages, PAGE, 64) * size, kv_cache)
+    return rows.to(DTYPE) if kv_cache == "bf16" else rows
+
+
+def index_cache(pages):
+    cache = torch.empty(pages, PAGE, 132, dtype=torch.uint8)
+    values, scales = reference.round_index_vectors(torch.randn(pages, PAGE, 128) * torch.rand(pages, PAGE, 1))
+    for view, content in zip(
+        reference.index_cache_views(cache), (values.view(torch.uint8), scales[..., 0]), strict=True
+    ):
+        view.copy_(content)
+    return cache
+
+
+def selection(tokens, top_k):
+    out = torch.empty(len(tokens.lengths), top_k, dtype=torch.int32)
+    reference.select_keys(torch.rand(len(out), int(tokens.lengths.max())), tokens.lengths, out)
+    return out
+
+
+def attention_queries(count, heads, size=1.0):
+    # Head-major, as the product that makes them leaves them.
+    return (torch.randn(heads, count, 512) * size).to(DTYPE).transpose(0, 1), (torch.randn(count, heads, 64) * size).to(
+        DTYPE
+    )
+
+
+@triton.jit
+def _e4m3_round_trip(values, codes, decoded, count: tl.constexpr):
+    at = tl.arange(0, count)
+    encoded = numerics.encode_e4m3(tl.load(values + at))
+    tl.store(codes + at, encoded)
+    tl.store(decoded + at, numerics.decode_e4m3(encoded).to(tl.float32) * numerics.E4M3_OVER_FP16)
+
+
+def test_e4m3_equals_torch_on_every_value_and_every_tie():
+    exact = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    ties = (exact[1:] + exact[:-1]) / 2
+    positive = torch.cat([exact, ties, ties * 1.0001, ties * 0.9999, torch.rand(7) * 448])
+    values = torch.cat([positive, -positive])
+    codes, decoded = torch.empty(1024, dtype=torch.int8), torch.empty(1024)
+    _e4m3_round_trip[(1,)](values, codes, decoded, 1024)
+    want = values.to(torch.float8_e4m3fn).float()
+    assert torch.equal(codes.view(torch.float8_e4m3fn).float(), want)
+    assert torch.equal(decoded, want)
+
+
+def test_tokens_are_located_past_empty_requests_and_padding():
+    starts, seq_lens = torch.tensor([0, 3, 3, 4, 304, 304]).int(), torch.tensor([10, 0, 1, 700, 0]).int()
+    for kernels in (portable, reference):
+        tokens = Tokens(*torch.full((2, 306), 9999, dtype=torch.int32), None)
+        kernels.locate_tokens(starts, seq_lens, tokens)
+        assert tokens.lengths.tolist() == [8, 9, 10, 1, *range(401, 701), 0, 0]
+        assert tokens.requests.tolist() == [0, 0, 0, 2, *[3] * 300, 0, 0]
+
+
+@pytest.mark.parametrize("gain", [1.0, 0.003, 3000.0])
+@pytest.mark.parametrize("kv_cache", CACHES)
+def test_latent_writer(kv_cache, gain):
+    projected, positions = torch.randn(6, 96 + 576).to(DTYPE), torch.randint(500, (6,))
+    q_norm, kv_norm = Norm(torch.rand(96).to(DTYPE), 1e-5), Norm((torch.rand(512) * gain).to(DTYPE), 1e-5)
+    slots, before, table = torch.tensor([5, -1, 64, 191, 0, -1]), latent_cache(3, kv_cache), rope()
+    got, want = before.clone(), before.clone()
+    query = portable.write_latents(projected, positions, q_norm, kv_norm, table, got, slots, kv_cache)
+    expected = reference.write_latents(projected, positions, q_norm, kv_norm, table, want, slots, kv_cache)
+    assert error(query, expected) < TOLERANCE
+    assert torch.equal(portable.write_latents(projected, positions, q_norm, kv_norm, table, got, None, kv_cache), query)
+    written = [0, 5, 64, 191]
+    assert (got != before).any(-1).flatten().nonzero().flatten().tolist() == written
+    got, want = (reference.unpack_rows(cache.flatten(0, 1)[written], kv_cache) for cache in (got, want))
+    assert error(got[:, :512], want[:, :512]) < 2e-3
+    assert error(got[:, 512:], want[:, 512:]) < 6e-3  # The interpreter truncates to BF16 where a card rounds.
+
+
+@pytest.mark.parametrize("size", [1.0, 0.003, 1e-20, 1e20])
+def test_int8_rows_lose_under_one_percent_at_any_size(size):
+    latent = torch.randn(50, 512) * size
+    assert (
+        error(reference.unpack_rows(reference.pack_rows(latent, torch.zeros(50, 64), "int8"), "int8")[:, :512], latent)
+        < 0.01
+    )
+
+
+@pytest.mark.parametrize("interleaved", [True, False])
+def test_index_key_writer(interleaved):
+    keys, positions = torch.randn(5, 160).to(DTYPE)[:, :128], torch.randint(500, (5,))
+    arguments = (keys, positions, Norm(torch.rand(128), 1e-6, torch.randn(128)), rope(interleaved))
+    slots, got = torch.tensor([63, 64, -1, 7, 130]), index_cache(3)
+    want, before = got.clone(), got.clone()
+    portable.write_index_keys(*arguments, got, slots)
+    reference.write_index_keys(*arguments, want, slots)
+    assert (want != before).sum() > 480
+    assert (got != want).sum() <= 2  # A value on a rounding boundary may fall either way.
+
+
+@pytest.mark.parametrize("interleaved", [True, False])
+@pytest.mark.parametrize("heads", [3, 32])
+def test_query_kernels(heads, interleaved):
+    positions, table = torch.randint(500, (4,)), rope(interleaved)
+    tails = torch.randn(4, heads, 256).to(DTYPE)[..., 192:]
+    assert error(*(kernels.rotate_queries(tails, positions, table) for kernels in (portable, reference))) < TOLERANCE
+    queries, weights = torch.randn(4, heads, 128).to(DTYPE), torch.randn(4, 128 + heads).to(DTYPE)[:, 128:]
+    got, want = (kernels.index_queries(queries, weights, positions, table) for kernels in (portable, reference))
+    assert (got[0] != want[0]).sum() <= 2
+    assert error(got[1], want[1]) < 1e-6
+
+
+def check_logits(cache, tokens, span, heads, top_k):
+    count = len(tokens.lengths)
+    queries, weights = reference.index_queries(
+        torch.randn(count, heads, 128), torch.randn(count, heads), torch.zeros(count).long(), rope()
+    )
+    got, want = (
+        kernels.index_logits(queries, weights, cache, tokens, span, top_k) for kernels in (portable, reference)
+    )
+    lengths = tokens.lengths[span.start : span.stop, None]
+    defined = (torch.arange(span.keys) < lengths) & (lengths > top_k)
+    assert defined.any()
+    assert error(got[:, : span.keys][defined], want[defined]) < 1e-5
+
+
+@pytest.mark.parametrize("heads", [4, 32])
+@pytest.mark.parametrize(
+    ("queries", "seq_lens", "span"),
+    [
+        ([3, 3, 3], [700, 20, 129], Span(0, 12, 3, 4096)),
+        ([1, 1], [65, 300], Span(0, 5, 1, 300)),
+        ([1, 10], [90, 134], Span(1, 11, 4, 134)),
+        ([1, 10], [90, 37], Span(3, 11, 4, 37)),
+    ],
+)
+def test_index_logits(queries, seq_lens, span, heads):
+    tokens, pages = ragged(queries, seq_lens, padding=3)
+    check_logits(index_cache(pages), tokens, span, heads, top_k=32)
+
+
+@pytest.mark.parametrize("tiling", [None, Tiling(32, 32, 1, 8), Tiling(16, 16, 4, 4)])
+@pytest.mark.parametrize("heads", [2, 32])
+@pytest.mark.parametrize("kv_cache", CACHES)
+def test_attention_on_a_ragged_batch(kv_cache, heads, tiling):
+    tokens, pages = ragged([2, 1, 1], [300, 1, 40], padding=1)
+    selected = selection(tokens, 96)
+    selected[0, :40:2] = -1
+    selected[3, 40:] = 7  # Left over from an earlier batch.
+    selected[-1] = 10**6
+    arguments = (*attention_queries(5, heads), latent_cache(pages, kv_cache), selected, tokens, 0.1, kv_cache)
+    got = portable.sparse_attention(*arguments, tiling)
+    assert error(got, reference.sparse_attention(*arguments)) < TOLERANCE
+    assert not got[-1].any()
+
+
+@pytest.mark.parametrize("size", [1e-12, 1e12])
+def test_attention_on_tiny_and_huge_keys(size):
+    tokens, pages = ragged([1], [200])
+    arguments = (
+        *attention_queries(1, 4, 1 / size),
+        latent_cache(pages, "int8", size),
+        selection(tokens, 64),
+        tokens,
+        0.1,
+        "int8",
+    )
+    assert error(portable.sparse_attention(*arguments), reference.sparse_attention(*arguments)) < TOLERANCE
+
+
+def test_the_attention_reference_is_softmax_attention():
+    tokens, pages = ragged([5], [70])
+    cache, (latent, rotated) = latent_cache(pages, "bf16"), attention_queries(5, 2)
+    got = reference.sparse_attention(latent, rotated, cache, selection(tokens, 96), tokens, 0.1, "bf16")
+    keys = cache[tokens.pages[0].long()].flatten(0, 1)[:70].float()
+    queries = torch.cat([latent, rotated], -1).float().transpose(0, 1)
+    visible = torch.ones(5, 70, dtype=torch.bool).tril(65)
+    want = torch.nn.functional.scaled_dot_product_attention(
+        queries, keys[None], keys[None, :, :512], visible, scale=0.1
+    )
+    assert error(got, want.transpose(0, 1)) < TOLERANCE
+
+
+def far_pages(content):
+    """`content` in the last pages of a cache above 4 GiB. Untouched memory costs a CPU nothing."""
+    first = (5 << 30) // content[0].nbytes
+    cache = torch.empty(first + len(content), *content.shape[1:], dtype=content.dtype)
+    cache[first:] = content
+    return cache, first
+
+
+def test_latents_above_4_gib():
+    cache, first = far_pages(latent_cache(2, "int8"))
+    tokens, _ = ragged([1], [100], first_page=first)
+    slots, norm = tokens.pages[0, :1].long() * PAGE + 9, Norm(torch.ones(512).to(DTYPE), 1e-5)
+    projected = torch.randn(1, 512 + 576).to(DTYPE)
+    query = portable.write_latents(projected.roll(512, 1), slots * 0, norm, norm, rope(), cache, slots, "int8")
+    stored = reference.unpack_rows(cache[slots // PAGE, 9], "int8")[:, :512]
+    assert error(stored, torch.nn.functional.rms_norm(projected[:, :512].float(), (512,))) < 0.01
+    arguments = (query[:, None], attention_queries(1, 1)[1], cache, selection(tokens, 128), tokens, 0.1, "int8")
+    assert error(portable.sparse_attention(*arguments), reference.sparse_attention(*arguments)) < TOLERANCE
+
+
+def test_index_keys_above_4_gib():
+    cache, first = far_pages(index_cache(2))
+    tokens, _ = ragged([1], [100], first_page=first)
+    arguments = (torch.randn(1, 128), torch.tensor([3]), Norm(torch.rand(128), 1e-6, torch.randn(128)), rope())
+    want = cache[first:].clone()
+    portable.write_index_keys(*arguments, cache, torch.tensor([first * PAGE + 70]))
+    reference.write_index_keys(*arguments, want, torch.tensor([70]))
+    assert (cache[first:] != want).sum() <= 1
+    check_logits(cache, tokens, Span(0, 1, 1, 100), heads=4, top_k=32)
+
+
+@needs_gpu
+@pytest.mark.gpu
+@pytest.mark.parametrize("kv_cache", CACHES)
+@pytest.mark.parametrize("queries", [[1], [3], [3] * 8, [600]])
+def test_attention_at_real_shapes_under_a_graph(queries, kv_cache):
+    tokens, pages = ragged(queries, [5000] * len(queries))
+    selected = selection(tokens, 2048)
+    arguments = (*attention_queries(sum(queries), 32), latent_cache(pages, kv_cache), selected, tokens, 0.06, kv_cache)
+    portable.sparse_attention(*arguments)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        got = portable.sparse_attention(*arguments)
+    for shorter_by in (0, 3500):
+        tokens.lengths.sub_(shorter_by)
+        selected.copy_(selection(tokens, 2048))
+        graph.replay()
+        assert error(got, reference.sparse_attention(*arguments)) < TOLERANCE
+        assert torch.equal(got, portable.sparse_attention(*arguments))
+
+
+@needs_gpu
+@pytest.mark.gpu
+def test_index_logits_at_real_shapes():
+    tokens, pages = ragged([3, 3, 500], [131072, 2049, 20000])
+    for span in (Span(0, 6, 3, 524288), Span(6, 506, 4, 20000)):
+        check_logits(index_cache(pages), tokens, span, heads=32, top_k=2048)
+
+
+@needs_gpu
+@pytest.mark.gpu
+@pytest.mark.parametrize("top_k", [128, 2048])
+@pytest.mark.parametrize("copies", [1, 20])
+def test_vllms_top_k_needs_no_logits_for_short_rows_and_pads_them(top_k, copies):
+    from vllm.v1.worker.workspace import init_workspace_manager
+
+    from patches.attention import indexer
+
+    init_workspace_manager(torch.device("cuda"))
+    lengths = torch.tensor([0, 1, top_k, top_k + 1, 70000] * copies).int()
+    logits = torch.randn(len(lengths), 131072)
+    logits[(torch.arange(131072) >= lengths[:, None]) | (lengths[:, None] <= top_k)] = torch.nan
+    got, want = torch.full((2, len(lengths), top_k), 77, dtype=torch.int32)
+    indexer.top_k(logits, lengths, got, 131072)
+    reference.select_keys(logits, lengths, want)
+    assert torch.equal(got.sort().values, want.sort().values)
+    assert torch.equal(got < 0, want < 0)
