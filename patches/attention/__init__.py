@@ -1,0 +1,1 @@
+"""Sparse attention on the portable kernels, as vLLM layers and a vLLM backend."""

@@ -1,0 +1,59 @@
+"""The runner's helper kernels, made quick enough for a CPU.
+
+Triton's interpreter pays for each program and each nested call, and hardly for a block's size. So the samplers stay
+vLLM's own, with fewer programs and cheaper calls.
+"""
+
+import ctypes
+import inspect
+from collections.abc import Callable
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.runtime.interpreter import _patch_lang, interpreter_builder
+from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
+from vllm.v1.worker.gpu.sample.gumbel import _gumbel_sample_kernel
+
+_patched_modules: set[str] = set()
+
+
+def patch_language_once(function: Callable[..., Any]) -> SimpleNamespace:
+    """The interpreter rewrites `triton.language` on every call, and undoes it for a compiler that we never run."""
+    if function.__module__ not in _patched_modules:
+        _patched_modules.add(function.__module__)
+        _patch_lang(function)
+        # It would redo every integer operation in 64 bits, for a check that only debug builds make.
+        interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
+    return SimpleNamespace(restore=lambda: None)
+
+
+def log1p(values: tl.tensor) -> tl.tensor:
+    return tl.log(1 + values.to(tl.float64)).to(values.dtype)
+
+
+def mask_unlikely_tokens(logits: Tensor, k: Tensor | None, p: Tensor | None, **hints: Any) -> Tensor:
+    return apply_top_k_top_p_pytorch(logits, k, p, allow_cpu_sync=True)
+
+
+def _sample_whole_rows(*args: Any, kernel: Any = _gumbel_sample_kernel, **kwargs: Any) -> None:
+    """vLLM's sampler with one block a row. Its noise depends on the token and not the block, so draws are the same."""
+    given = inspect.signature(kernel.fn).bind(*args, **kwargs).arguments
+    given["local_max_ptr"].fill_(float("-inf"))
+    kernel[len(given["logits_ptr"]), 1](**given | {"BLOCK_SIZE": triton.next_power_of_2(given["vocab_size"])})
+
+
+def _zero_pages(starts: Tensor, strides: Tensor, sizes: Tensor, pages: Tensor, BLOCK_SIZE: int) -> None:
+    """`starts` are addresses; strides and sizes count 32-bit words."""
+    for start, stride, size in zip(starts.tolist(), strides.tolist(), sizes.tolist(), strict=True):
+        for page in pages.tolist():
+            ctypes.memset(start + 4 * page * stride, 0, 4 * size)
+
+
+HELPERS = {
+    "vllm.v1.worker.gpu.sample.gumbel._gumbel_sample_kernel": _sample_whole_rows,
+    "vllm.v1.worker.utils._zero_kv_blocks_kernel": _zero_pages,
+}

@@ -1,0 +1,56 @@
+"""vLLM's CPU platform, without the compiled extension that the CUDA wheel lacks."""
+
+from types import SimpleNamespace
+from typing import Any
+
+from triton.backends import backends
+
+# vLLM turns Triton off unless exactly one driver is active, and the interpreter has none. This must precede vLLM.
+backends.clear()
+backends["interpreter"] = SimpleNamespace(compiler=None, driver=SimpleNamespace(is_active=lambda: True))
+
+from vllm.platforms.cpu import CpuPlatform  # noqa: E402
+
+
+class CpuEnginePlatform(CpuPlatform):
+    ray_device_key = "GPU"  # Logical GPUs, so that bundles are the same as in production.
+    device_control_env_var = "CUDA_VISIBLE_DEVICES"
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """The wheel has none for a CPU."""
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
+    ) -> str:
+        if attn_selector_config.use_mla:
+            raise ValueError("the CPU engine runs latent attention only for sparse models, such as GLM-5")
+        return "patches.cpu.attention.DenseBackend"
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        # Not super(): it turns off async scheduling, chunked prefill and prefix caching, which production uses.
+        vllm_config.compilation_config.custom_ops = ["none"]
+        vllm_config.kernel_config.enable_jit_warmup = False
+
+    @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        # Not super(): it shrinks blocks for triton-cpu, and the interpreter pays by the block.
+        import vllm.v1.worker.cpu.shm  # noqa: F401  Stubs streams and pinned memory, before the runner is imported.
+        from vllm.triton_utils.dispatcher import register_kernels
+
+        from patches.cpu.bookkeeping import BOOKKEEPING
+        from patches.cpu.helpers import HELPERS
+
+        register_kernels(BOOKKEEPING | HELPERS)
+
+
+def register_models() -> None:
+    """Off CUDA, vLLM would fall back to generic model code that production never runs."""
+    from vllm import ModelRegistry
+
+    package = "vllm.models.deepseek_v32.nvidia"
+    for architecture in ("GlmMoeDsaForCausalLM", "DeepseekV32ForCausalLM"):
+        ModelRegistry.register_model(architecture, f"{package}.model:DeepseekV32ForCausalLM")
+    ModelRegistry.register_model("DeepseekV32MTPModel", f"{package}.mtp:DeepseekV32MTP")

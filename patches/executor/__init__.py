@@ -1,0 +1,1 @@
+"""The executor, which starts each rank on its planned card."""

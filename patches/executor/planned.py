@@ -1,0 +1,105 @@
+"""vLLM's Ray executor, started from the Plan.
+
+Stock start-up deals out a host's cards in index order, gives every rank the driver's environment, and hangs unless
+the driver shares a host with the lowest ranks. Only the start differs here; stepping and shutdown are vLLM's.
+"""
+
+import logging
+import os
+import tempfile
+import threading
+import weakref
+from collections import deque
+from typing import Any
+
+import ray
+from ray import cloudpickle
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from vllm import envs
+from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
+from vllm.v1.executor.ray_executor_v2 import RayExecutorV2, RayWorkerHandle
+from vllm.v1.executor.ray_utils import WORKER_SPECIFIC_ENV_VARS, init_ray
+
+from patches import rebind
+from patches.executor.rank import Rank, unlink_shared_memory
+from patches.worker.progress import CauseReporter, report
+from placement.launch import Launch
+
+
+class PlannedExecutor(RayExecutorV2):
+    """The replica that starts this engine holds its start-up to a deadline, so no wait here has its own."""
+
+    def _init_executor(self) -> None:
+        self.is_failed = self.shutting_down = False
+        self.failure_callback = None
+        self.shutdown_lock = threading.Lock()
+        self._finalizer = weakref.finalize(self, self.shutdown)
+        self.futures_queue: deque[Any] = deque()
+        self.launch = Launch.of(self.vllm_config)
+        if self.launch.on_cpu:
+            rebind.apply("cpu queues")
+        init_ray(address=os.environ["RAY_ADDRESS"], logging_level="WARNING", log_to_driver=False)
+        logging.getLogger("vllm").addHandler(CauseReporter(self.launch))
+
+        self.world_size = self.parallel_config.world_size
+        ranks = range(self.world_size)
+        held_by = ray.util.placement_group_table(self.parallel_config.placement_group)["bundles_to_node_id"]
+        nodes = [held_by[bundle] for bundle in self.launch.bundles]
+        beside_us = [rank for rank in ranks if nodes[rank] == ray.get_runtime_context().get_node_id()]
+        self.rpc_broadcast_mq = MessageQueue(
+            self.world_size,
+            len(beside_us),
+            local_reader_ranks=beside_us,
+            max_chunk_bytes=envs.VLLM_MQ_MAX_CHUNK_BYTES_MB << 20,
+            connect_ip=ray.util.get_node_ip_address(),
+        )
+        self.ray_worker_handles = [
+            RayWorkerHandle(self._spawn(rank), rank, rank % self.launch.plan.layout.tp, nodes[rank]) for rank in ranks
+        ]
+        ray.get([self._prepare(handle, handle.rank in beside_us) for handle in self.ray_worker_handles])
+        rendezvous = self._rendezvous(one_host=len(beside_us) == self.world_size)
+        replies = ray.get(
+            [handle.actor.load.remote(handle.local_rank, rendezvous) for handle in self.ray_worker_handles]
+        )
+        self.response_mqs = [MessageQueue.create_from_handle(reply, 0) for reply in replies]
+        unlink_shared_memory(self.rpc_broadcast_mq)
+
+        # Ranks subscribe to the queues only once they run.
+        for handle in self.ray_worker_handles:
+            handle.run()
+        for queue in (self.rpc_broadcast_mq, *self.response_mqs):
+            queue.wait_until_ready()
+        self.output_rank = self._get_output_rank()
+        self._post_init_executor()
+        self.start_worker_monitor()
+
+    def _spawn(self, rank: int) -> Any:
+        report(self.launch, rank, "starting ranks")
+        # vLLM passes some of its choices on through variables. All else in our environment belongs to our host.
+        inherited = {
+            name: value
+            for name, value in os.environ.items()
+            if name.startswith("VLLM_") and name not in WORKER_SPECIFIC_ENV_VARS
+        }
+        bundle = PlacementGroupSchedulingStrategy(self.parallel_config.placement_group, self.launch.bundles[rank])
+        env = inherited | self.launch.rank_env(rank)
+        return ray.remote(num_cpus=0, num_gpus=1, scheduling_strategy=bundle, runtime_env={"env_vars": env})(
+            Rank
+        ).remote()
+
+    def _prepare(self, handle: RayWorkerHandle, beside_us: bool) -> ray.ObjectRef:
+        arguments = {
+            "vllm_config": self.vllm_config,
+            "rank": handle.rank,
+            "input_shm_handle": self.rpc_broadcast_mq.export_handle(),
+            "is_driver_worker": self._is_driver_worker(handle.rank),
+            "is_driver_node": beside_us,
+        }
+        return handle.actor.prepare.remote(self.launch.visible_cards(handle.rank), cloudpickle.dumps(arguments))
+
+    def _rendezvous(self, one_host: bool) -> str:
+        if not one_host:
+            return str(ray.get(self.ray_worker_handles[0].actor.open_rendezvous.remote()))
+        # torch's TCP store listens on every interface, whatever address it is given.
+        self._store_folder = tempfile.TemporaryDirectory(prefix="rigserve-")
+        return f"file://{self._store_folder.name}/store"

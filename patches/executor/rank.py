@@ -1,0 +1,34 @@
+"""The Ray actor that holds one rank. It imports neither torch nor vLLM until its cards are set."""
+
+import os
+import pickle
+from typing import Any
+
+
+class Rank:
+    def prepare(self, visible_cards: str, arguments: bytes) -> None:
+        # Ray has just set this to the bundle's one card, and peer access needs the others too.
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible_cards
+        from vllm.v1.executor.ray_executor_v2 import RayWorkerProc
+
+        self.process = RayWorkerProc(**pickle.loads(arguments))
+
+    def open_rendezvous(self) -> str:
+        return str(self.process.create_dist_init_method())
+
+    def load(self, local_rank: int, rendezvous: str) -> Any:
+        """Join the other ranks and load the weights. Returns the handle of this rank's reply queue."""
+        self.process.initialize_worker(local_rank, {}, rendezvous)
+        return self.process.wait_for_init()["handle"]
+
+    def run(self) -> None:
+        """Call once the engine has opened the reply queue."""
+        unlink_shared_memory(self.process.worker_response_mq)
+        self.process.run()
+
+
+def unlink_shared_memory(queue: Any) -> None:
+    """Once every reader has it mapped, a queue needs no name in /dev/shm, where a killed process would leave it."""
+    if queue.buffer is not None:
+        queue.buffer.shared_memory.unlink()
+        queue.buffer.is_creator = False

@@ -1,0 +1,101 @@
+"""Every name of vLLM's that we rebind, because no subclass or registry reaches it.
+
+A new vLLM must fail here, at start-up, and not compute something else. To move to one, check each row against its
+source, then change VLLM_VERSION.
+"""
+
+import inspect
+from collections.abc import Iterable
+from importlib.metadata import version
+from pkgutil import resolve_name
+from typing import Literal, NamedTuple
+
+VLLM_VERSION = "0.35.0"
+
+Use = Literal["portable", "cpu", "cpu queues"]
+
+
+class Rebinding(NamedTuple):
+    use: Use
+    owner: str
+    name: str
+    parameters: str
+    """vLLM's own, in order, as we last read them."""
+    replacement: str
+
+
+REBINDINGS = (
+    # The decoder layer, which the target and the drafter share, names its attention class directly.
+    Rebinding(
+        "portable",
+        "vllm.models.deepseek_v32.nvidia.model",
+        "DeepseekV32Attention",
+        "vllm_config config prefix topk_indices_buffer attn_backend index_group_builder",
+        "patches.attention.layer:PortableAttention",
+    ),
+    # The CUDA wheel lacks the CPU extension that these two call.
+    Rebinding(
+        "cpu",
+        "vllm.model_executor.layers.fused_moe.experts.cpu_moe",
+        "cpu_fused_moe",
+        "out input w13 w2 w13_bias w2_bias topk_weights topk_ids act isa skip_weighted",
+        "patches.cpu.experts:run_experts",
+    ),
+    Rebinding(
+        "cpu",
+        "vllm.model_executor.layers.fused_moe.experts.cpu_moe",
+        "cpu_prepack_moe_weight",
+        "weight isa",
+        "patches.cpu.experts:keep_weight",
+    ),
+    # Its kernel crashes Triton's interpreter.
+    Rebinding(
+        "cpu",
+        "vllm.v1.sample.ops.topk_topp_sampler",
+        "apply_top_k_top_p_triton",
+        "logits k p mask_value has_topp_only_rows",
+        "patches.cpu.helpers:mask_unlikely_tokens",
+    ),
+    # Two of Triton's names. Its interpreter has no libdevice, which the rejection sampler calls.
+    Rebinding("cpu", "triton.language.extra.libdevice", "log1p", "arg0", "patches.cpu.helpers:log1p"),
+    # This is most of what a small kernel costs in the interpreter.
+    Rebinding("cpu", "triton.runtime.interpreter", "_patch_lang", "fn", "patches.cpu.helpers:patch_language_once"),
+    # No setting reaches the time for which a queue's reader spins.
+    Rebinding(
+        "cpu queues",
+        "vllm.distributed.device_communicators.shm_broadcast",
+        "SpinCondition",
+        "is_reader context notify_address busy_loop_s",
+        "patches.cpu.pipeline:SleepingCondition",
+    ),
+    # The runner names its handler class directly.
+    Rebinding(
+        "cpu",
+        "vllm.v1.worker.gpu.model_runner",
+        "PPHandler",
+        "max_num_reqs num_speculative_steps device",
+        "patches.cpu.pipeline:GlooHandler",
+    ),
+)
+
+
+class IncompatibleVllmError(RuntimeError):
+    pass
+
+
+def check(rebindings: Iterable[Rebinding] = REBINDINGS) -> None:
+    if (installed := version("vllm").partition("+")[0]) != VLLM_VERSION:
+        raise IncompatibleVllmError(f"rigserve needs vLLM {VLLM_VERSION}, and this host has {installed}")
+    for row in rebindings:
+        original = getattr(resolve_name(row.owner), row.name, None)
+        found = "nothing" if original is None else " ".join(inspect.signature(original).parameters)
+        if found != row.parameters:
+            raise IncompatibleVllmError(f"{row.owner}.{row.name} should take ({row.parameters}); found ({found})")
+
+
+def apply(*uses: Use) -> None:
+    """Call once in a process, before it builds a runner or a queue."""
+    chosen = [row for row in REBINDINGS if row.use in uses]
+    check(chosen)
+    for row in chosen:
+        setattr(resolve_name(row.owner), row.name, resolve_name(row.replacement))

@@ -1,0 +1,1 @@
+"""vLLM workers that follow the Plan."""

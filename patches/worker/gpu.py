@@ -1,0 +1,25 @@
+"""A rank on a CUDA card."""
+
+import torch
+from vllm.utils.torch_utils import current_stream
+
+from patches.worker.planned import PlannedWorker
+
+
+class GpuWorker(PlannedWorker):
+    def _init_workspace_and_model_runner(self) -> None:
+        found = f"GPU-{torch.cuda.get_device_properties(self.device).uuid}"
+        if (planned := self.launch.uuid_of(self.rank)) not in (None, found):
+            raise RuntimeError(f"rank {self.rank} should be on {planned}, and CUDA gave it {found}")
+        # The first call switches to a stream of vLLM's own. PyNccl usually makes it, but where PyNccl did not load it
+        # would come after the pipeline's handler has noted the old stream, and stages would race on sampled tokens.
+        current_stream()
+        super()._init_workspace_and_model_runner()
+
+    def determine_available_memory(self) -> int:
+        if self.launch.ranks_on_card(self.rank) > 1 and self.cache_config.kv_cache_memory_bytes is None:
+            # vLLM measures the whole card, and would count the other ranks' memory as this one's.
+            self.cache_config.kv_cache_memory_bytes = (
+                self.requested_memory - self.model_runner.model_memory_usage
+            ) // 2
+        return int(super().determine_available_memory())

@@ -1,0 +1,46 @@
+"""What every rank does, on a GPU or a CPU: take its settings from the Plan, and say how far it has got."""
+
+from pathlib import Path
+from typing import Any
+
+from vllm.v1.worker.gpu_worker import Worker
+
+from patches import rebind
+from patches.worker.progress import report
+from placement.launch import Launch
+
+
+class PlannedWorker(Worker):
+    rebindings: tuple[rebind.Use, ...] = ()
+
+    def __init__(self, vllm_config: Any, local_rank: int, rank: int, *args: Any, **kwargs: Any) -> None:
+        self.launch = Launch.of(vllm_config)
+        stage, site = self.launch.plan.stage_of(rank), self.launch.site_of(rank)
+        # Each rank has its own copy of the config, so these may differ by host and by stage.
+        path = str(Path(site.model_path).expanduser())
+        drafter = vllm_config.speculative_config and vllm_config.speculative_config.draft_model_config
+        if drafter and drafter.model == vllm_config.model_config.model:
+            drafter.model = path
+        vllm_config.model_config.model = path
+        vllm_config.cache_config.gpu_memory_utilization = site.memory_utilization / self.launch.ranks_on_card(rank)
+        vllm_config.parallel_config.disable_custom_all_reduce |= stage.all_reduce != "custom"
+        rebind.apply(*self.rebindings)
+        # A CPU that stands in for a card has none of vLLM's kernels, whichever that card would use.
+        if hasattr(vllm_config.model_config.hf_config, "index_topk") and (
+            stage.kernels == "portable" or self.launch.on_cpu
+        ):
+            rebind.apply("portable")
+        # Not super(): the CPU worker's own constructor needs an extension that the CUDA wheel lacks.
+        Worker.__init__(self, vllm_config, local_rank, rank, *args, **kwargs)
+        report(self.launch, rank, "connecting ranks")
+
+    def load_model(self, **kwargs: Any) -> None:
+        report(self.launch, self.rank, "loading weights")
+        super().load_model(**kwargs)
+        report(self.launch, self.rank, "sizing the cache")
+
+    def compile_or_warm_up_model(self) -> Any:
+        report(self.launch, self.rank, "warming up")
+        times = super().compile_or_warm_up_model()
+        report(self.launch, self.rank, "starting the API")
+        return times

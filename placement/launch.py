@@ -1,0 +1,188 @@
+"""How a Plan becomes a running vLLM: its flags, each process's environment, and Ray's bundles."""
+
+import json
+from collections.abc import Sequence
+from typing import Any, Literal, Self, get_args
+
+from placement.errors import UserError
+from placement.plan import BLOCK_TOKENS, Frozen, Plan
+
+EXECUTOR_CLASS = "patches.executor.planned.PlannedExecutor"
+INDEX_LOGITS_MIB = 128
+"""The indexer scores as many tokens at once as fit in this much memory."""
+
+RankPhase = Literal[
+    "starting ranks", "connecting ranks", "loading weights", "sizing the cache", "warming up", "starting the API"
+]
+RANK_PHASES: tuple[str, ...] = get_args(RankPhase)
+
+_CONFIG_KEY = "rigserve"
+_CPU_POOL_TOKENS = 16384
+
+# What to use in place of each vLLM flag that would break the plan.
+_PLANNED_FLAGS = {
+    "--tensor-parallel-size": "--tp",
+    "-tp": "--tp",
+    "--pipeline-parallel-size": "--layers",
+    "-pp": "--layers",
+    "--kv-cache-dtype": "--kv-cache",
+    "--max-model-len": "--context",
+    "--max-num-seqs": "--max-seqs",
+    "--served-model-name": "--served-name",
+    "--port": "--port before the `--`",
+    "--gpu-memory-utilization": "`memory_utilization` in a rig file",
+    **dict.fromkeys(
+        (
+            *("--model", "--host", "--worker-cls", "--distributed-executor-backend", "--additional-config"),
+            *("--block-size", "--data-parallel-size", "-dp", "--decode-context-parallel-size", "-dcp"),
+            *("--prefill-context-parallel-size", "-pcp"),
+        )
+    ),
+}
+
+
+def check_vllm_args(args: Sequence[str]) -> None:
+    """Refuse further vLLM arguments that would contradict the plan."""
+    for arg in args:
+        flag = arg.partition("=")[0].partition(".")[0].replace("_", "-")
+        if flag in _PLANNED_FLAGS:
+            fix = f"use {_PLANNED_FLAGS[flag]}" if _PLANNED_FLAGS[flag] else "leave it out"
+            raise UserError(f"rigserve sets vLLM's {flag} itself; {fix}")
+
+
+class Site(Frozen):
+    """What a rank needs to know of its host."""
+
+    address: str
+    interface: str
+    model_path: str
+    memory_utilization: float
+    p2p: bool = False
+    env: dict[str, str] = {}
+
+
+class Launch(Frozen):
+    """A Plan whose cards are claimed, with all else that its processes need. It travels in vLLM's config."""
+
+    plan: Plan
+    sites: dict[str, Site]
+    on_cpu: bool
+    bundles: tuple[int, ...] = ()
+    """For each rank, the bundle of the placement group that holds its card."""
+    rdma: bool = False
+    progress_key: str = ""
+    """Where in Ray's key-value store the ranks report their phase. Empty outside a cluster."""
+
+    @classmethod
+    def of(cls, vllm_config: Any) -> Self:
+        return cls.model_validate(vllm_config.additional_config[_CONFIG_KEY])
+
+    @property
+    def worker_class(self) -> str:
+        return "patches.cpu.worker.CpuWorker" if self.on_cpu else "patches.worker.gpu.GpuWorker"
+
+    def site_of(self, rank: int) -> Site:
+        return self.sites[self.plan.seat_of(rank).host]
+
+    def uuid_of(self, rank: int) -> str | None:
+        uuids = self.plan.seat_of(rank).uuids
+        return uuids[rank % self.plan.layout.tp] if uuids else None
+
+    def ranks_on_card(self, rank: int) -> int:
+        """More than one only where stages share a card, to try a pipeline without the cards for it."""
+        uuid = self.uuid_of(rank)
+        return sum(self.uuid_of(other) == uuid for other in range(self.plan.layout.ranks)) if uuid else 1
+
+    def additional_config(self) -> dict[str, Any]:
+        return {_CONFIG_KEY: self.model_dump(mode="json")}
+
+    def vllm_args(self, model_type: str) -> list[str]:
+        """Flags for vLLM's own parser. The user's come after these, and so win."""
+        layout = self.plan.layout
+        flags: dict[str, object] = {
+            "tensor-parallel-size": layout.tp,
+            "pipeline-parallel-size": len(layout.stages),
+            # Our executor is handed over as a class. Any other name here fails vLLM's check of the local card count.
+            "distributed-executor-backend": "ray",
+            "worker-cls": self.worker_class,
+            "max-model-len": layout.context,
+            "max-num-seqs": layout.max_seqs,
+            "max-num-batched-tokens": layout.max_batched_tokens,
+            # Left to itself, each card type would pick its own page size and row format.
+            "block-size": BLOCK_TOKENS,
+            "kv-cache-dtype": "auto" if layout.stages[0].kv_cache == "bf16" else "fp8_ds_mla",
+            # Only newer cards enter the autotuner's barriers, so a mixed engine would hang in them.
+            "no-enable-flashinfer-autotune": None,
+            # The pool is sized by `memory_utilization`, as planned, and not mapped through the driver.
+            "no-enable-extensible-kv-cache": None,
+        }
+        if self.on_cpu:
+            pool_pages = max(layout.context, _CPU_POOL_TOKENS) // BLOCK_TOKENS + 2
+            flags |= {"dtype": "float32", "enforce-eager": None, "num-gpu-blocks-override": pool_pages}
+        elif len({stage.gpu for stage in layout.stages}) > 1:
+            # Newer cards would also quantise the experts' activations, and so compute another model.
+            flags["moe-backend"] = "marlin"
+        drafts: dict[str, object] = {"method": "mtp", "num_speculative_tokens": layout.mtp}
+        if model_type.startswith("glm"):
+            drafts["draft_sample_method"] = "probabilistic"
+            flags |= {
+                "reasoning-parser": "glm45",
+                "tool-call-parser": "glm47",
+                "enable-auto-tool-choice": None,
+                # GLM-5.3 checkpoints ask for 1.1, under which long answers degenerate.
+                "override-generation-config": json.dumps({"repetition_penalty": 1.0}),
+            }
+        if layout.mtp:
+            flags["speculative-config"] = json.dumps(drafts)
+        return [f"--{name}" if value is None else f"--{name}={value}" for name, value in flags.items()]
+
+    def engine_env(self) -> dict[str, str]:
+        """For every process of the engine, and read when vLLM is imported."""
+        env = {
+            "VLLM_NO_USAGE_STATS": "1",
+            "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+            "VLLM_PP_LAYER_PARTITION": ",".join(map(str, self.plan.layout.split)),
+            "VLLM_PP_TRANSPORT": "nccl",
+            "VLLM_SPARSE_INDEXER_MAX_LOGITS_MB": str(INDEX_LOGITS_MIB),
+            "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+            "RIGSERVE_CPU_ENGINE": str(int(self.on_cpu)),
+        }
+        if self.on_cpu:
+            env |= {"TRITON_INTERPRET": "1", "VLLM_DISABLE_SHARED_EXPERTS_STREAM": "1"}
+        return env
+
+    def rank_env(self, rank: int) -> dict[str, str]:
+        """The rank's environment: our defaults for its host, then the owner's settings, then what the plan fixes."""
+        site, seat = self.site_of(rank), self.plan.seat_of(rank)
+        p2p = site.p2p or seat.link.startswith("NV")
+        rdma = self.rdma and len(self.plan.assignment.hosts) > 1
+        env = {
+            "VLLM_HOST_IP": site.address,
+            "GLOO_SOCKET_IFNAME": site.interface,
+            "NCCL_SOCKET_IFNAME": f"={site.interface}",  # Without the sign, NCCL takes the name as a prefix.
+            "NCCL_IB_DISABLE": str(int(not rdma)),
+            "NCCL_P2P_DISABLE": str(int(not p2p)),
+            # The custom all-reduce shares buffers between processes, which expandable segments cannot be.
+            "PYTORCH_CUDA_ALLOC_CONF": f"expandable_segments:{not p2p}",
+        }
+        if p2p:
+            env |= {"NCCL_P2P_LEVEL": "SYS", "NCCL_PROTO": "LL,LL128,Simple"}
+        if p2p and rdma:
+            env["NCCL_NET_GDR_LEVEL"] = "SYS"
+        if self.ranks_on_card(rank) > 1:
+            env["NCCL_HOSTID"] = f"rank-{rank}"  # NCCL refuses two ranks of one host on one card.
+        return env | site.env | self.engine_env()
+
+    def visible_cards(self, rank: int) -> str:
+        """CUDA_VISIBLE_DEVICES for a rank: its own stage first, then the replica's other cards on its host.
+
+        vLLM reads the capability of the first visible card, and tests peer access among the first `tp`.
+        """
+        own = self.plan.seat_of(rank)
+        seats = [own, *(seat for seat in self.plan.assignment.seats if seat.host == own.host)]
+        return "" if self.on_cpu else ",".join(dict.fromkeys(uuid for seat in seats for uuid in seat.uuids))
+
+
+def bundles(plan: Plan) -> list[tuple[str, dict[str, float]]]:
+    """One bundle a rank, with the host that must hold it."""
+    return [(plan.seat_of(rank).host, {"GPU": 1.0}) for rank in range(plan.layout.ranks)]
