@@ -1,0 +1,60 @@
+"""Ask the cluster's hosts about themselves."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from cluster.node import HOST_LABEL, RECORD_VARIABLE, Node
+from placement.errors import UserError
+
+_ANSWER_S = 60
+
+_known: dict[str, Node] = {}  # A node's record never changes: restarted, it gets a new id.
+
+
+def _ask(node_id: str, question: object, *args: object) -> ray.ObjectRef:
+    there = NodeAffinitySchedulingStrategy(node_id, soft=False)
+    return ray.remote(num_cpus=0, scheduling_strategy=there)(question).remote(*args)
+
+
+def _record() -> str:
+    return os.environ[RECORD_VARIABLE]
+
+
+def _holds_model(path: str) -> bool:
+    # Anything else is a Hugging Face id, which the host fetches for itself.
+    return not path.startswith(("/", "~")) or (Path(path).expanduser() / "config.json").is_file()
+
+
+def joined_nodes() -> list[Node]:
+    """Every live node that `rigserve node start` started, by host name. One that does not answer is left out."""
+    alive = [node["NodeID"] for node in ray.nodes() if node["Alive"] and HOST_LABEL in node["Labels"]]
+    asked = {node_id: _ask(node_id, _record) for node_id in alive if node_id not in _known}
+    for node_id, record in _answers(asked).items():
+        _known[node_id] = Node.model_validate_json(str(record)).model_copy(update={"id": node_id})
+    nodes = sorted((_known[node_id] for node_id in alive if node_id in _known), key=lambda node: node.host.name)
+    for first, second in zip(nodes, nodes[1:], strict=False):
+        if first.host.name == second.host.name:
+            raise UserError(f"two hosts have joined as {first.host.name!r}; restart one with another --name")
+    return nodes
+
+
+def holding_model(nodes: list[Node], paths: Mapping[str, str]) -> list[Node]:
+    """Those of `nodes` that have the model at their path."""
+    found = _answers({node.id: _ask(node.id, _holds_model, paths[node.host.name]) for node in nodes})
+    return [node for node in nodes if found.get(node.id)]
+
+
+def _answers(asked: dict[str, ray.ObjectRef]) -> dict[str, object]:
+    ready, _ = ray.wait(list(asked.values()), num_returns=len(asked), timeout=_ANSWER_S) if asked else ([], [])
+    answers = {}
+    for node_id, reply in asked.items():
+        try:
+            if reply in ready:
+                answers[node_id] = ray.get(reply)
+        except ray.exceptions.TaskUnschedulableError:
+            continue  # The node has died since it was listed.
+    return answers

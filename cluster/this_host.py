@@ -1,0 +1,69 @@
+"""This machine as a Host: what NVML finds, under what the owner's rig file says."""
+
+import os
+import socket
+from collections.abc import Sequence
+
+from cluster.node import local_addresses
+from cluster.probe import probe_host
+from placement.errors import UserError
+from placement.rig import Host, Rig
+from placement.topology import Topology
+
+
+def visible_host() -> Host | None:
+    """The cards that CUDA_VISIBLE_DEVICES leaves us, with numbers read as `nvidia-smi` shows them."""
+    host = probe_host()
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if host is None or listed is None:
+        return host
+    if listed.strip() in ("", "-1"):
+        return None
+    names = {name: index for index, uuid in enumerate(host.uuids) for name in (uuid, str(index))}
+    entries = [entry.strip() for entry in listed.split(",")]
+    if unknown := [entry for entry in entries if entry not in names]:
+        raise UserError(
+            f"CUDA_VISIBLE_DEVICES names {unknown[0]!r}, which is not one of this host's {host.gpu_count} cards"
+        )
+    return _only(host, sorted({names[entry] for entry in entries}))
+
+
+def _only(host: Host, gpus: Sequence[int]) -> Host:
+    links = tuple(tuple(host.topology.link(a, b) for b in gpus) for a in gpus)
+    cards, uuids, numa = (tuple(each[gpu] for gpu in gpus) for each in (host.cards, host.uuids, host.topology.numa))
+    return host.model_copy(update={"gpu": cards, "uuids": uuids, "topology": Topology(links=links, numa=numa)})
+
+
+def sharing_first_card(host: Host, ranks: int) -> Host:
+    """`ranks` GPUs that are all the host's first card."""
+    changes = {
+        "gpu": host.cards[:1],
+        "uuids": host.uuids[:1] * ranks,
+        "topology": Topology.uniform(ranks),
+        "p2p": False,
+    }
+    return host.model_copy(update=changes)
+
+
+def own_entry(rig: Rig, name: str | None = None) -> Host | None:
+    """The rig's entry of that name, or else the one with this machine's address or host name."""
+    if name is not None:
+        if name not in (names := [host.name for host in rig.hosts]):
+            raise UserError(f"the rig file has no host {name!r}; it has {', '.join(names)}")
+        return rig.host(name)
+    addresses, hostname = local_addresses(), socket.gethostname()
+    by_address = (host for host in rig.hosts if host.address in addresses)
+    by_name = (host for host in rig.hosts if host.name in (hostname, hostname.partition(".")[0]))
+    return next(by_address, None) or next(by_name, None)
+
+
+def with_real_cards(entry: Host, found: Host) -> Host:
+    """The owner's entry with the UUIDs that are really here. An entry that lists UUIDs may leave cards out."""
+    if missing := [uuid for uuid in entry.uuids if uuid not in found.uuids]:
+        raise UserError(f"the rig file gives host {entry.name} the card {missing[0]}, which is not here")
+    if not entry.uuids and entry.gpu_count != found.gpu_count:
+        raise UserError(
+            f"the rig file gives host {entry.name} {entry.gpu_count} cards, and {found.gpu_count} are here; "
+            "`rigserve probe` prints a fresh entry"
+        )
+    return entry.model_copy(update={"uuids": entry.uuids or found.uuids})

@@ -1,0 +1,42 @@
+"""The two deployments, with the settings that slow loads and long streams need."""
+
+from typing import Any
+
+from ray import serve
+
+from cluster.node import HOST_RESOURCE
+from serve_apps.engine import PROBE_S, Engine
+from serve_apps.router import Router
+from serve_apps.service import Replicas, Service
+
+_MAX_REQUESTS = 1024  # Serve's default is 5.
+_LONGEST_AVERAGE_S = 30.0
+
+
+def _scaling(replicas: Replicas) -> dict[str, Any]:
+    if replicas.min == replicas.max:
+        return {"num_replicas": replicas.min}
+    window_s = min(max(replicas.upscale_delay_s, 2), _LONGEST_AVERAGE_S)
+    config = {
+        "min_replicas": replicas.min,
+        "max_replicas": replicas.max,
+        "upscale_delay_s": replicas.upscale_delay_s,
+        "downscale_delay_s": replicas.downscale_delay_s,
+        "look_back_period_s": window_s,
+        "metrics_interval_s": window_s / 2,
+        "policy": {"policy_function": "serve_apps.autoscaling:policy"},
+    }
+    return {"autoscaling_config": config}
+
+
+def application(service: Service) -> serve.Application:
+    both = {"max_ongoing_requests": _MAX_REQUESTS, "graceful_shutdown_timeout_s": service.drain_s}
+    engine = serve.deployment(
+        Engine,
+        ray_actor_options={"num_cpus": 0, "resources": {HOST_RESOURCE: 0.001}},
+        health_check_timeout_s=PROBE_S + 10,
+        **_scaling(service.replicas),
+        **both,
+    )
+    router = serve.deployment(Router, ray_actor_options={"num_cpus": 0}, max_queued_requests=_MAX_REQUESTS, **both)
+    return router.bind(engine.bind(service))

@@ -1,0 +1,130 @@
+"""The engine deployment. A replica claims its cards, runs vLLM on them, and answers with vLLM's own HTTP app."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator
+from contextlib import aclosing, suppress
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import ray
+from ray import serve
+
+from cluster.claim import Claim, claim
+from cluster.node import Node
+from cluster.progress import Reporter, read_progress
+from placement.assign import replicas_that_fit
+from placement.errors import PlacementError, StartError, UserError
+from placement.launch import Launch
+from serve_apps.asgi import Head, call_app
+from serve_apps.launching import launch_for, usable_nodes
+from serve_apps.ports import bind_to_node_address
+from serve_apps.service import Service
+
+if TYPE_CHECKING:
+    from serve_apps.vllm_server import VllmServer
+
+PROBE_S = 30
+"""The longest that the engine may take over one step before it counts as stuck."""
+
+
+class Engine:
+    claim: Claim | None = None
+    server: "VllmServer"
+
+    async def __init__(self, service: Service) -> None:  # type: ignore[misc]
+        bind_to_node_address()
+        self.service, self.stuck = service, False
+        self.name = serve.get_replica_context().replica_id.unique_id
+        self.progress = Reporter(self.name)
+        try:
+            await self._start()
+        except Exception as error:
+            failure = self.progress.fail(error)
+            self._release()
+            # `serve status` shows this whole, so the message should not sit under a chain of tracebacks.
+            raise StartError(failure.message) from (None if failure.users else error)
+        self.progress.clear()
+
+    async def _start(self) -> None:
+        self.progress.phase("claiming cards")
+        self.claim = await asyncio.to_thread(
+            claim,
+            self.service.layout,
+            partial(usable_nodes, self.service),
+            self.service.drain_s,
+            lambda reason: self.progress.phase(f"waiting for cards: {reason}"),
+        )
+        self.progress.phase("starting the engine")
+        launch = launch_for(self.service, self.claim, self.progress.key)
+        try:
+            async with asyncio.timeout(self.service.start_deadline_s) as deadline:
+                self.server = await asyncio.to_thread(self._load, launch, self.claim)
+                await self.server.open()
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            raise TimeoutError(
+                f"not started after {self.service.start_deadline_s:g} s: {self._phases(launch)}"
+            ) from None
+
+    def _load(self, launch: Launch, cards: Claim) -> "VllmServer":
+        host = Node.here().host
+        model = str(Path(self.service.model_on(host.name)).expanduser())
+        if Path(model).is_absolute() and not Path(model, "config.json").is_file():
+            raise UserError(f"host {host.name} runs this replica's API, and needs the config and tokenizer in {model}")
+        os.environ.update(
+            host.env | launch.engine_env(),
+            RAY_ADDRESS=ray.get_runtime_context().gcs_address,
+            VLLM_HOST_IP=str(host.address),
+            VLLM_ENGINE_READY_TIMEOUT_S=str(int(self.service.start_deadline_s) + 60),
+        )
+        from serve_apps.vllm_server import VllmServer
+
+        return VllmServer(self.service, launch, model, cards.group)
+
+    def _phases(self, launch: Launch) -> str:
+        progress = read_progress()[self.name]
+        ranks = sorted(progress.ranks.items())
+        where = (f"rank {rank} on host {launch.plan.seat_of(rank).host} is {phase}" for rank, phase in ranks)
+        return "; ".join(where) or f"host {Node.here().host.name} is {progress.replica}"
+
+    def _release(self) -> None:
+        if self.claim:
+            self.claim.release()
+            self.claim = None
+
+    async def http(self, scope: dict[str, Any], body: bytes) -> AsyncIterator[Head | bytes]:
+        async with aclosing(call_app(self.server.app, scope, body)) as parts:
+            async for part in parts:
+                yield part
+
+    async def can_generate(self) -> bool:
+        return not (self.stuck or self.server.llm.errored)
+
+    async def metrics(self) -> tuple[str, str]:
+        return self.name, self.server.metrics()
+
+    async def check_health(self) -> None:
+        """vLLM's plain check reads only an error flag, and passes with a frozen rank."""
+        try:
+            await self.server.llm.check_health_generate(PROBE_S)
+        except Exception:
+            self.stuck = True
+            raise
+        self.stuck = False
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        stats = {"demand": self.server.load().demand(self.service.layout.max_seqs)}
+        with suppress(PlacementError):
+            nodes = await asyncio.to_thread(usable_nodes, self.service)
+            stats["replicas_that_fit"] = replicas_that_fit(self.service.layout, [node.host for node in nodes])
+        return stats
+
+    async def __del__(self) -> None:
+        try:
+            if hasattr(self, "server"):
+                await self.server.close()
+        finally:
+            self._release()

@@ -1,0 +1,21 @@
+"""Every replica's Prometheus metrics on one page."""
+
+from collections.abc import Mapping
+from types import SimpleNamespace
+
+from prometheus_client import Metric, generate_latest
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.parser import text_string_to_metric_families
+
+
+def join_metrics(pages: Mapping[str, str]) -> bytes:
+    """`pages` holds each replica's text by its name, which becomes the label `replica`."""
+    count = GaugeMetricFamily("rigserve_replicas", "Replicas that answered this scrape.", len(pages))
+    families: dict[str, Metric] = {count.name: count}
+    for replica, page in pages.items():
+        for family in text_string_to_metric_families(page):
+            joined = families.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+            joined.samples += [
+                sample._replace(labels=sample.labels | {"replica": replica}) for sample in family.samples
+            ]
+    return generate_latest(SimpleNamespace(collect=families.values))

@@ -1,0 +1,98 @@
+"""vLLM's engine and its own HTTP app, built as `vllm serve` builds them but with no socket.
+
+vLLM reads its environment on import, so import this module only once that is set.
+"""
+
+import argparse
+from contextlib import AsyncExitStack
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+from prometheus_client import generate_latest
+from ray.util.placement_group import PlacementGroup
+from transformers import PreTrainedConfig
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.entrypoints.common.cli_args import make_arg_parser, validate_parsed_serve_args
+from vllm.entrypoints.launchers.api_server.app_state import init_app_state
+from vllm.entrypoints.launchers.api_server.entry import init_parser_plugin
+from vllm.entrypoints.launchers.app import build_app
+from vllm.usage.usage_lib import UsageContext
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.utils.import_utils import resolve_obj_by_qualname
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.metrics.loggers import StatLoggerBase
+from vllm.v1.metrics.prometheus import get_prometheus_registry
+
+from placement.errors import UserError
+from placement.launch import EXECUTOR_CLASS, Launch
+from serve_apps.autoscaling import Load
+from serve_apps.service import Service
+
+
+class _Parser(FlexibleArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"vLLM refuses its arguments: {message}")
+
+
+class _LatestStats(StatLoggerBase):
+    def __init__(self) -> None:
+        self.waiting, self.kv_use = 0, 0.0
+
+    def record(self, scheduler_stats: Any, *args: Any, **kwargs: Any) -> None:
+        if scheduler_stats is not None:
+            self.waiting, self.kv_use = scheduler_stats.num_waiting_reqs, scheduler_stats.kv_cache_usage
+
+    def log_engine_initialized(self) -> None:
+        """There is nothing to say."""
+
+
+def parse_args(service: Service, launch: Launch, model: str) -> argparse.Namespace:
+    model_type = PreTrainedConfig.get_config_dict(model)[0].get("model_type", "")
+    ours = [f"--model={model}", *launch.vllm_args(model_type)]
+    args: argparse.Namespace = make_arg_parser(_Parser()).parse_args([*ours, *service.vllm_args])
+    if args.model_tag:
+        raise UserError(f"vLLM refuses its arguments: {args.model_tag!r} belongs to no flag")
+    # Set after parsing, where vLLM would read a name that holds a dot or an underscore as part of the flag.
+    args.served_model_name, args.additional_config = [service.served_name], launch.additional_config()
+    return args
+
+
+class VllmServer:
+    def __init__(self, service: Service, launch: Launch, model: str, group: PlacementGroup) -> None:
+        """Blocks until the ranks have loaded."""
+        self.args = parse_args(service, launch, model)
+        try:
+            validate_parsed_serve_args(self.args)
+            init_parser_plugin(self.args)
+            config = AsyncEngineArgs.from_cli_args(self.args).create_engine_config(UsageContext.OPENAI_API_SERVER)
+        except (ValueError, TypeError) as error:
+            raise UserError(f"vLLM refuses its settings: {error}") from error
+        config.parallel_config.placement_group = group  # vLLM finds a group only by running inside it.
+        self._stats, self._lifespan = _LatestStats(), AsyncExitStack()
+        self.llm = AsyncLLM(
+            config,
+            resolve_obj_by_qualname(EXECUTOR_CLASS),
+            log_stats=not self.args.disable_log_stats,
+            log_requests=self.args.enable_log_requests,
+            stat_loggers=[lambda *args: self._stats],
+        )
+
+    async def open(self) -> None:
+        tasks = await self.llm.get_supported_tasks()
+        self.app = build_app(self.args, tasks, self.llm.model_config)
+        await init_app_state(self.llm, self.app.state, self.args, tasks)
+        self.app.state.server = SimpleNamespace(should_exit=False)  # vLLM's error handler expects uvicorn here.
+        await self._lifespan.enter_async_context(self.app.router.lifespan_context(self.app))
+
+    async def close(self) -> None:
+        await self._lifespan.aclose()
+        self.llm.shutdown()
+
+    def load(self) -> Load:
+        # The scheduler reports only when it steps, so its last word outlives the last request.
+        requests = self.llm.output_processor.get_num_unfinished_requests()
+        return Load(requests, min(self._stats.waiting, requests), self._stats.kv_use if requests else 0)
+
+    @staticmethod
+    def metrics() -> str:
+        return generate_latest(get_prometheus_registry()).decode()
