@@ -1,0 +1,28 @@
+"""The `rigserve` command: its sub-commands, and how failures reach the user."""
+
+import sys
+
+import typer
+
+from placement.errors import StartError, UserError
+from rigserve.cli import bench, checkpoint, demo, plan, probe, serve
+
+app = typer.Typer(
+    help="Serve very large mixture-of-experts models on PCIe and Ethernet rigs.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (demo.demo, serve.serve, plan.plan, probe.probe):
+    app.command()(command)
+app.add_typer(bench.app, name="bench")
+app.add_typer(checkpoint.app, name="checkpoint")
+
+
+def main() -> None:
+    try:
+        app()
+    except (UserError, StartError) as error:
+        print(f"rigserve: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UserError) else 1)

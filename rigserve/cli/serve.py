@@ -1,0 +1,107 @@
+"""`rigserve serve`."""
+
+import signal
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.console import Console
+
+from placement import planner
+from placement.errors import UserError
+from placement.launch import check_vllm_args
+from placement.logical import gpus_wanted, logical_host
+from placement.options import PlanOptions
+from placement.plan import Plan
+from placement.rig import Host, Rig, load_rig
+from rigserve.cli.extras import require_serve_extra
+from rigserve.cli.options import with_plan_options
+from rigserve.models import fetch_model, is_preset, read_shape
+from rigserve.report.table import placement_table
+from serve_apps.service import Service
+
+if TYPE_CHECKING:
+    from cluster.node import Node
+
+Verbose = Annotated[bool, typer.Option("--verbose", help="Show Ray's and vLLM's logs.")]
+ServedName = Annotated[str | None, typer.Option(help="The model's id in the API. By default, MODEL.")]
+VllmArgs = Annotated[list[str] | None, typer.Argument(metavar="[-- VLLM_ARGS]", help="Passed on to vLLM.")]
+
+
+@with_plan_options
+def serve(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A folder, a Hugging Face id, or a preset.")],
+    options: PlanOptions,
+    vllm_args: VllmArgs = None,
+    rig: Annotated[Path | None, typer.Option(help="A rig file with this host's settings.")] = None,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="On loopback. 0 picks a free one.")] = 8000,
+    served_name: ServedName = None,
+    share_gpu: Annotated[
+        bool, typer.Option("--share-gpu", help="Put every stage on the first card, to try a pipeline. Slow.")
+    ] = False,
+    verbose: Verbose = False,
+) -> None:
+    """Serve a model on this host, until Ctrl-C."""
+    require_serve_extra()
+    from rigserve.embedded import free_port, serving
+
+    check_vllm_args(vllm_args or ())
+    port, console = free_port(port), Console(stderr=True, highlight=False)
+    node = _local_node(rig, options, share_gpu)
+    plan, folder = plan_here(node, model, options)
+    service = Service(
+        served_name=served_name or model, model=str(folder), layout=plan.layout, vllm_args=vllm_args or ()
+    )
+    show_plan(plan, node, console)
+    with serving(service, node, port, console, verbose) as url, suppress(KeyboardInterrupt):
+        print(f"Serving {service.served_name} at {url}/v1. Ctrl-C stops it.", flush=True)
+        wait_for_interrupt()
+
+
+def wait_for_interrupt() -> None:
+    while True:
+        signal.pause()
+
+
+def _local_node(rig_file: Path | None, options: PlanOptions, share_gpu: bool) -> "Node":
+    from cluster.this_host import own_entry, sharing_first_card, visible_host, with_real_cards
+
+    host = found = visible_host()
+    if rig_file:
+        rig = load_rig(rig_file)
+        entry = rig.hosts[0] if len(rig.hosts) == 1 else own_entry(rig)
+        if entry is None:
+            raise UserError(
+                f"no host in {rig_file} has this machine's address or name. `rigserve serve` uses one host; "
+                "for several, see `rigserve configs`"
+            )
+        host = with_real_cards(entry, found) if found else entry
+    if host and found and share_gpu:
+        if (options.tp or 1) > 1:
+            raise UserError("--share-gpu is for stages of one card; leave out --tp")
+        host = sharing_first_card(host, gpus_wanted(options))
+    return on_loopback(host or logical_host("local", gpus_wanted(options)), on_cpu=found is None)
+
+
+def on_loopback(host: Host, on_cpu: bool) -> "Node":
+    from cluster.local import LOOPBACK
+    from cluster.node import Node
+
+    return Node.at(LOOPBACK, host.model_copy(update={"interface": None}), on_cpu)
+
+
+def plan_here(node: "Node", model: str, options: PlanOptions) -> tuple[Plan, Path]:
+    """Plan first, so that a mistake is found before a download."""
+    if is_preset(model):
+        if not node.host.model_path:
+            raise UserError(f"{model} is a preset, with no weights; name its folder, or a --rig with a `model_path`")
+        model = str(Path(node.host.model_path).expanduser())
+    plan = planner.plan(Rig(hosts=(node.host,)), read_shape(model), options).plan
+    return plan, fetch_model(model).absolute()
+
+
+def show_plan(plan: Plan, node: "Node", console: Console) -> None:
+    console.print(placement_table(plan))
+    if node.on_cpu:
+        console.print("These GPUs are logical: the engine runs on the CPU.")

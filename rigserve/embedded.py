@@ -1,0 +1,96 @@
+"""Serve one replica on this host, on a Ray cluster of its own."""
+
+import errno
+import logging
+import signal
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import httpx
+from rich.console import Console
+
+from cluster.local import LOOPBACK, local_cluster
+from cluster.node import Node
+from placement.errors import StartError, UserError
+from serve_apps.service import Service
+
+_POLL_S = 0.25
+_BEFORE_LOAD_S = 300
+"""What Ray and the claim may add to the replica's own deadline."""
+
+
+def free_port(port: int) -> int:
+    """Check that the port is free. For 0, find one that is."""
+    try:
+        with socket.create_server((LOOPBACK, port)) as trial:
+            return int(trial.getsockname()[1])
+    except OSError as error:
+        reason = "is in use" if error.errno == errno.EADDRINUSE else f"cannot be opened ({error.strerror})"
+        raise UserError(f"port {port} {reason}; choose another with --port") from None
+
+
+class _Phases:
+    """Prints each phase once, with the time since the start."""
+
+    def __init__(self, console: Console) -> None:
+        self.console, self.start, self.last = console, time.monotonic(), ""
+
+    def show(self, phase: str) -> None:
+        if phase and phase != self.last:
+            self.console.print(f"[{time.monotonic() - self.start:4.0f} s] {phase}", markup=False, soft_wrap=True)
+            self.last = phase
+
+
+@contextmanager
+def serving(service: Service, node: Node, port: int, console: Console, verbose: bool = False) -> Iterator[str]:
+    """Yields the API's address once it can generate. SIGTERM and SIGHUP act as Ctrl-C does."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Under nohup it stays ignored.
+            signal.signal(number, signal.default_int_handler)
+    phases, url = _Phases(console), f"http://{LOOPBACK}:{port}"
+    phases.show("starting Ray")
+    with local_cluster([node], verbose) as logs:
+        phases.show("starting Serve")
+        _deploy(service, port, verbose)
+        try:
+            _await_health(url, phases, service.start_deadline_s + _BEFORE_LOAD_S)
+        except StartError as error:
+            raise StartError(f"{error}\nThe logs are in {logs}; --verbose shows them as they come.") from None
+        phases.show("ready")
+        yield url
+
+
+def _deploy(service: Service, port: int, verbose: bool) -> None:
+    from ray import serve
+
+    from serve_apps.application import application
+
+    logging.getLogger("ray.serve").disabled = not verbose
+    options = {"host": LOOPBACK, "port": port}
+    serve.start(proxy_location="HeadOnly", http_options=options, logging_config={"enable_access_log": False})
+    target = serve.RunTarget(application(service), name="rigserve")
+    serve.run_many([target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False)
+
+
+def _await_health(url: str, phases: _Phases, limit_s: float) -> None:
+    from ray import serve
+
+    from cluster.progress import read_progress
+
+    deadline = time.monotonic() + limit_s
+    with httpx.Client(trust_env=False, timeout=15) as client:
+        while time.monotonic() < deadline:
+            for progress in read_progress().values():
+                if failure := progress.failure:
+                    raise UserError(failure.message) if failure.users else StartError(failure.message)
+                phases.show(progress.phase)
+            status = serve.status().applications["rigserve"]
+            if status.status == "DEPLOY_FAILED":
+                raise StartError(" ".join(part.message for part in (status, *status.deployments.values())))
+            with suppress(httpx.TransportError):
+                if status.status == "RUNNING" and client.get(f"{url}/health").is_success:
+                    return
+            time.sleep(_POLL_S)
+    raise StartError(f"still {phases.last} after {limit_s:g} s")

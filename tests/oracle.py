@@ -1,0 +1,48 @@
+"""What transformers computes for a model, in fp32."""
+
+import torch
+from torch.overrides import TorchFunctionMode
+from transformers import AutoModelForCausalLM
+
+
+def _as_e4m3(vectors, dim):
+    scales = (vectors.abs().amax(dim, keepdim=True).clamp(min=1e-4) / 448).log2().ceil().exp2()
+    return (vectors / scales).to(torch.float8_e4m3fn).float() * scales
+
+
+class _RoundedScores(TorchFunctionMode):
+    """Inside an indexer, the product over 128 values is the one between queries and keys."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.matmul and args[0].shape[-1] == 128:
+            args = _as_e4m3(args[0], -1), _as_e4m3(args[1], -2)
+        return function(*args, **kwargs or {})
+
+
+def _in_mode(forward):
+    def rounded(*args, **kwargs):
+        with _RoundedScores():
+            return forward(*args, **kwargs)
+
+    return rounded
+
+
+class Oracle:
+    """Every engine holds the indexer's vectors in e4m3, so past the top-k transformers must round them too."""
+
+    def __init__(self, model):
+        self.model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+        self.model.generation_config.eos_token_id = None
+        for name, module in self.model.named_modules():
+            if name.endswith(".indexer"):
+                module.forward = _in_mode(module.forward)
+
+    def greedy(self, prompt, count):
+        tokens = torch.tensor([prompt])
+        out = self.model.generate(tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=count, do_sample=False)
+        return out[0, len(prompt) :].tolist()
+
+    @torch.no_grad()
+    def teacher_forced(self, tokens):
+        scores = self.model(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
+        return scores.gather(1, torch.tensor(tokens[1:])[:, None])[:, 0]

@@ -1,0 +1,117 @@
+"""`rigserve serve` on a real card, beside stock vLLM. Run with `-s` to see the figures."""
+
+import random
+import statistics
+from contextlib import ExitStack
+
+import pytest
+import torch
+import yaml
+
+from tests.servers import Server, rigserve
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.engine,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card"),
+]
+needs_stock = pytest.mark.skipif(
+    torch.cuda.is_available() and torch.cuda.get_device_capability()[0] != 9, reason="vLLM's own kernels need Hopper"
+)
+
+TOP_K = 2048
+TIE = 0.25
+"""Log-probabilities this close are a numerical tie: two BF16 steps of a logit between 16 and 32."""
+ENGINES = {
+    "int8": "--kernels portable --kv-cache int8",
+    "two stages": "--kernels portable --kv-cache int8 --share-gpu --layers 4,4",
+    "bf16": "--kernels portable --kv-cache bf16",
+    "stock bf16": "--kernels stock --kv-cache bf16",
+    "stock fp8": "--kernels stock --kv-cache fp8",
+}
+
+
+def prompt(length, seed=0):
+    return random.Random(f"{length} {seed}").choices(range(64, 90), k=length)
+
+
+@pytest.fixture(scope="module")
+def servers(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gpu")
+    assert rigserve("checkpoint", "sample", folder / "glm", "--real-attention").returncode == 0
+    rig = yaml.safe_load(rigserve("probe").stdout)
+    rig["hosts"][0]["memory_utilization"] = 0.12
+    (folder / "rig.yaml").write_text(yaml.safe_dump(rig))
+    common = [folder / "glm", "--rig", folder / "rig.yaml", "--tp", 1, "--context", 8192, "--mtp", 2, "--verbose"]
+    hopper = torch.cuda.get_device_capability()[0] == 9
+    with ExitStack() as stack:
+        # They load together, so none may size its pool by watching the card's free memory.
+        yield {
+            name: stack.enter_context(Server(*common, *flags.split(), "--", f"--kv-cache-memory-bytes={1 << 30}"))
+            for name, flags in ENGINES.items()
+            if hopper or "stock" not in name
+        }
+
+
+def shortfalls(judge, given, answer):
+    """How much less likely the judge finds each token of the answer than its own first choice."""
+    chosen, best = judge.teacher_forced(given + answer)
+    return [top - own for own, top in zip(chosen[-len(answer) :], best[-len(answer) :], strict=True)]
+
+
+@pytest.mark.parametrize("length", [40, 2030, 3000])
+def test_decoding_under_graphs_agrees_with_prefill_on_a_bf16_cache(servers, length):
+    api = servers["int8"].api
+    answer, _ = api.greedy(prompt(length), 64)
+    gaps = shortfalls(servers["bf16"].api, prompt(length), answer)
+    print(f"\n{length}-token prompt: {gaps.count(0)} of 64 first choices, worst gap {max(gaps):.3f}")
+    assert max(gaps) <= TIE
+    assert api.metric("vllm:spec_decode_num_accepted_tokens_total") > 0
+
+
+def test_chat_streams(servers):
+    api = servers["int8"].api
+    messages = [{"role": "user", "content": "Hello"}]
+    chunks = api.client.chat.completions.create(model=api.model, messages=messages, max_tokens=32, stream=True, seed=1)
+    assert len([chunk for chunk in chunks if chunk.choices[0].delta.content]) > 1
+
+
+@needs_stock
+def test_int8_is_as_close_to_a_bf16_cache_as_stock_fp8_is(servers):
+    prompts = [prompt(4096, seed) for seed in range(4)]
+    runs = {name: [server.api.teacher_forced(each)[0] for each in prompts] for name, server in servers.items()}
+
+    def drift(name, base, places):
+        pairs = zip(runs[name], runs[base], strict=True)
+        return statistics.fmean(
+            abs(a - b) for ours, theirs in pairs for a, b in zip(ours[places], theirs[places], strict=True)
+        )
+
+    parts = {"below top-k": slice(TOP_K), "above top-k": slice(TOP_K, None)}
+    for part, places in parts.items():
+        for base in ("stock bf16", "bf16"):
+            print(
+                f"\n{part}, from {base}:", {name: round(drift(name, base, places), 4) for name in runs if name != base}
+            )
+    for places in parts.values():
+        assert drift("int8", "stock bf16", places) <= drift("stock fp8", "stock bf16", places)
+
+
+def test_two_stages_on_one_card_give_the_tokens_of_one(servers):
+    api, prompts = servers["two stages"].api, [prompt(length) for length in (5, 40, 700, 2030, 2500, 3000)]
+    together = api.client.completions.create(
+        model=api.model,
+        prompt=prompts,
+        max_tokens=64,
+        temperature=0,
+        extra_body={"ignore_eos": True, "return_token_ids": True},
+    )
+    answers = [choice.token_ids for choice in together.choices] + [api.greedy(prompts[1], 64)[0]]
+    for given, answer in zip([*prompts, prompts[1]], answers, strict=True):
+        gaps = shortfalls(servers["int8"].api, given, answer)
+        same = answer == servers["int8"].api.greedy(given, 64)[0]
+        print(
+            f"\n{len(given)}-token prompt: identical {same}, {gaps.count(0)} of 64 first choices, worst gap {max(gaps):.3f}"
+        )
+        assert max(gaps) <= TIE
+    assert api.metric("vllm:spec_decode_num_accepted_tokens_total") > 0
