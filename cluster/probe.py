@@ -138,13 +138,15 @@ def _describe(name: str) -> dict[str, Any] | None:
     cards = [_card(gpu) for gpu in gpus]
     peers = [_optional(pynvml.nvmlDeviceGetP2PStatus, a, b, P2P_READ) for a, b in permutations(gpus, 2)]
     caps = [cap // 1000 for gpu in gpus if (cap := _optional(pynvml.nvmlDeviceGetEnforcedPowerLimit, gpu))]
-    links = {card.get("pcie") for card in cards}
+    pcie = cards[0].get("pcie") if len({card.get("pcie") for card in cards}) == 1 else None
+    if pcie:
+        cards = [{key: value for key, value in card.items() if key != "pcie"} for card in cards]
     return {
         "name": name,
         "gpu": cards[0] if all(card == cards[0] for card in cards) else cards,
         "topology": {"links": _links(gpus, addresses), "numa": [_numa(gpu) for gpu in gpus]},
         "uuids": [pynvml.nvmlDeviceGetUUID(gpu) for gpu in gpus],
-        "pcie": links.pop() if len(links) == 1 else None,
+        "pcie": pcie,
         "p2p": set(peers) == {pynvml.NVML_P2P_STATUS_OK},
         "power_cap_w": min(caps, default=None),
     }

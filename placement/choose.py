@@ -61,6 +61,4 @@ class Chooser:
         safe = int(found.tokens * CONTEXT_SHARE)
         if safe >= longest:
             return longest
-        safe = min(longest, max(safe // 1024 * 1024 or safe, self._options.prompt_tokens or 0))
-        # vLLM's prefill buffer is larger just under 256K tokens than just over, so shorter does not always fit.
-        return safe if found.pipeline.pool_tokens(safe) >= safe else longest
+        return min(longest, max(safe // 1024 * 1024 or safe, self._options.prompt_tokens or 0))

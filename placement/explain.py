@@ -148,11 +148,12 @@ def caveats(pipeline: Pipeline, settled: bool) -> Iterator[str]:
         "more than ten stages": len(stations) > 10,
         f"NCCL over PCIe P2P at TP{tp}": tp > 2 and any(one.p2p and one.all_reduce == "nccl" for one in stations),
         "RTX PRO 6000 without CMP 170HX": {station.card.name for station in stations} == {"rtx-pro-6000"},
+        "the buffers of vLLM's own sparse kernels": shape.sparse and any(one.kernels == "stock" for one in stations),
         "more than three drafts": pipeline.engine.mtp > 3,
     }
     beyond += [what for what, applies in unmeasured.items() if applies]
     if beyond:
-        yield f"Beyond the measured hardware and models, so the error may be larger: {_listed(beyond)}."
+        yield f"Beyond what has been measured, so the error may be larger: {_listed(beyond)}."
     if not settled:
         yield "The search stopped at its limit of effort, so a slightly better plan may exist."
 

@@ -115,15 +115,15 @@ class MemoryModel:
         """
         weights, buffers, token_bytes = self._sizes(start, end)
         room = self.budget - weights - buffers
-        longest = context or self._shape.max_context
-        left = room - max(0, longest * self._gather_bytes(longest) - self._workspace)
-        if context is None and left < longest * token_bytes and room > 0:
-            for length in (longest, min(longest, SHORT_GATHER_TOKENS)):
-                gathering = (room + self._workspace) // (token_bytes + self._gather_bytes(length))
-                tokens = min(length, room // token_bytes, gathering)
-                if tokens > SHORT_GATHER_TOKENS:
-                    break
-            return tokens // BLOCK_TOKENS * BLOCK_TOKENS
+        limit = self._shape.max_context
+        # The gathered keys are largest at 256K. Without a context, every shorter one must fit too, since another
+        # stage may be the one that sets it.
+        for length in (context,) if context else (min(limit, SHORT_GATHER_TOKENS), limit):
+            gather = self._gather_bytes(length)
+            left = room - max(0, length * gather - self._workspace)
+            if not context and room > 0 and left < length * token_bytes:
+                left = min(room, (room + self._workspace) * token_bytes // (token_bytes + gather))
+                break
         return left // token_bytes // BLOCK_TOKENS * BLOCK_TOKENS if left >= 0 else left
 
     def whole_model(self) -> tuple[int, int]:

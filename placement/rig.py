@@ -48,7 +48,7 @@ class Host(_Section):
     topology: Topology
     uuids: tuple[str, ...] = ()
     pcie: Pcie | None = None
-    """The slots' link, where it is not the card's own."""
+    """The link that every card runs at, where it is not the one in their specs."""
     p2p: bool = False
     power_cap_w: float | None = Field(None, ge=10, le=1e4)
     memory_utilization: float = Field(0.95, gt=0, le=1)

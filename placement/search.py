@@ -157,6 +157,8 @@ class Search:
                     *(distance(group.link) for group in route),
                     *(self._card_order[group.card.name] for group in route),
                     *split.cuts,
+                    *(crossing == "socket" for crossing in course.crossings),
+                    *(group.crowd for group in route),
                 )
                 pipeline = Pipeline(self._shape, self._rig.network, speed.engine, route, stations, split.cuts)
                 results.append(Found(rank, pipeline, int(-split.shortfall)))

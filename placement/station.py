@@ -95,7 +95,7 @@ def station_for(group: Group, shape: ModelShape, options: PlanOptions, eight_bit
         link=group.link,
         crowd=group.crowd,
         p2p=host.p2p,
-        pcie_gb_s=min(pcie_gb_s(card.pcie), pcie_gb_s(host.pcie or card.pcie)),
+        pcie_gb_s=min(pcie_gb_s(host.pcie or host.cards[gpu].pcie) for gpu in group.gpus),
         power_cap_w=host.power_cap_w,
         utilization=host.memory_utilization,
         kv_cache=cache,

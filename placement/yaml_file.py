@@ -4,6 +4,7 @@ Scalars stay text until pydantic sees them, so a host called `no` or `010` keeps
 """
 
 import difflib
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -80,6 +81,8 @@ class _Reader(yaml.SafeLoader):
 
 
 def _syntax_hint(line: str) -> str:
+    if line.lstrip().startswith("```"):
+        return ". Remove the code fences that came with the paste"
     if line.split()[:1] == ["GPU0"]:
         return ". Indent a pasted matrix by two spaces under 'topology: |2', or save it as a file of its own"
     return ". Indent with spaces, not tabs" if "\t" in line else ""
@@ -99,6 +102,8 @@ def load_yaml(path: Path, model: type[Model]) -> Model:
     """Validators find the file's folder in their context, under `folder`."""
     # Web pages and chats indent with no-break spaces.
     text = read_text(path, MAX_BYTES).replace("\N{NO-BREAK SPACE}", " ")
+    if re.match(r"\W*(\[4m)?GPU0\s", text):
+        raise UserError(f"{path} is a topology; name it under 'topology:' in a rig file, and give that file")
     try:
         reader = _Reader(text)
         root = reader.get_single_node()

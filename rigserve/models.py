@@ -1,6 +1,7 @@
 """Finds what MODEL names: a preset, a folder, or a model on the Hugging Face hub."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from placement.errors import UserError
@@ -9,9 +10,10 @@ from placement.model_config import shape_from_config, shape_from_folder
 from placement.presets import PRESETS
 from placement.yaml_file import suggest
 
-CONFIG_FILES = ["config.json", "hf_quant_config.json"]
+HUB_TIMEOUT_S = 20
 SERVING_FILES = [
-    *CONFIG_FILES,
+    "config.json",
+    "hf_quant_config.json",
     "generation_config.json",
     "*.safetensors",
     "*.safetensors.index.json",
@@ -42,22 +44,33 @@ def is_preset(model: str) -> bool:
     return model.lower() in PRESETS and _folder(model) is None
 
 
-def _snapshot(model: str, files: list[str]) -> Path:
+def _snapshot(model: str, weights: bool) -> Path:
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model):
         raise UserError(
             f"unknown model {model[:200]!r}: it is not a folder, a Hugging Face id (owner/name) or a preset; "
             f"{suggest(model, PRESETS)}"
         )
     # Imported late, because planning with a preset should start at once.
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import errors, get_session, hf_hub_download, snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
 
     try:
-        # Files in sub-folders are other formats of the same model.
-        return Path(snapshot_download(model, allow_patterns=files, ignore_patterns=["*/*"], etag_timeout=20))
+        with disable_progress_bars():
+            folder = Path(hf_hub_download(model, "config.json", etag_timeout=HUB_TIMEOUT_S)).parent
+            with suppress(errors.EntryNotFoundError):
+                hf_hub_download(model, "hf_quant_config.json", revision=folder.name, etag_timeout=HUB_TIMEOUT_S)
+        if weights:
+            # Given a commit, the hub's client skips its one request that cannot be given a deadline.
+            get_session().timeout = HUB_TIMEOUT_S
+            # Files in sub-folders are other formats of the same model.
+            snapshot_download(model, revision=folder.name, allow_patterns=SERVING_FILES, ignore_patterns=["*/*"])
+        return folder
     except errors.GatedRepoError:
         cause = "it is gated on the Hugging Face hub; accept its terms there and set HF_TOKEN"
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         cause = "the Hugging Face hub has no public model of that name"
+    except errors.RemoteEntryNotFoundError:
+        cause = "its repository on the Hugging Face hub has no config.json"
     except errors.LocalEntryNotFoundError:
         cause = "it is not in the Hugging Face cache, and the hub is out of reach or refused it"
     except (OSError, errors.HTTPError) as error:
@@ -69,7 +82,7 @@ def read_shape(model: str) -> ModelShape:
     """Downloads no weights."""
     if is_preset(model):
         return shape_from_config(PRESETS[model.lower()])
-    return shape_from_folder(_folder(model) or _snapshot(model, CONFIG_FILES))
+    return shape_from_folder(_folder(model) or _snapshot(model, weights=False))
 
 
 def fetch_model(model: str) -> Path:
@@ -78,7 +91,7 @@ def fetch_model(model: str) -> Path:
         raise UserError(f"{model} is a preset, which has no weights; give the folder that holds the checkpoint")
     if folder := _folder(model):
         return folder
-    snapshot = _snapshot(model, SERVING_FILES)
+    snapshot = _snapshot(model, weights=True)
     if not any(snapshot.glob("*.safetensors")):
         raise UserError(f"no safetensors weights were found for {model!r}, and rigserve loads no other format")
     return snapshot

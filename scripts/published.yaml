@@ -11,6 +11,7 @@
 # utilisation are entries of one `family`, and are left out together.
 #
 # step_ms is without PipeSpec. prefill maps prompt tokens to tok/s, and streams maps their number to total tok/s.
+# A published range, or a figure given for each of three prompts, is entered as its middle or mean.
 # Streams are rescaled from the run's `accepted` tokens a step to the planner's own, where that is known.
 # Left out: runs with NCCL's LL protocol off, a locked 450 MHz clock, a pool that a flag fixed or whose split is
 # unknown, an external drafter's steps and pools, and EXL3 weights.

@@ -76,9 +76,9 @@ def _tree(host: Host, stage_of: dict[int, int]) -> _Box:
         children: list[_Box | int] = []
         for island in along_route(topology.islands(link, gpus)):
             below = inside(island, closer)
-            label = (
-                f"NVLink ({link})" if is_nvlink(link) else "host bridge (PHB)" if link == "PHB" else f"switch ({link})"
-            )
+            label = "host bridge (PHB)" if link == "PHB" else f"switch ({link})"
+            if is_nvlink(link):
+                label = f"NVLink ({link})" if topology.worst(island) == link else "NVLink mesh"
             children += [_Box(label, "#ffffff", below)] if len(below) > 1 else below
         return children
 
@@ -86,6 +86,9 @@ def _tree(host: Host, stage_of: dict[int, int]) -> _Box:
     numa = topology.numa
     sockets = topology.islands("NODE")
     names = [f"socket {index}" for index in range(len(sockets))]
+    if any(map(is_nvlink, levels)):
+        # NVLink hides the PCIe path, so cards that it joins may be on different sockets.
+        names = ["socket(s)"] * len(sockets)
     if None not in numa:
         nodes = sorted({node for node in numa if node is not None})
         sockets = [tuple(gpu for gpu, own in enumerate(numa) if own == node) for node in nodes]
@@ -202,15 +205,15 @@ def draw(rig: Rig, proposal: Proposal, model: str) -> str:
         ]
     subtitle = f"Predicted: {', '.join(figures)}" if figures else "CPU engine"
     drawing.parts += [_text(MARGIN, 30, title, 17, weight=700), _text(MARGIN, 50, subtitle, 13, FAINT)]
-    width, y = max(10.5 * len(title), 7.5 * len(subtitle)), 66.0
+    for index, (name, fill) in enumerate(MEMORY_COLOURS.items() if proposal.memory else ()):
+        x = MARGIN + 90 * index
+        drawing.parts += [_rect(x, 60, 12, 12, fill, radius=2), _text(x + 18, 70, name, 12, FAINT)]
+    width, y = max(10.5 * len(title), 7.5 * len(subtitle)), 86.0
     for name in dict.fromkeys((*plan.assignment.hosts, *(host.name for host in rig.hosts))):
         wide, high = drawing.host(rig.host(name), y)
         width, y = max(width, wide), y + high + HOST_GAP
     drawing.route(f"{rig.network.gbit_s:g} Gbit/s {'RDMA' if rig.network.rdma else 'TCP'}")
-    for index, (name, fill) in enumerate(MEMORY_COLOURS.items() if proposal.memory else ()):
-        x = MARGIN + 90 * index
-        drawing.parts += [_rect(x, y - 20, 12, 12, fill, radius=2), _text(x + 18, y - 10, name, 12, FAINT)]
-    width, height = round(width + 2 * MARGIN), round(y + 4)
+    width, height = round(width + 2 * MARGIN), round(y - HOST_GAP / 3)
     return "\n".join(
         [
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '

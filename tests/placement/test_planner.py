@@ -1,0 +1,166 @@
+import re
+
+import pytest
+
+from placement.errors import UserError
+from placement.logical import gpus_wanted, logical_host
+from placement.options import PlanOptions
+from placement.planner import plan
+from placement.rig import Rig, load_rig
+from tests.placement.examples import GLM, LLAMA, RIGS, meshed, short_glm, wired
+
+EIGHT = load_rig(RIGS / "cmp8.yaml")
+TEN = load_rig(RIGS / "cmp8-blackwell2.yaml")
+PUBLISHED = {"tp": 2, "kv_cache": "int8", "mtp": 2, "context": 524_288}
+
+
+def planned(rig, shape=GLM, **options):
+    return plan(rig, shape, PlanOptions(**options))
+
+
+def one_host(*arguments, **keys):
+    return Rig(hosts=(wired("a", *arguments, **keys),))
+
+
+def test_eight_cards_get_the_published_layout():
+    proposal = planned(EIGHT, context=524_288)
+    layout = proposal.plan.layout
+    assert (layout.tp, layout.split, layout.mtp) == (2, (22, 20, 20, 16), 2)
+    assert {(s.link, s.kv_cache, s.kernels, s.all_reduce) for s in layout.stages} == {
+        ("PIX", "int8", "portable", "custom")
+    }
+    assert proposal.kv_pool_tokens == pytest.approx(569_792, rel=0.03)
+    assert proposal.predicted.step_ms == pytest.approx(36.2, rel=0.1)
+    assert proposal.caveats == proposal.warnings == ()
+
+
+@pytest.mark.parametrize(
+    ("goal", "figure"),
+    [
+        ("latency", lambda proposal: proposal.predicted.decode_tok_s[1]),
+        ("throughput", lambda proposal: proposal.predicted.decode_tok_s[8]),
+        ("prefill", lambda proposal: proposal.predicted.prefill_tok_s),
+        ("context", lambda proposal: proposal.kv_pool_tokens),
+    ],
+)
+def test_ten_cards_do_at_least_as_well_as_the_published_layout(goal, figure):
+    published = planned(TEN, layers=(30, 12, 12, 12, 12), hosts=("bw", *["cmp"] * 4), **PUBLISHED)
+    assert published.kv_pool_tokens == pytest.approx(817_024, rel=0.03)
+    assert figure(planned(TEN, context=524_288, optimize=goal)) >= figure(published)
+
+
+def test_what_is_spelled_out_is_kept():
+    hosts = ("cmp", "cmp", "bw", "cmp", "cmp")
+    given = {"tp": 2, "mtp": 1, "context": 5000, "max_seqs": 3}
+    found = planned(TEN, hosts=hosts, kv_cache="fp8", kernels="portable", all_reduce="nccl", **given).plan
+    assert found.layout.model_dump(include=set(given)) == given
+    assert tuple(seat.host for seat in found.assignment.seats) == hosts
+    assert {(s.kv_cache, s.kernels, s.all_reduce) for s in found.layout.stages} == {("fp8", "portable", "nccl")}
+
+
+@pytest.mark.parametrize(
+    ("gpu", "options", "expected"),
+    [
+        ("h200", {"context": 4096}, ("bf16", "stock")),
+        ("h200", {"kv_cache": "fp8"}, ("fp8", "stock")),
+        ("h200", {"kv_cache": "int8"}, ("int8", "portable")),
+        ("rtx-pro-6000", {"kv_cache": "bf16"}, ("bf16", "portable")),
+        ("rtx-pro-6000", {"kernels": "stock"}, ("fp8", "stock")),
+        ("a100", {"kv_cache": "fp8"}, ("fp8", "portable")),
+    ],
+)
+def test_kernels_follow_the_card_and_the_cache(gpu, options, expected):
+    (stage,) = planned(one_host(["a0"], gpu), short_glm(4), **options).plan.layout.stages
+    assert (stage.kv_cache, stage.kernels) == expected
+
+
+def test_only_stock_kernels_pay_for_gathered_keys():
+    stock, portable = (
+        planned(one_host(["a0"], "rtx-pro-6000"), short_glm(4), kv_cache="fp8", kernels=kernels, context=524_288, mtp=0)
+        for kernels in ("stock", "portable")
+    )
+    assert stock.memory[0].buffers - portable.memory[0].buffers == 2 * 524_288 * 1056 - 384 * 2**20
+
+
+@pytest.mark.parametrize(
+    ("host", "tp", "all_reduce"),
+    [
+        (wired("a", ["a0"] * 2, p2p=True), 2, "custom"),
+        (wired("a", ["a0"] * 2), 2, "nccl"),
+        (wired("a", ["a0", "b0"], p2p=True), 2, "nccl"),
+        (wired("a", ["a0"] * 4, p2p=True), 4, "nccl"),
+        (meshed("a", 4, {(a, b): 12 for a in range(4) for b in range(a)}), 4, "custom"),
+    ],
+)
+def test_custom_all_reduce_stays_inside_a_switch(host, tp, all_reduce):
+    assert planned(Rig(hosts=(host,)), LLAMA, tp=tp).plan.layout.stages[0].all_reduce == all_reduce
+
+
+def test_a_forced_all_reduce_that_vllm_will_not_run_is_flagged():
+    assert "vLLM will use NCCL" in planned(EIGHT, tp=8, all_reduce="custom").warnings[0]
+
+
+def test_a_slow_card_is_left_out_and_extrapolation_is_flagged():
+    proposal = planned(one_host(["a0"] * 2, ["rtx-3090", "h100"]), LLAMA)
+    assert [seat.gpus for seat in proposal.plan.assignment.seats] == [(1,)]
+    assert proposal.plan.layout.context == LLAMA.max_context
+    assert "1 card(s) idle" in dict(proposal.reasons)
+    assert "h100, this model" in proposal.caveats[0]
+
+
+def test_without_a_context_the_plan_takes_nearly_all_of_the_pool():
+    proposal = planned(EIGHT, layers=(22, 20, 20, 16))
+    assert 0.96 < proposal.plan.layout.context / proposal.kv_pool_tokens <= 0.97
+
+
+def test_every_remedy_offered_for_a_plan_that_does_not_fit_works():
+    asked = PUBLISHED | {"layers": (21, 20, 20, 17)}
+    with pytest.raises(UserError, match=r"stage 3 on cmp needs 6\d\.\d+ GiB .* has 61\.49 GiB") as caught:
+        planned(EIGHT, **asked)
+    remedies = dict(re.findall(r"--(\w+) ([\d,]*\d)", str(caught.value)))
+    assert remedies.keys() == {"layers", "context", "mtp"}
+    for name, value in remedies.items():
+        proposal = planned(EIGHT, **asked | {name: value.split(",") if name == "layers" else value})
+        assert proposal.kv_pool_tokens >= proposal.plan.layout.context
+
+
+@pytest.mark.parametrize(
+    ("rig", "shape", "options", "message"),
+    [
+        (EIGHT, GLM, {"layers": (40, 40)}, "adds up to 80, but the model has 78"),
+        (EIGHT, GLM, {"tp": 3}, "64 attention heads are not divisible by 3"),
+        (EIGHT, GLM, {"tp": 4, "layers": (26, 26, 26)}, "need 12 GPUs, and the rig has 8"),
+        (EIGHT, GLM, {"hosts": ("cpm",)}, "did you mean cmp"),
+        (EIGHT, GLM, {"hosts": ("cmp",), "layers": (39, 39)}, "one host a stage"),
+        (EIGHT, GLM, {"kernels": "stock"}, "does not run on cmp-170hx"),
+        (EIGHT, GLM, {"context": 2**21}, "model's limit"),
+        (EIGHT, LLAMA, {"mtp": 1}, "has none"),
+        (EIGHT, LLAMA, {"kv_cache": "fp8"}, "sparse"),
+        (one_host(["a0"] * 4), GLM, {}, "does not fit .* Add at least 3 more cmp-170hx"),
+        (one_host(["a0"] * 2), LLAMA, {"tp": 2, "all_reduce": "custom"}, "needs P2P"),
+        (one_host(["a0"] * 2, ["h100", "a100"]), LLAMA, {"tp": 2}, "of one type"),
+        (one_host(["a0"] * 2, ["h100", "cpu"]), LLAMA, {}, "cannot mix"),
+        (one_host(["a0"], {"name": "t4", "memory_mib": 15_000, "sm": 75}), short_glm(2), {}, "sm_80 or later"),
+        (one_host(["a0"], "cpu"), GLM, {"kernels": "stock"}, "does not run on cpu"),
+    ],
+)
+def test_impossible_requests(rig, shape, options, message):
+    with pytest.raises(UserError, match=message):
+        planned(rig, shape, **options)
+
+
+def test_the_cpu_engine_uses_the_cards_asked_for():
+    options = PlanOptions(tp=2, hosts=("a",) * 4)
+    proposal = plan(Rig(hosts=(logical_host("a", gpus_wanted(options)),)), GLM, options)
+    layout = proposal.plan.layout
+    assert (layout.ranks, layout.split, layout.context, layout.mtp) == (8, (20, 20, 19, 19), 8192, 2)
+    assert {(s.gpu, s.kv_cache, s.kernels, s.all_reduce) for s in layout.stages} == {
+        ("cpu", "bf16", "portable", "nccl")
+    }
+    assert proposal.predicted is proposal.kv_pool_tokens is None
+
+
+def test_the_cpu_engine_pairs_cards_by_their_wiring():
+    found = planned(one_host(["a0", "b0", "b0", "a0"], "cpu"), LLAMA, tp=2, layers=(19, 13)).plan
+    assert [seat.gpus for seat in found.assignment.seats] == [(0, 3), (1, 2)]
+    assert (found.layout.split, found.layout.mtp, found.layout.stages[0].kernels) == ((19, 13), 0, "stock")

@@ -1,0 +1,93 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from placement.errors import UserError
+from placement.options import PlanOptions
+from placement.planner import plan as find_plan
+from placement.rig import Rig
+from rigserve.cli.options import with_plan_options
+from rigserve.cli.plan import plan
+from rigserve.report.svg import draw
+from tests.placement.examples import LLAMA, RIGS, wired
+
+EIGHT = [str(RIGS / "cmp8.yaml"), "--model", "glm-5.3"]
+
+
+def invoke(command, *arguments):
+    app = typer.Typer()
+    app.command()(command)
+    return CliRunner().invoke(app, arguments, catch_exceptions=False, env={"COLUMNS": "100"}).stdout
+
+
+def rigserve(*arguments):
+    command = [Path(sys.executable).with_name("rigserve"), *arguments]
+    return subprocess.run(command, capture_output=True, text=True, timeout=60)
+
+
+def test_json_is_printed_alone_with_the_promised_keys(tmp_path):
+    done = rigserve("plan", *EIGHT, "--context", "512K", "--json", "--svg", tmp_path / "rig.svg")
+    data = json.loads(done.stdout)
+    assert (done.returncode, done.stderr, data["tp"], data["context"]) == (0, "", 2, 524_288)
+    assert data["stages"][0].items() >= {"host": "cmp", "gpus": [0, 1], "layers": 22, "link": "PIX"}.items()
+    assert data["kv_pool_tokens"] == min(stage["kv_tokens"] for stage in data["stages"])
+    manual = (RIGS.parents[1] / "docs/planning.md").read_text()
+    keys = {*data, *data["stages"][0], *data["predicted"], *data["runners_up"][0]}
+    assert [key for key in keys if f"`{key}`" not in manual] == []
+    assert ElementTree.parse(tmp_path / "rig.svg").getroot().tag.endswith("svg")
+
+
+def test_a_mistake_is_one_message_and_status_2():
+    done = rigserve("plan", *EIGHT, "--layers", "1,2", "--json")
+    assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 1)
+
+
+def test_the_table_has_every_section():
+    text = invoke(plan, *EIGHT, "--tp", "2")
+    for part in ("62-77 +MTP", "█▓", "ms a step ±", "Bottlenecks", "starts on an indexer layer", "for prefill"):
+        assert part in " ".join(text.replace("▒", "").split())
+
+
+def test_the_picture_shows_every_card_and_keeps_text_as_text():
+    rig = Rig(hosts=(wired("a", ["a0", "b0", "a0", "b0", "b1"]), wired("spare", ["a0"])))
+    proposal = find_plan(rig, LLAMA, PlanOptions(tp=2, layers=(20, 12)))
+    root = ElementTree.fromstring(draw(rig, proposal, "<script>&\x07"))
+    texts = [element.text for element in root.findall("{*}text")]
+    assert texts[0].startswith("<script>&?: TP2 x PP2")
+    assert [text[4:] for text in texts if text.startswith("GPU ")] == list("021340")
+    assert (texts.count("idle"), texts.count("layers 20-31"), texts.count("switch (PIX)")) == (2, 2, 2)
+
+
+def test_flags_become_options():
+    @with_plan_options
+    def show(options: PlanOptions, name: str = "x") -> None:
+        print(name, options.model_dump_json(exclude_none=True))
+
+    flags = "--name y --context 131,072 --hosts a,b --dcp 1 --draft-weights bf16 --no-pipespec"
+    shown = invoke(show, *flags.split(), "--layers", "17, 13")
+    assert shown == 'y {"layers":[17,13],"hosts":["a","b"],"context":131072}\n'
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--dcp 2", "not built"),
+        ("--pipespec", "not built"),
+        ("--kv-cache nvfp4", "not built"),
+        ("--draft-weights int8", "not built"),
+        ("--layers 78,0", "1 or more"),
+        ("--layers a,b", "1 or more"),
+        ("--tp 0", "--tp should be greater than or equal to 1"),
+        ("--context 1.5M", "number of tokens"),
+        ("--tp 2 --svg /dev/null/rig.svg", "cannot write"),
+    ],
+)
+def test_bad_flags(flags, message):
+    with pytest.raises(UserError, match=message):
+        invoke(plan, *EIGHT, *flags.split())
