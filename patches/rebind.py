@@ -60,13 +60,20 @@ REBINDINGS = (
     Rebinding("cpu", "triton.language.extra.libdevice", "log1p", "arg0", "patches.cpu.helpers:log1p"),
     # This is most of what a small kernel costs in the interpreter.
     Rebinding("cpu", "triton.runtime.interpreter", "_patch_lang", "fn", "patches.cpu.helpers:patch_language_once"),
-    # No setting reaches the time for which a queue's reader spins.
+    # No setting stops a queue's reader from spinning.
     Rebinding(
         "cpu queues",
         "vllm.distributed.device_communicators.shm_broadcast",
         "SpinCondition",
         "is_reader context notify_address busy_loop_s",
         "patches.cpu.pipeline:SleepingCondition",
+    ),
+    Rebinding(
+        "cpu queues",
+        "vllm.distributed.device_communicators.shm_broadcast",
+        "sched_yield",
+        "",
+        "patches.cpu.pipeline:nap",
     ),
     # The runner names its handler class directly.
     Rebinding(

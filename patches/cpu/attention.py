@@ -9,10 +9,15 @@ from vllm.v1.kv_cache_interface import KVCacheLayout
 
 
 class Request(NamedTuple):
+    """Worked out once a step, for every layer."""
+
     rows: slice
     pages: torch.Tensor
-    visible: torch.Tensor
-    """bool [tokens, keys]."""
+    length: int
+    slots: tuple[torch.Tensor, slice, torch.Tensor]
+    """The index of its new tokens in the cache."""
+    visible: torch.Tensor | None
+    """bool [tokens, keys], or None for one token, which sees them all."""
 
 
 class RequestsBuilder(AttentionMetadataBuilder):
@@ -23,14 +28,14 @@ class RequestsBuilder(AttentionMetadataBuilder):
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
     ) -> list[Request]:
         step, requests = common_attn_metadata, []
-        starts = step.query_start_loc.tolist()
-        for start, stop, length, pages in zip(
-            starts, starts[1:], step.seq_lens.tolist(), step.block_table_tensor, strict=False
-        ):
-            if stop > start:
-                used = pages[: -(-length // self.kv_cache_spec.block_size)].long()
-                visible = torch.ones(stop - start, length, dtype=torch.bool).tril(length - (stop - start))
-                requests.append(Request(slice(start, stop), used, visible))
+        starts, size = step.query_start_loc.tolist(), self.kv_cache_spec.block_size
+        for row, length in enumerate(step.seq_lens.tolist()):
+            rows = slice(starts[row], starts[row + 1])
+            slots, count = step.slot_mapping[rows], rows.stop - rows.start
+            if count and slots[0] >= 0:  # A dummy batch has no slots.
+                pages = step.block_table_tensor[row, : -(-length // size)].long()
+                visible = torch.ones(count, length, dtype=torch.bool).tril(length - count) if count > 1 else None
+                requests.append(Request(rows, pages, length, (slots // size, slice(None), slots % size), visible))
         return requests
 
 
@@ -54,13 +59,6 @@ class DenseImpl(AttentionImpl):
             raise ValueError("the CPU engine has only plain causal attention: no ALiBi, window, cap or sinks")
         self.num_heads, self.head_size, self.scale = num_heads, head_size, scale
 
-    def do_kv_cache_update(
-        self, layer: Any, key: torch.Tensor, value: torch.Tensor, kv_cache: torch.Tensor, slot_mapping: torch.Tensor
-    ) -> None:
-        kept = (slot_mapping >= 0).nonzero()[:, 0]
-        slots, size = slot_mapping[kept], kv_cache.shape[2]
-        kv_cache[slots // size, :, slots % size] = torch.cat([key, value], -1)[kept]
-
     def forward(
         self,
         layer: Any,
@@ -74,8 +72,9 @@ class DenseImpl(AttentionImpl):
         **kwargs: Any,
     ) -> torch.Tensor:
         output.zero_()
-        for rows, pages, visible in attn_metadata or ():
-            keys, values = kv_cache[pages].transpose(0, 1).flatten(1, 2)[None, :, : visible.shape[1]].chunk(2, -1)
+        for rows, pages, length, slots, visible in attn_metadata or ():
+            kv_cache[slots] = torch.cat([key[rows], value[rows]], -1)
+            keys, values = kv_cache.transpose(0, 1)[:, pages].flatten(1, 2)[None, :, :length].chunk(2, -1)
             mixed = functional.scaled_dot_product_attention(
                 query[rows].transpose(0, 1)[None], keys, values, visible, scale=self.scale, enable_gqa=True
             )
@@ -84,7 +83,6 @@ class DenseImpl(AttentionImpl):
 
 
 class DenseBackend(AttentionBackend):
-    forward_includes_kv_cache_update = False
     supported_dtypes: ClassVar[list[torch.dtype]] = [torch.float32]
 
     @staticmethod

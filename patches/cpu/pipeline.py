@@ -1,5 +1,6 @@
 """Waiting, done so that stages overlap on a few cores as they do on cards."""
 
+import time
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -14,6 +15,11 @@ class SleepingCondition(SpinCondition):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs | {"busy_loop_s": 0})
+
+
+def nap() -> None:
+    """In place of the yield with which the engine spins through a whole step."""
+    time.sleep(0.001)
 
 
 class _DeferringStream:

@@ -7,12 +7,8 @@ import psutil
 import torch
 from vllm.v1.worker.cpu_worker import CPUWorker
 
+from patches.cpu.linear import pack_linear_layers
 from patches.worker.planned import PlannedWorker
-
-
-def _linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    """oneDNN spreads a single row's product over the threads, which torch's default does not on every processor."""
-    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 
 class CpuWorker(PlannedWorker, CPUWorker):
@@ -28,9 +24,7 @@ class CpuWorker(PlannedWorker, CPUWorker):
 
     def load_model(self, **kwargs: Any) -> None:
         super().load_model(**kwargs)
-        for layer in self.get_model().modules():
-            if hasattr(layer, "cpu_linear"):
-                layer.cpu_linear = _linear
+        pack_linear_layers(self.get_model())
 
     def determine_available_memory(self) -> int:
         """An upper bound: the launch sets the pool's size outright."""
