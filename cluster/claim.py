@@ -37,7 +37,7 @@ _RETRY_S = 2
 
 class Card(NamedTuple):
     host: str
-    index: int
+    gpu: int
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def claim(
 
 def _attempt(layout: Layout, nodes: dict[str, Node]) -> Claim:
     with _holding_free_cards(list(nodes.values())) as held:
-        free = {name: [card.index for card in held if card.host == name] for name in nodes}
+        free = {name: [card.gpu for card in held if card.host == name] for name in nodes}
         plan = Plan(layout=layout, assignment=assign(layout, [node.host for node in nodes.values()], free))
         for card in _cards_of(plan):
             remove_placement_group(held[card])
@@ -129,7 +129,8 @@ def _holding_free_cards(nodes: list[Node]) -> Iterator[dict[Card, PlacementGroup
                 asked.append((_request([{"GPU": 1}], [node]), node))
                 release.callback(remove_placement_group, asked[-1][0])
         # Requests for busy cards stay pending, so we wait only until Ray has stopped granting.
-        held, settled = [], time.monotonic() + _SETTLE_S
+        held: list[tuple[PlacementGroup, int, Node]] = []
+        settled = time.monotonic() + _SETTLE_S
         while len(held) < len(asked) and time.monotonic() < settled:
             time.sleep(0.05)
             if len(now := [(group, 0, node) for group, node in asked if _created(group)]) > len(held):

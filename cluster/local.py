@@ -13,11 +13,16 @@ import psutil
 
 from cluster.node import OBJECT_STORE_BYTES, Node
 from cluster.privacy import QUIET_ENV, no_cloud_probe
+from placement.rig import Host
 
 LOOPBACK = "127.0.0.1"
 # Ray starts an idle worker for each CPU, and nothing of ours books one.
 _RAYLET = {"num_cpus": 1, "object_store_memory": OBJECT_STORE_BYTES}
 _STOP_S = 10
+
+
+def on_loopback(host: Host, on_cpu: bool) -> Node:
+    return Node.at(LOOPBACK, host.model_copy(update={"interface": None}), on_cpu)
 
 
 def use_loopback() -> None:

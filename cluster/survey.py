@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from itertools import pairwise
 from pathlib import Path
 
 import ray
@@ -36,7 +37,7 @@ def joined_nodes() -> list[Node]:
     for node_id, record in _answers(asked).items():
         _known[node_id] = Node.model_validate_json(str(record)).model_copy(update={"id": node_id})
     nodes = sorted((_known[node_id] for node_id in alive if node_id in _known), key=lambda node: node.host.name)
-    for first, second in zip(nodes, nodes[1:], strict=False):
+    for first, second in pairwise(nodes):
         if first.host.name == second.host.name:
             raise UserError(f"two hosts have joined as {first.host.name!r}; restart one with another --name")
     return nodes

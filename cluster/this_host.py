@@ -3,6 +3,7 @@
 import os
 import socket
 from collections.abc import Sequence
+from pathlib import Path
 
 from cluster.node import local_addresses
 from cluster.probe import probe_host
@@ -10,16 +11,25 @@ from placement.errors import UserError
 from placement.rig import Host, Rig
 from placement.topology import Topology
 
+PCI_DEVICES = Path("/sys/bus/pci/devices")
+_NVIDIA = "0x10de"
 
-def visible_host() -> Host | None:
+
+def visible_host(name: str | None = None) -> Host | None:
     """The cards that CUDA_VISIBLE_DEVICES leaves us, with numbers read as `nvidia-smi` shows them."""
-    host = probe_host()
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is not None and listed.strip() in ("", "-1"):
+        return None
+    host = probe_host(name)
+    # Otherwise a rig whose driver did not load would begin to load its model on the CPU.
+    if host is None and any(path.read_text().strip() == _NVIDIA for path in PCI_DEVICES.glob("*/vendor")):
+        raise UserError(
+            "this host has an NVIDIA card that the driver does not show; mend `nvidia-smi`, "
+            "or set CUDA_VISIBLE_DEVICES to nothing to run on the CPU"
+        )
     if host is None or listed is None:
         return host
-    if listed.strip() in ("", "-1"):
-        return None
-    names = {name: index for index, uuid in enumerate(host.uuids) for name in (uuid, str(index))}
+    names = {alias: index for index, uuid in enumerate(host.uuids) for alias in (uuid, str(index))}
     entries = [entry.strip() for entry in listed.split(",")]
     if unknown := [entry for entry in entries if entry not in names]:
         raise UserError(

@@ -19,6 +19,7 @@ Route = tuple[Group, ...]
 def _suits(group: Group, stage: Stage) -> bool:
     return (
         group.card.name == stage.gpu
+        and stage.host in (None, group.host.name)
         and distance(group.link) <= distance(stage.link)
         and (stage.all_reduce != "custom" or len(group.gpus) == 1 or group.peer_access)
     )
@@ -60,6 +61,7 @@ def _shortage(layout: Layout, index: int, offered: int, cards: Counter[str]) -> 
     if layout.tp > 1:
         what = f"{layout.tp} free {stage.gpu} cards on one host, linked by {stage.link} or closer"
         what += ", with P2P or NVLink for the custom all-reduce" if stage.all_reduce == "custom" else ""
+    what += f", on host {stage.host}" if stage.host else ""
     alike = sum(other.gpu == stage.gpu for other in layout.stages)
     have = ", ".join(f"{count} {name}" for name, count in sorted(cards.items())) or "none"
     return PlacementError(

@@ -4,6 +4,8 @@ import json
 from collections.abc import Sequence
 from typing import Any, Literal, Self, get_args
 
+from pydantic import Field
+
 from placement.errors import UserError
 from placement.plan import BLOCK_TOKENS, Frozen, Plan
 
@@ -58,7 +60,7 @@ class Site(Frozen):
     model_path: str
     memory_utilization: float
     p2p: bool = False
-    env: dict[str, str] = {}
+    env: dict[str, str] = Field(default_factory=dict)
 
 
 class Launch(Frozen):
@@ -160,6 +162,8 @@ class Launch(Frozen):
             "VLLM_HOST_IP": site.address,
             "GLOO_SOCKET_IFNAME": site.interface,
             "NCCL_SOCKET_IFNAME": f"={site.interface}",  # Without the sign, NCCL takes the name as a prefix.
+            # Off Ampere the driver compiles Marlin at first use, and its default cache is too small to keep that.
+            "CUDA_CACHE_MAXSIZE": str(4 << 30),
             "NCCL_IB_DISABLE": str(int(not rdma)),
             "NCCL_P2P_DISABLE": str(int(not p2p)),
             # The custom all-reduce shares buffers between processes, which expandable segments cannot be.

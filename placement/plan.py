@@ -19,7 +19,7 @@ BLOCK_TOKENS = 64
 
 
 class Frozen(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=())
+    model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=(), coerce_numbers_to_str=True)
 
 
 class Stage(Frozen):
@@ -32,6 +32,8 @@ class Stage(Frozen):
     """`bf16` means unquantised: the model's own type on a GPU, fp32 on the CPU engine."""
     kernels: Kernels = "stock"
     all_reduce: AllReduce = "nccl"
+    host: str | None = None
+    """Only where the user has named it. Otherwise any host with such cards will do."""
 
     @model_validator(mode="after")
     def _cache_has_a_reader(self) -> Self:
@@ -41,7 +43,7 @@ class Stage(Frozen):
 
 
 class Layout(Frozen):
-    version: Literal[1] = 1
+    version: int = Field(1, ge=1, le=1)
     tp: PositiveInt
     stages: tuple[Stage, ...] = Field(min_length=1)
     context: PositiveInt

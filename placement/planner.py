@@ -1,6 +1,7 @@
 """The planner's entry point."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from placement.cards import CPU
 from placement.checks import check_options
@@ -10,6 +11,7 @@ from placement.explain import bottlenecks, caveats, reasons, warnings
 from placement.model import ModelShape
 from placement.options import Goal, PlanOptions
 from placement.pipeline import Pipeline
+from placement.plan import Plan
 from placement.proposal import Prediction, Proposal, RunnerUp
 from placement.rig import Rig
 from placement.search import DRAFT_COUNTS, Brief, Found
@@ -56,8 +58,19 @@ def _alternatives(
 def plan(rig: Rig, shape: ModelShape, options: PlanOptions) -> Proposal:
     """The best plan that keeps everything `options` spells out. Raises UserError if there is none."""
     check_options(rig, shape, options)
-    if rig.hosts[0].gpu_types[0] == CPU:
-        return plan_for_cpu(rig, shape, options)
+    proposal = (plan_for_cpu if rig.hosts[0].gpu_types[0] == CPU else _plan_for_cards)(rig, shape, options)
+    if not options.hosts:
+        return proposal
+    layout = proposal.plan.layout
+    stages = tuple(
+        stage.model_copy(update={"host": host}) for stage, host in zip(layout.stages, options.hosts, strict=True)
+    )
+    return replace(
+        proposal, plan=Plan(layout=layout.model_copy(update={"stages": stages}), assignment=proposal.plan.assignment)
+    )
+
+
+def _plan_for_cards(rig: Rig, shape: ModelShape, options: PlanOptions) -> Proposal:
     chooser = Chooser(rig, shape, options)
     for need in chooser.needs():
         brief = chooser.brief(options.optimize or "latency", need)

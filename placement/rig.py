@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import yaml
-from pydantic import ConfigDict, Field, ValidationInfo, field_serializer, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_serializer, field_validator, model_validator
 
 from placement.cards import Card, Label, Pcie
 from placement.errors import UserError
@@ -30,8 +30,6 @@ def _repeated(values: Iterable[str]) -> str | None:
 
 
 class _Section(Frozen):
-    model_config = ConfigDict(coerce_numbers_to_str=True)
-
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, data: Any) -> Any:

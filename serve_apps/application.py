@@ -9,6 +9,7 @@ from serve_apps.engine import PROBE_S, Engine
 from serve_apps.router import Router
 from serve_apps.service import Replicas, Service
 
+_HEAD_RESOURCE = "node:__internal_head__"  # The router belongs beside the HTTP port.
 _MAX_REQUESTS = 1024  # Serve's default is 5.
 _LONGEST_AVERAGE_S = 30.0
 
@@ -38,5 +39,10 @@ def application(service: Service) -> serve.Application:
         **_scaling(service.replicas),
         **both,
     )
-    router = serve.deployment(Router, ray_actor_options={"num_cpus": 0}, max_queued_requests=_MAX_REQUESTS, **both)
+    router = serve.deployment(
+        Router,
+        ray_actor_options={"num_cpus": 0, "resources": {_HEAD_RESOURCE: 0.001}},
+        max_queued_requests=_MAX_REQUESTS,
+        **both,
+    )
     return router.bind(engine.bind(service))

@@ -1,7 +1,7 @@
 """Call an ASGI app with no server around it."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 from typing import Any, NamedTuple
 
 _calls: set[asyncio.Task[None]] = set()  # The event loop holds its tasks only weakly.
@@ -12,7 +12,7 @@ class Head(NamedTuple):
     headers: list[tuple[bytes, bytes]]
 
 
-async def call_app(app: Any, scope: dict[str, Any], body: bytes) -> AsyncIterator[Head | bytes]:
+async def call_app(app: Any, scope: dict[str, Any], body: bytes) -> AsyncGenerator[Head | bytes]:
     """Yield the response's head, then its body. Chunks that are ready together are joined.
 
     Closing or cancelling the iterator reaches the app as a client disconnect.

@@ -1,4 +1,4 @@
-"""The router deployment: the one way in. It forwards the API to an engine replica, and answers for the whole service."""
+"""The router deployment: the one way in. It forwards the API to a replica, and answers for the whole service."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -18,7 +18,8 @@ from serve_apps.ports import bind_to_node_address
 MAX_BODY_BYTES = 64 << 20
 
 _SCOPE_KEYS = ("type", "http_version", "method", "scheme", "path", "query_string", "headers", "server", "client")
-_ANSWER_S = 5
+_ANSWER_S = 4
+_PROBES = 3
 _WATCH_S = 1
 _RETRY_AFTER_S = 30
 
@@ -67,18 +68,24 @@ class Router:
         return response
 
     async def _probe(self) -> bool:
-        """Two replicas may differ while one fails, and then either one is enough."""
-        return True in await self._ask_all("can_generate")
+        """Serve picks the replica. One that is failing should not speak for the others, so we ask again."""
+        for _ in range(_PROBES):
+            reply = self.engine.can_generate.remote()
+            with suppress(TimeoutError, RayError, RayServeException):
+                async with asyncio.timeout(_ANSWER_S):
+                    if await reply:
+                        return True
+            reply.cancel()
+        return False
 
     async def _scrape(self) -> dict[str, str]:
-        return dict(await self._ask_all("metrics")) if self.ready else {}
-
-    async def _ask_all(self, method: str) -> list[Any]:
-        with suppress(TimeoutError, RayError, RayServeException):
-            async with asyncio.timeout(2 * _ANSWER_S):
-                replies = await self.engine.broadcast(method).results_async(timeout_s=_ANSWER_S, return_exceptions=True)
-                return [reply for reply in replies if not isinstance(reply, BaseException)]
-        return []
+        if not self.ready:
+            return {}
+        try:
+            pages = await self.engine.broadcast("metrics").results_async(timeout_s=_ANSWER_S, return_exceptions=True)
+        except (TimeoutError, RayError, RayServeException):
+            return {}
+        return dict(page for page in pages if not isinstance(page, BaseException))
 
     async def _watch(self) -> None:
         while True:

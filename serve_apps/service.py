@@ -1,6 +1,6 @@
 """The `args` of a Serve config. Users store these, so a field may be added with a default but never renamed."""
 
-from typing import Literal, Self
+from typing import Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
@@ -25,7 +25,7 @@ class Replicas(Frozen):
 
 
 class Service(Frozen):
-    version: Literal[1] = 1
+    version: int = Field(1, ge=1, le=1)
     served_name: str = Field(min_length=1)
     model: str = Field(min_length=1)
     """A folder or a Hugging Face id, for every host that `model_paths` does not name."""

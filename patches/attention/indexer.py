@@ -46,7 +46,7 @@ class PortableIndexer(DeepseekV32Indexer):
             slots = context.slot_mapping[self.k_cache.prefix]
             kernels.write_index_keys(keys, positions, norm, rope, self.k_cache.kv_cache, slots)
         queries = self.wq_b(query_latents)[0].view(-1, self.n_head, INDEX_DIM)
-        return kernels.index_queries(queries, weights, positions, rope)  # type: ignore[no-any-return]
+        return kernels.index_queries(queries, weights, positions, rope)
 
     def select(self, queries: torch.Tensor, weights: torch.Tensor, out: torch.Tensor) -> None:
         """Write each token's chosen positions to its row of `out`, followed by -1."""

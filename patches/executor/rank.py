@@ -23,12 +23,15 @@ class Rank:
 
     def run(self) -> None:
         """Call once the engine has opened the reply queue."""
-        unlink_shared_memory(self.process.worker_response_mq)
+        from vllm.distributed import get_tp_group
+
+        for queue in (self.process.worker_response_mq, get_tp_group().mq_broadcaster):
+            unlink_shared_memory(queue)
         self.process.run()
 
 
 def unlink_shared_memory(queue: Any) -> None:
     """Once every reader has it mapped, a queue needs no name in /dev/shm, where a killed process would leave it."""
-    if queue.buffer is not None:
+    if queue is not None and queue.buffer is not None and queue.buffer.is_creator:
         queue.buffer.shared_memory.unlink()
         queue.buffer.is_creator = False

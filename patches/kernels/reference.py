@@ -12,7 +12,7 @@ _ROWS_AT_ONCE = 32  # Bounds the gathered keys, at 4.5 MiB a row for the real to
 
 
 def locate_tokens(starts: Tensor, seq_lens: Tensor, tokens: Tokens) -> None:
-    """Fill `tokens.requests` and `tokens.lengths`. Request r has tokens starts[r] to starts[r + 1]; the rest is padding."""
+    """Fill in `tokens`. Request r owns tokens starts[r] to starts[r + 1], and any after the last are padding."""
     token = torch.arange(len(tokens.lengths), device=starts.device)
     real = token < starts[-1]
     request = torch.searchsorted(starts[1:].long(), token, right=True) * real

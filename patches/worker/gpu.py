@@ -1,9 +1,12 @@
 """A rank on a CUDA card."""
 
 import torch
+from vllm.logger import init_logger
 from vllm.utils.torch_utils import current_stream
 
 from patches.worker.planned import PlannedWorker
+
+logger = init_logger("vllm.rigserve")  # Only names under vLLM's own reach its log.
 
 
 class GpuWorker(PlannedWorker):
@@ -11,6 +14,7 @@ class GpuWorker(PlannedWorker):
         found = f"GPU-{torch.cuda.get_device_properties(self.device).uuid}"
         if (planned := self.launch.uuid_of(self.rank)) not in (None, found):
             raise RuntimeError(f"rank {self.rank} should be on {planned}, and CUDA gave it {found}")
+        logger.info("rank %d is on %s", self.rank, found)
         # The first call switches to a stream of vLLM's own. PyNccl usually makes it, but where PyNccl did not load it
         # would come after the pipeline's handler has noted the old stream, and stages would race on sampled tokens.
         current_stream()

@@ -83,8 +83,8 @@ def _time(work: str, peer: str, make: Callable[[], Pair], sets: int) -> Row:
 def measure() -> Iterator[Row]:
     torch.manual_seed(0)
     with torch.device("cuda"):
-        keys = torch.randn(POOL // PAGE, PAGE, LATENT + ROTATED).split([LATENT, ROTATED], -1)
-        caches = reference.pack_rows(*keys, "int8"), reference.pack_rows(*keys, "fp8")
+        latent, rotated = torch.randn(POOL // PAGE, PAGE, LATENT + ROTATED).split([LATENT, ROTATED], -1)
+        caches = reference.pack_rows(latent, rotated, "int8"), reference.pack_rows(latent, rotated, "fp8")
         for count in (1, 3, 12, 24):
             work = f"Sparse attention, {count} {'query' if count == 1 else 'queries'}"
             yield _time(work, "FlashMLA", partial(_attention, count, POOL, *caches), sets=16)

@@ -118,17 +118,14 @@ def _layer(config: dict[str, Any], layer: int) -> Shapes:
 def _weights(config: dict[str, Any], printable: list[int], seed: int) -> dict[str, torch.Tensor]:
     hidden, layers = config["hidden_size"], config["num_hidden_layers"]
     mtp = f"model.layers.{layers}"
-    shapes = [
+    shapes: list[tuple[str, tuple[int, ...], float]] = [
         ("model.embed_tokens.weight", (VOCABULARY, hidden), hidden**0.5),
         ("model.norm.weight", (hidden,), 1),
         ("lm_head.weight", (VOCABULARY, hidden), 3),
         *((f"{mtp}.{norm}.weight", (hidden,), 1) for norm in ("enorm", "hnorm", "shared_head.norm")),
-        *(
-            (f"model.layers.{layer}.{name}", *rest)
-            for layer in range(layers + 1)
-            for name, *rest in _layer(config, layer)
-        ),
     ]
+    for layer in range(layers + 1):
+        shapes += [(f"model.layers.{layer}.{name}", shape, size) for name, shape, size in _layer(config, layer)]
     generator, weights = torch.Generator().manual_seed(seed), {}
     for name, shape, size in shapes:
         noise = torch.randn(shape, generator=generator)

@@ -12,14 +12,13 @@ from rich.console import Console
 from rich.table import Table
 
 from placement.errors import UserError
+from rigserve.cli.common import AsJson
 from rigserve.cli.extras import require_serve_extra
 
 if TYPE_CHECKING:
     from rigserve.bench.results import Row
 
 app = typer.Typer(no_args_is_help=True, help="Time our code beside its peer, in one run.", rich_markup_mode=None)
-
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON alone.")]
 
 
 @app.command()

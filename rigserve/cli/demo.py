@@ -1,17 +1,19 @@
 """`rigserve demo`."""
 
 import json
-from collections.abc import Iterator
+import time
 from contextlib import suppress
 from typing import Annotated
 
 import typer
 from rich.console import Console
 
+from placement.errors import StartError
 from placement.logical import logical_host
 from placement.options import PlanOptions
+from rigserve.cli.common import Verbose
 from rigserve.cli.extras import require_serve_extra
-from rigserve.cli.serve import Verbose, on_loopback, plan_here, show_plan, wait_for_interrupt
+from rigserve.cli.serve import plan_here, show_plan, wait_for_interrupt
 from serve_apps.service import Service
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -26,31 +28,44 @@ def demo(
 ) -> None:
     """Serve a small real model as a two-stage pipeline, and ask it a question."""
     require_serve_extra()
+    from cluster.local import on_loopback
     from cluster.this_host import visible_host
     from rigserve.embedded import free_port, serving
 
     port, console, found = free_port(port), Console(highlight=False), visible_host()
     node = on_loopback(found, False) if found and found.gpu_count > 1 else on_loopback(logical_host("local", 2), True)
-    plan, folder = plan_here(node, MODEL, _OPTIONS)
-    show_plan(plan, node, console)
-    with serving(
-        Service(served_name=MODEL, model=str(folder), layout=plan.layout), node, port, console, verbose
-    ) as url:
+    proposal, folder = plan_here(node, MODEL, _OPTIONS)
+    service = Service(served_name=MODEL, model=str(folder), layout=proposal.plan.layout)
+    show_plan(proposal, node, console)
+    with serving(service, node, port, console, verbose) as url:
         print(f"\n> {_QUESTION}")
-        for text in _ask(url):
-            print(text, end="", flush=True)
-        print(flush=True)
+        _show_answer(url)
         if not once:
             print(f"\nServing {MODEL} at {url}/v1. Ctrl-C stops it.", flush=True)
             with suppress(KeyboardInterrupt):
                 wait_for_interrupt()
 
 
-def _ask(url: str) -> Iterator[str]:
+def _show_answer(url: str) -> None:
     import httpx
 
-    request = {"messages": [{"role": "user", "content": _QUESTION}], "temperature": 0, "max_tokens": 96, "stream": True}
+    request = {
+        "messages": [{"role": "user", "content": _QUESTION}],
+        "temperature": 0,
+        "max_tokens": 96,
+        "stream": True,
+        "stream_options": {"include_usage": True, "continuous_usage_stats": True},
+    }
+    arrivals: dict[int, float] = {}
     with httpx.stream("POST", f"{url}/v1/chat/completions", json=request, timeout=120, trust_env=False) as reply:
         for line in reply.raise_for_status().iter_lines():
             if line.startswith("data: {"):
-                yield json.loads(line.removeprefix("data: "))["choices"][0]["delta"].get("content") or ""
+                chunk = json.loads(line.removeprefix("data: "))
+                if "error" in chunk:
+                    raise StartError(f"the answer broke off: {chunk['error']['message']}")
+                if tokens := chunk["usage"]["completion_tokens"]:
+                    arrivals.setdefault(tokens, time.monotonic())
+                print(*(choice["delta"].get("content") or "" for choice in chunk["choices"]), end="", flush=True)
+    first, last = min(arrivals), max(arrivals)
+    rate = f", decoded at {(last - first) / (arrivals[last] - arrivals[first]):.1f} a second" if last > first else ""
+    print(f"\n\n{last} tokens{rate}.", flush=True)

@@ -5,7 +5,7 @@ import sys
 import typer
 
 from placement.errors import StartError, UserError
-from rigserve.cli import bench, checkpoint, demo, plan, probe, serve
+from rigserve.cli import bench, checkpoint, configs, demo, dry_run, node, plan, probe, serve
 
 app = typer.Typer(
     help="Serve very large mixture-of-experts models on PCIe and Ethernet rigs.",
@@ -14,8 +14,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo.demo, serve.serve, plan.plan, probe.probe):
+for command in (demo.demo, serve.serve, probe.probe, plan.plan, dry_run.dry_run, configs.configs):
     app.command()(command)
+app.add_typer(node.app, name="node")
 app.add_typer(bench.app, name="bench")
 app.add_typer(checkpoint.app, name="checkpoint")
 

@@ -11,6 +11,7 @@ from placement import planner
 from placement.errors import UserError
 from placement.options import PlanOptions
 from placement.rig import load_rig
+from rigserve.cli.common import AsJson
 from rigserve.cli.options import with_plan_options
 from rigserve.models import read_shape
 from rigserve.report.data import proposal_data
@@ -23,7 +24,7 @@ def plan(
     rig_file: Annotated[Path, typer.Argument(metavar="RIG", help="A rig file; 'rigserve probe' writes one.")],
     model: Annotated[str, typer.Option("--model", metavar="MODEL", help="A preset, a folder or a Hugging Face id.")],
     options: PlanOptions,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")] = False,
+    as_json: AsJson = False,
     svg: Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw the rig and the route.")] = None,
 ) -> None:
     """Print the best plan for a rig, or check the one you spell out."""

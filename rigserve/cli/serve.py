@@ -13,20 +13,16 @@ from placement.errors import UserError
 from placement.launch import check_vllm_args
 from placement.logical import gpus_wanted, logical_host
 from placement.options import PlanOptions
-from placement.plan import Plan
-from placement.rig import Host, Rig, load_rig
+from placement.proposal import Proposal
+from placement.rig import Rig, load_rig
+from rigserve.cli.common import ServedName, Verbose, VllmArgs, show_proposal
 from rigserve.cli.extras import require_serve_extra
 from rigserve.cli.options import with_plan_options
 from rigserve.models import fetch_model, is_preset, read_shape
-from rigserve.report.table import placement_table
 from serve_apps.service import Service
 
 if TYPE_CHECKING:
     from cluster.node import Node
-
-Verbose = Annotated[bool, typer.Option("--verbose", help="Show Ray's and vLLM's logs.")]
-ServedName = Annotated[str | None, typer.Option(help="The model's id in the API. By default, MODEL.")]
-VllmArgs = Annotated[list[str] | None, typer.Argument(metavar="[-- VLLM_ARGS]", help="Passed on to vLLM.")]
 
 
 @with_plan_options
@@ -49,11 +45,14 @@ def serve(
     check_vllm_args(vllm_args or ())
     port, console = free_port(port), Console(stderr=True, highlight=False)
     node = _local_node(rig, options, share_gpu)
-    plan, folder = plan_here(node, model, options)
+    proposal, folder = plan_here(node, model, options)
     service = Service(
-        served_name=served_name or model, model=str(folder), layout=plan.layout, vllm_args=vllm_args or ()
+        served_name=served_name or model,
+        model=str(folder),
+        layout=proposal.plan.layout,
+        vllm_args=tuple(vllm_args or ()),
     )
-    show_plan(plan, node, console)
+    show_plan(proposal, node, console)
     with serving(service, node, port, console, verbose) as url, suppress(KeyboardInterrupt):
         print(f"Serving {service.served_name} at {url}/v1. Ctrl-C stops it.", flush=True)
         wait_for_interrupt()
@@ -65,6 +64,7 @@ def wait_for_interrupt() -> None:
 
 
 def _local_node(rig_file: Path | None, options: PlanOptions, share_gpu: bool) -> "Node":
+    from cluster.local import on_loopback
     from cluster.this_host import own_entry, sharing_first_card, visible_host, with_real_cards
 
     host = found = visible_host()
@@ -84,24 +84,16 @@ def _local_node(rig_file: Path | None, options: PlanOptions, share_gpu: bool) ->
     return on_loopback(host or logical_host("local", gpus_wanted(options)), on_cpu=found is None)
 
 
-def on_loopback(host: Host, on_cpu: bool) -> "Node":
-    from cluster.local import LOOPBACK
-    from cluster.node import Node
-
-    return Node.at(LOOPBACK, host.model_copy(update={"interface": None}), on_cpu)
-
-
-def plan_here(node: "Node", model: str, options: PlanOptions) -> tuple[Plan, Path]:
+def plan_here(node: "Node", model: str, options: PlanOptions) -> tuple[Proposal, Path]:
     """Plan first, so that a mistake is found before a download."""
     if is_preset(model):
         if not node.host.model_path:
             raise UserError(f"{model} is a preset, with no weights; name its folder, or a --rig with a `model_path`")
         model = str(Path(node.host.model_path).expanduser())
-    plan = planner.plan(Rig(hosts=(node.host,)), read_shape(model), options).plan
-    return plan, fetch_model(model).absolute()
+    return planner.plan(Rig(hosts=(node.host,)), read_shape(model), options), fetch_model(model).absolute()
 
 
-def show_plan(plan: Plan, node: "Node", console: Console) -> None:
-    console.print(placement_table(plan))
+def show_plan(proposal: Proposal, node: "Node", console: Console) -> None:
+    show_proposal(proposal, console)
     if node.on_cpu:
         console.print("These GPUs are logical: the engine runs on the CPU.")

@@ -29,7 +29,7 @@ def _summary(plan: Plan, pool: int | None, predicted: Prediction | None) -> dict
         "mtp": layout.mtp,
         "kv_pool_tokens": pool,
         "stages": [
-            {"host": seat.host, "gpus": list(seat.gpus), **stage.model_dump(), "link": seat.link}
+            {"host": seat.host, "gpus": list(seat.gpus), **stage.model_dump(exclude={"host"}), "link": seat.link}
             for stage, seat in zip(layout.stages, plan.assignment.seats, strict=True)
         ],
         "predicted": _predicted(predicted),

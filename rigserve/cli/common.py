@@ -1,0 +1,20 @@
+"""Options and output that several commands share."""
+
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from placement.proposal import Proposal
+from rigserve.report.table import placement_table
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")]
+ServedName = Annotated[str | None, typer.Option(help="The model's id in the API. By default, MODEL.")]
+Verbose = Annotated[bool, typer.Option("--verbose", help="Show Ray's and vLLM's logs.")]
+VllmArgs = Annotated[list[str] | None, typer.Argument(metavar="[-- VLLM_ARGS]", help="Passed on to vLLM.")]
+
+
+def show_proposal(proposal: Proposal, console: Console) -> None:
+    console.print(placement_table(proposal.plan))
+    for warning in proposal.warnings:
+        console.print(warning, markup=False)

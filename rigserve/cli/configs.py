@@ -1,0 +1,97 @@
+"""`rigserve configs`."""
+
+import getpass
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from placement import planner
+from placement.assign import replicas_that_fit
+from placement.errors import UserError
+from placement.launch import check_vllm_args
+from placement.options import PlanOptions
+from placement.plan import Layout
+from placement.rig import Rig, load_rig
+from rigserve.cli.common import ServedName, VllmArgs, show_proposal
+from rigserve.cli.options import with_plan_options
+from rigserve.configs.check import check_config
+from rigserve.configs.write import Access, write_configs
+from rigserve.models import is_preset, read_shape
+from serve_apps.service import Replicas, Service
+
+
+@with_plan_options
+def configs(
+    options: PlanOptions,
+    rig_file: Annotated[Path | None, typer.Argument(metavar="RIG", help="Its first host becomes the head.")] = None,
+    vllm_args: VllmArgs = None,
+    model: Annotated[
+        str | None, typer.Option("--model", metavar="MODEL", help="A preset, a folder or a hub id.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Where to write.")] = None,
+    check: Annotated[Path | None, typer.Option(metavar="FILE", help="Check a Serve config and write nothing.")] = None,
+    served_name: ServedName = None,
+    port: Annotated[int, typer.Option(min=1, max=65535, help="Of the API, on the head's loopback.")] = 8000,
+    min_replicas: Annotated[int, typer.Option(min=1, max=256)] = 1,
+    max_replicas: Annotated[int | None, typer.Option(min=1, max=256, help="Above the minimum, it autoscales.")] = None,
+    ssh_user: Annotated[str | None, typer.Option(help="By default, you.")] = None,
+    ssh_key: Annotated[
+        str, typer.Option(help="Ray copies it to the head, so use it for nothing else.")
+    ] = "~/.ssh/rigserve",
+    python: Annotated[str, typer.Option(help="The version that every host runs.")] = "3.11",
+) -> None:
+    """Write the files for `ray up` and `serve deploy`, or check one."""
+    if check:
+        notes = check_config(check, rig_file, model)
+        print("\n".join([f"{check} is valid.", *notes]))
+        return
+    if not (rig_file and model and out):
+        raise UserError("give RIG, --model and --out, or else --check FILE")
+    if not re.fullmatch(r"3\.1[123](\.\d+)?", python):
+        raise UserError(f"--python takes a version from 3.11 to 3.13, not {python!r}")
+    if (max_replicas or min_replicas) < min_replicas:
+        raise UserError("--max-replicas is below --min-replicas")
+    check_vllm_args(vllm_args or ())
+    rig = load_rig(rig_file)
+    proposal = planner.plan(rig, read_shape(model), options)
+    layout = proposal.plan.layout
+    require_room(rig, layout, min_replicas)
+    default_path, paths = _model_paths(rig, model)
+    service = Service(
+        served_name=served_name or model,
+        model=default_path,
+        model_paths=paths,
+        layout=layout,
+        rdma=rig.network.rdma,
+        vllm_args=tuple(vllm_args or ()),
+        replicas=Replicas(min=min_replicas, max=max_replicas or min_replicas),
+    )
+    cluster, serve = write_configs(out, rig, service, Access(ssh_user or getpass.getuser(), ssh_key, python), port)
+    show_proposal(proposal, Console(highlight=False))
+    print(f"\nNext, from this folder:\n  ray up {cluster}\n  RAY_AUTH_MODE=token serve deploy {serve}")
+
+
+def require_room(rig: Rig, layout: Layout, replicas: int) -> None:
+    if (fit := replicas_that_fit(layout, rig.hosts)) < replicas:
+        raise UserError(
+            f"the rig holds {fit} replica(s) of {layout.ranks} cards, not {replicas}; "
+            "spell out a smaller one with --tp and --layers"
+        )
+
+
+def _model_paths(rig: Rig, model: str) -> tuple[str, dict[str, str]]:
+    """Where a host that joins later should look, and the hosts that keep the model elsewhere."""
+    paths = {host.name: host.model_path for host in rig.hosts if host.model_path}
+    if is_preset(model):
+        if lacking := [host.name for host in rig.hosts if host.name not in paths]:
+            raise UserError(
+                f"{model} is a preset, with no weights; give host {lacking[0]} a `model_path` in the rig file"
+            )
+        default = paths[rig.hosts[0].name]
+    else:
+        folder = Path(model).expanduser()
+        default = str((folder.parent if folder.is_file() else folder).absolute()) if folder.exists() else model
+    return default, {name: path for name, path in paths.items() if path != default}

@@ -1,0 +1,1 @@
+"""The files that `ray up` and `serve deploy` take: writing them, and checking them offline."""

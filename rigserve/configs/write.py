@@ -1,0 +1,110 @@
+"""`cluster.yaml`, the Serve config, and the folder that `ray up` copies to every host."""
+
+import re
+from importlib.resources import files
+from ipaddress import AddressValueError, IPv4Address
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from placement.errors import UserError
+from placement.rig import Rig, dump_rig
+from rigserve.configs.wheel import WHEEL_NAME, pack_wheel
+from serve_apps.service import Service
+
+IMPORT_PATH = "rigserve.app:build"
+HOSTS_FOLDER = "hosts"
+
+_ON_HOST = "~/.rigserve/incoming"
+_NODE_START = f"~/.rigserve/current/bin/rigserve node start --rig {_ON_HOST}/rig.yaml"
+
+
+class Access(NamedTuple):
+    """How `ray up` reaches the hosts, and what it installs there."""
+
+    ssh_user: str
+    ssh_key: str
+    python: str
+
+
+def _addresses(rig: Rig) -> list[str]:
+    addresses: list[str] = []
+    for host in rig.hosts:
+        try:
+            address = IPv4Address(host.address or "")
+        except AddressValueError:
+            raise UserError(
+                f"host {host.name} needs an IPv4 `address` in the rig file, for `ray up` to reach it"
+            ) from None
+        if len(rig.hosts) > 1 and address.is_loopback:
+            raise UserError(f"host {host.name} has the loopback address {address}, which other hosts cannot reach")
+        if str(address) in addresses:
+            raise UserError(f"two hosts have the address {address}")
+        addresses.append(str(address))
+    return addresses
+
+
+def cluster_config(rig: Rig, access: Access, folder: Path) -> dict[str, Any]:
+    head, *workers = _addresses(rig)
+    return {
+        # Ray keeps a cluster's state under its name, so two rigs must not share one.
+        "cluster_name": f"rigserve-{head.replace('.', '-')}",
+        "provider": {"type": "local", "head_ip": head, "worker_ips": workers},
+        "auth": {"ssh_user": access.ssh_user, "ssh_private_key": access.ssh_key},
+        "auth_mode": "token",
+        "min_workers": len(workers),
+        "max_workers": len(workers),
+        "file_mounts": {_ON_HOST: str(folder / HOSTS_FOLDER)},
+        "setup_commands": [f"sh {_ON_HOST}/install.sh {WHEEL_NAME} {access.python}"],
+        "head_start_ray_commands": [
+            "ray stop",
+            # The launcher warns of a start command that does not say `ray start`.
+            f": in place of ray start; {_NODE_START} --head --autoscaling-config ~/ray_bootstrap_config.yaml",
+        ],
+        "worker_start_ray_commands": ["ray stop", f"{_NODE_START} --address $RAY_HEAD_IP:6379"],
+    }
+
+
+def serve_config(service: Service, port: int) -> dict[str, Any]:
+    args = service.model_dump(mode="json", exclude_none=True)
+    return {
+        "proxy_location": "HeadOnly",
+        "http_options": {"host": "127.0.0.1", "port": port},
+        "logging_config": {"enable_access_log": False},
+        "applications": [{"name": "rigserve", "route_prefix": "/", "import_path": IMPORT_PATH, "args": args}],
+    }
+
+
+def serve_config_name(served_name: str) -> str:
+    """`glm-5.3` gives `glm53.yaml`."""
+    stem = re.sub(r"[^a-z0-9]", "", Path(served_name).name.lower())[:60]
+    return f"{stem if stem not in ('', 'cluster') else 'serve'}.yaml"
+
+
+def write_configs(folder: Path, rig: Rig, service: Service, access: Access, port: int) -> list[Path]:
+    """Returns the two configs. One that was there and differs is kept beside the new one, as `NAME.old`."""
+    configs = {
+        folder / "cluster.yaml": _text("ray up", cluster_config(rig, access, folder)),
+        folder / serve_config_name(service.served_name): _text("serve deploy", serve_config(service, port)),
+    }
+    for_hosts = {
+        "rig.yaml": dump_rig(rig).encode(),
+        "install.sh": files("rigserve.configs").joinpath("install.sh").read_bytes(),
+        "constraints.txt": files("rigserve").joinpath("constraints.txt").read_bytes(),
+        WHEEL_NAME: pack_wheel(),
+    }
+    try:
+        (folder / HOSTS_FOLDER).mkdir(parents=True, exist_ok=True)
+        for path, data in (configs | {folder / HOSTS_FOLDER / name: data for name, data in for_hosts.items()}).items():
+            if path.suffix == ".yaml" and path.is_file() and path.read_bytes() != data:
+                path.replace(f"{path}.old")
+            path.write_bytes(data)
+    except OSError as error:
+        raise UserError(f"cannot write {error.filename}: {error.strerror}") from None
+    return list(configs)
+
+
+def _text(command: str, config: dict[str, Any]) -> bytes:
+    heading = f"# For `{command}`. Written by `rigserve configs`.\n"
+    return (heading + yaml.safe_dump(config, sort_keys=False, width=200)).encode()
