@@ -4,6 +4,10 @@ import shutil
 import pytest
 from hypothesis import settings
 
+from cluster.local import use_loopback
+
+use_loopback()
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

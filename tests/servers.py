@@ -82,12 +82,12 @@ class Api:
 class Server:
     """`rigserve serve`, begun at once. `api` waits for it, so several can load together."""
 
-    def __init__(self, *args, **env):
+    def __init__(self, *args, program=(*RIGSERVE, "serve", "--port", "0"), **env):
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
         self._api = None
         with self._log.open("w") as log:
-            command = [*RIGSERVE, "serve", "--port", "0", *map(str, args)]
+            command = [*program, *map(str, args)]
             self.process = psutil.Popen(command, stdout=log, stderr=log, env=users_env(**env), start_new_session=True)
 
     @property

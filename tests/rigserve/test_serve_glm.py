@@ -35,7 +35,8 @@ def oracle(tiny_glm):
 
 class TestTwoStagesOfTwoCards:
     @pytest.fixture(scope="class")
-    def api(self, tiny_glm):
+    @classmethod
+    def api(cls, tiny_glm):
         with serve(tiny_glm, "--tp", 2, "--served-name", "sample_glm.v1") as server:
             yield server.api
 
@@ -55,7 +56,6 @@ class TestTwoStagesOfTwoCards:
 
     def test_logits_are_transformers(self, api, oracle):
         errors = logprob_errors(api, oracle, 2 * TOP_K)
-        print("fp32", errors[:TOP_K].max(), errors[TOP_K:].max(), errors[TOP_K:].median())
         assert errors[:TOP_K].max() < 1e-3
         # Two keys that tie to the last bit for the last place can swap.
         assert errors[TOP_K:].median() < 1e-3
@@ -87,3 +87,11 @@ def test_the_int8_cache_keeps_logits_within_tolerance(tiny_glm, oracle):
     assert 1e-3 < below < 0.03
     assert above < 0.1
     assert answer == oracle.greedy(prompt(20), 24)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("flags", ["--layers 8 --mtp 0", "--layers 1,2,2,3 --mtp 3", "--tp 4 --layers 8 --mtp 1"])
+def test_other_layouts_give_transformers_tokens(tiny_glm, oracle, flags):
+    with Server(tiny_glm, *flags.split(), "--context", 1024, CUDA_VISIBLE_DEVICES="") as server:
+        for length in (20, 2 * TOP_K):
+            assert server.api.greedy(prompt(length), 24)[0] == oracle.greedy(prompt(length), 24)

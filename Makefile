@@ -1,0 +1,43 @@
+PYTHON ?= python3
+BIN := .venv/bin
+DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+
+.PHONY: install model demo check lint test test-long configs constraints
+
+install: .venv/.installed
+
+# Bytecode is compiled now, or every process of an engine would compile vLLM again.
+.venv/.installed: pyproject.toml constraints.txt
+	test -x $(BIN)/uv || { $(PYTHON) -m venv .venv && $(BIN)/pip install --quiet --constraint constraints.txt uv; }
+	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv --constraint constraints.txt \
+		--editable '.[serve]' --group dev
+	touch $@
+
+model: install
+	$(BIN)/python -c 'from rigserve.models import fetch_model; fetch_model("$(DEMO_MODEL)")'
+
+demo: install
+	@$(BIN)/rigserve demo --once
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check --quiet .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+check: lint
+	$(BIN)/pytest -q -m 'not engine and not long'
+
+test: lint model
+	$(BIN)/pytest -q -ra --durations=8
+
+test-long: model
+	$(BIN)/pytest -q -ra --durations=8 -m long
+
+configs: install
+	$(BIN)/python -m scripts.write_ray_configs
+
+constraints: install
+	$(BIN)/uv pip install --upgrade --python .venv --editable '.[serve]' --group dev
+	{ head -n 1 constraints.txt; $(BIN)/uv pip freeze --python .venv --exclude-editable --exclude pip; } >constraints.new
+	mv constraints.new constraints.txt

@@ -1,0 +1,63 @@
+# For `serve deploy`. Written by `rigserve configs`.
+proxy_location: HeadOnly
+http_options:
+  host: 127.0.0.1
+  port: 8000
+logging_config:
+  enable_access_log: false
+applications:
+- name: rigserve
+  route_prefix: /
+  import_path: rigserve.app:build
+  args:
+    version: 1
+    served_name: glm-5.3
+    model: /data/glm53-hybrid
+    model_paths: {}
+    layout:
+      version: 1
+      tp: 2
+      stages:
+      - gpu: rtx-pro-6000
+        layers: 30
+        link: PIX
+        kv_cache: fp8
+        kernels: stock
+        all_reduce: custom
+      - gpu: cmp-170hx
+        layers: 12
+        link: PIX
+        kv_cache: int8
+        kernels: portable
+        all_reduce: custom
+      - gpu: cmp-170hx
+        layers: 12
+        link: PIX
+        kv_cache: int8
+        kernels: portable
+        all_reduce: custom
+      - gpu: cmp-170hx
+        layers: 12
+        link: PIX
+        kv_cache: int8
+        kernels: portable
+        all_reduce: custom
+      - gpu: cmp-170hx
+        layers: 12
+        link: PIX
+        kv_cache: int8
+        kernels: portable
+        all_reduce: custom
+      context: 524288
+      max_seqs: 8
+      max_batched_tokens: 2048
+      mtp: 2
+    rdma: true
+    vllm_args: []
+    replicas:
+      min: 1
+      max: 1
+      upscale_delay_s: 120.0
+      downscale_delay_s: 1800.0
+    start_deadline_s: 7200.0
+    drain_s: 900.0

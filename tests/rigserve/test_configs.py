@@ -1,0 +1,112 @@
+import shutil
+import zipfile
+from pathlib import Path
+
+import pytest
+import yaml
+from ray.autoscaler._private.util import prepare_config, validate_config
+from ray.serve.schema import ServeDeploySchema
+from typer.testing import CliRunner
+
+from placement.errors import UserError
+from rigserve.app import build
+from rigserve.cli.main import app
+from rigserve.configs.wheel import WHEEL_NAME
+from scripts.write_ray_configs import COMMANDS
+
+ROOT = Path(__file__).parents[2]
+TWO_HOSTS = ROOT / "ray_configs/rigs/cmp8-blackwell2.yaml"
+
+
+def configs(*args):
+    return CliRunner().invoke(app, ["configs", *map(str, args)], catch_exceptions=False).output
+
+
+def edited(source, target, old, new):
+    text = source.read_text()
+    assert old in text
+    target.write_text(text.replace(old, new, 1))
+    return target
+
+
+@pytest.mark.parametrize("folder", COMMANDS)
+def test_shipped_files_are_what_the_command_writes_and_what_ray_takes(folder, tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "ray_configs/rigs", tmp_path / "ray_configs/rigs")
+    monkeypatch.chdir(tmp_path)
+    configs(*COMMANDS[folder].split(), "--out", folder)
+    for name in ("cluster.yaml", "glm53.yaml"):
+        assert Path(folder, name).read_text() == (ROOT / folder / name).read_text(), "run `make configs`"
+    assert configs("--check", f"{folder}/glm53.yaml") == f"{folder}/glm53.yaml is valid.\n"
+    validate_config(prepare_config(yaml.safe_load(Path(folder, "cluster.yaml").read_text())))
+    ServeDeploySchema.model_validate(yaml.safe_load(Path(folder, "glm53.yaml").read_text()))
+
+
+@pytest.mark.parametrize(
+    "stored", sorted(Path(__file__).with_name("stored").glob("serve-*.yaml")), ids=lambda path: path.name
+)
+def test_configs_stored_with_a_release_still_open(stored):
+    assert "is valid" in configs("--check", stored, TWO_HOSTS)
+    assert build(yaml.safe_load(stored.read_text())["applications"][0]["args"])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("max_seqs: 8", "max_seq: 8", r"line \d+: .*max_seq"),
+        ("http_options", "http_option", "did you mean http_options"),
+        ("layers: 30", "layers: 31", "79 layers, and the model has 78"),
+        ("kv_cache: fp8", "kv_cache: int8", "only the portable kernels"),
+        ("gpu: rtx-pro-6000", "gpu: h100", "stage 0 needs 2 free h100 cards"),
+        ("context: 524288", "context: 1048576", "(?i)stage 0"),
+        ("min: 1", "min: 2", r"min \(2\) is above max"),
+        ("vllm_args: []", "vllm_args: [-tp, 4]", "use --tp"),
+        ("model_paths: {}", "model_paths: {cpm: /x}", "'cpm', which is not a host"),
+        ("    version: 1", "    version: 2", "version"),
+        ("rigserve.app:build", "rigserve:build", "should be rigserve.app:build"),
+    ],
+)
+def test_check_names_the_mistake(tmp_path, old, new, message):
+    with pytest.raises(UserError, match=message):
+        configs("--check", edited(ROOT / "ray_configs/glm53.yaml", tmp_path / "edited.yaml", old, new), TWO_HOSTS)
+
+
+def test_check_says_what_it_could_not_check(tmp_path):
+    path = edited(ROOT / "ray_configs/glm53.yaml", tmp_path / "open.yaml", "127.0.0.1", "0.0.0.0")
+    path.write_bytes(path.read_text().replace("glm-5.3", "mine").replace("\n", "\r\n").encode("utf-8-sig"))
+    notes = configs("--check", path)
+    assert all(words in notes for words in ("checks no keys", "give --model", "give the rig file"))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("    address: 192.0.2.11\n", "", "host bw needs an IPv4 `address`"),
+        ("192.0.2.11", "127.0.0.1", "loopback"),
+        ("192.0.2.11", "192.0.2.10", "two hosts have the address"),
+        ("    model_path: /data/glm53-hybrid\n", "", "give host bw a `model_path`"),
+    ],
+)
+def test_a_rig_that_cannot_be_launched_writes_nothing(tmp_path, old, new, message):
+    shutil.copytree(TWO_HOSTS.parent, tmp_path / "rigs")
+    with pytest.raises(UserError, match=message):
+        configs(
+            edited(TWO_HOSTS, tmp_path / "rigs/rig.yaml", old, new), "--model", "glm-5.3", "--out", tmp_path / "out"
+        )
+    assert not (tmp_path / "out").exists()
+
+
+def test_writing_again_keeps_an_edited_config_and_packs_the_same_wheel(tmp_path):
+    command = (ROOT / "ray_configs/rigs/cmp8.yaml", "--model", "glm-5.3", "--out", tmp_path, "--tp", 2)
+    configs(*command)
+    wheel = (tmp_path / "hosts" / WHEEL_NAME).read_bytes()
+    (tmp_path / "glm53.yaml").write_text("mine")
+    configs(*command, "--", "--max-logprobs", 5)
+    assert (tmp_path / "glm53.yaml.old").read_text() == "mine"
+    assert yaml.safe_load((tmp_path / "glm53.yaml").read_text())["applications"][0]["args"]["vllm_args"] == [
+        "--max-logprobs",
+        "5",
+    ]
+    assert (tmp_path / "hosts" / WHEEL_NAME).read_bytes() == wheel
+    assert {"patches/rebind.py", "rigserve/constraints.txt"} <= set(
+        zipfile.ZipFile(tmp_path / "hosts" / WHEEL_NAME).namelist()
+    )

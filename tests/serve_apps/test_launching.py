@@ -1,0 +1,35 @@
+import pytest
+
+from cluster.claim import Card, Claim
+from cluster.node import RECORD_VARIABLE, Node
+from placement.assign import assign
+from placement.errors import UserError
+from placement.logical import logical_host
+from placement.plan import Layout, Plan, Stage
+from serve_apps.launching import launch_for
+from serve_apps.service import Service
+
+LAYOUT = Layout(tp=1, stages=[Stage(gpu="cpu", layers=4, host=host) for host in "ba"], context=64)
+SERVICE = Service(served_name="m", model="/default", model_paths={"b": "/own"}, layout=LAYOUT)
+
+
+def launch(monkeypatch, address, interface):
+    networks = {"a": {"address": "192.0.2.1", "interface": "eth0"}, "b": {"address": address, "interface": interface}}
+    nodes = {
+        name: Node(host=logical_host(name, 1).model_copy(update=each), on_cpu=True) for name, each in networks.items()
+    }
+    monkeypatch.setenv(RECORD_VARIABLE, nodes["a"].model_dump_json())
+    plan = Plan(layout=LAYOUT, assignment=assign(LAYOUT, [node.host for node in nodes.values()]))
+    return launch_for(SERVICE, Claim(plan, nodes, None, (Card("a", 0), Card("b", 0))), "")
+
+
+def test_each_rank_gets_its_hosts_model_and_the_bundle_with_its_card(monkeypatch):
+    made = launch(monkeypatch, "192.0.2.2", "eth1")
+    assert [made.site_of(rank).model_path for rank in (0, 1)] == ["/own", "/default"]
+    assert made.bundles == (1, 0)
+
+
+@pytest.mark.parametrize(("address", "interface"), [("127.0.1.1", "eth1"), ("192.0.2.2", "lo")])
+def test_loopback_in_a_plan_across_hosts_is_refused(monkeypatch, address, interface):
+    with pytest.raises(UserError, match="host b is on loopback"):
+        launch(monkeypatch, address, interface)
