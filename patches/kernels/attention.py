@@ -1,8 +1,8 @@
 """Sparse latent attention over the paged cache.
 
 A program takes one token, a block of heads and a part of the token's selected keys. It expands each block of keys
-once and uses it for both products. A small batch is cut into enough parts to fill the card, and a second kernel
-merges them in a fixed order.
+once and uses it for both products, while the next block of 8-bit rows is on its way into registers. A small batch is
+cut into enough parts to fill the card, and a second kernel merges them in a fixed order.
 """
 
 import math
@@ -12,15 +12,17 @@ import torch
 import triton
 import triton.language as tl
 
-from patches.kernels import formats, numerics
+from patches.kernels import formats, gather
 from patches.kernels.card import Card, current_card
 from patches.kernels.formats import Tokens
-from patches.kernels.numerics import E4M3_OVER_FP16, LATENT, PAGE, ROTATED, ROTATED_AT, SCALES_AT, TILE, TILES
+from patches.kernels.gather import SLICE, SLICES
+from patches.kernels.numerics import LATENT, ROTATED
 from placement.plan import KvCache
 
 # Stands for minus infinity, where a difference of two must not be NaN.
 _LOWEST = tl.constexpr(-1e38)
 _MAX_PARTS = 64
+_MERGE_VALUES = 8192
 
 
 class Tiling(NamedTuple):
@@ -31,41 +33,19 @@ class Tiling(NamedTuple):
 
 
 def choose_tiling(tokens: int, heads: int, top_k: int, kv_cache: KvCache, card: Card) -> Tiling:
-    """Two resident programs of four warps hide each other's loads best, so blocks are sized for two to fit."""
+    """Two resident programs of four warps hide each other's waits best, so blocks are sized for two to fit."""
     room_kib = card.shared_bytes >> 10
-    if heads <= 16 or tokens * 2 * _MAX_PARTS <= 2 * card.sms or (kv_cache == "bf16" and room_kib < 160):
+    slots = card.sms * (2 if room_kib >= 160 else 1)
+    if heads <= 16 or tokens * 2 * _MAX_PARTS <= slots:
         block_heads, block_keys, warps = 16, 32, 4
-    elif kv_cache == "bf16" or room_kib < 160:
-        block_heads, block_keys, warps = 32, 32, 8
-    elif room_kib < 220:
+    elif kv_cache != "bf16" and room_kib >= 220 and tokens * triton.cdiv(top_k, 64) <= card.sms:
+        block_heads, block_keys, warps = 32, 64, 8  # An SM for every block, and half as many parts to merge.
+    else:
         block_heads, block_keys, warps = 32, 32, 4
-    else:
-        block_heads, block_keys, warps = 32, 64, 8 if tokens * triton.cdiv(top_k, 64) <= card.sms else 4
-    wanted = 2 * card.sms // (tokens * triton.cdiv(heads, block_heads))
-    parts = max(1, min(wanted, triton.cdiv(top_k, block_keys), _MAX_PARTS))
-    return Tiling(block_heads, block_keys, 1 << (parts.bit_length() - 1), warps)
-
-
-@triton.jit
-def _load_keys(
-    rows: tl.tensor, valid: tl.tensor, dtype: tl.constexpr, kv_cache: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    if kv_cache == "bf16":
-        latent = tl.load(rows[:, None] + tl.arange(0, LATENT), valid[:, None], 0.0)
-        tail = rows + LATENT
-    else:
-        tile = tl.arange(0, TILES)
-        at = tile[:, None] * TILE + tl.arange(0, TILE)
-        codes = tl.load(rows[:, None, None] + at, valid[:, None, None], 0)
-        scales_at = (rows + SCALES_AT).to(tl.pointer_type(tl.float32))
-        scales = tl.load(scales_at[:, None] + tile, valid[:, None], 0.0)[:, :, None]
-        if kv_cache == "int8":
-            tiles = numerics.decode_int8(codes, scales, dtype)
-        else:
-            tiles = (numerics.decode_e4m3(codes, reused=True).to(tl.float32) * (scales * E4M3_OVER_FP16)).to(dtype)
-        latent = tl.reshape(tiles, (rows.shape[0], LATENT))
-        tail = (rows + ROTATED_AT).to(tl.pointer_type(tl.bfloat16))
-    return latent, tl.load(tail[:, None] + tl.arange(0, ROTATED), valid[:, None], 0.0).to(dtype)
+    blocks = triton.cdiv(top_k, block_keys)
+    wanted = max(1, min(slots // (tokens * triton.cdiv(heads, block_heads)), _MAX_PARTS))
+    # The fewest parts that finish as soon as the wanted number would.
+    return Tiling(block_heads, block_keys, triton.cdiv(blocks, triton.cdiv(blocks, wanted)), warps)
 
 
 @triton.jit
@@ -95,48 +75,82 @@ def _attend(
     token, part, parts = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     head = tl.program_id(2) * block_heads + tl.arange(0, block_heads)
     real = (head < heads)[:, None]
-    dim = tl.arange(0, LATENT)
-    query = tl.load(latent + token * token_stride + head[:, None] * head_stride + dim, real, 0.0)
-    query_tail = tl.load(rotated + (token * heads + head[:, None]) * ROTATED + tl.arange(0, ROTATED), real, 0.0)
+    # Parts take turns, so a context shorter than the top-k still spreads over them.
+    start, step = part * block_keys, parts * block_keys
+    selected += token * selected_stride
+    # Masked by the top-k alone, so that this load need not wait for the length.
+    position = gather.load_positions(selected, start, top_k, block_keys)
     table = pages + tl.load(requests + token).to(tl.int64) * pages_stride
     length = tl.load(lengths + token)
     count = tl.minimum(length, top_k)
 
-    peak = tl.full([block_heads], _LOWEST, tl.float32)
-    total = tl.zeros([block_heads], tl.float32)
-    mixed = tl.zeros([block_heads, LATENT], tl.float32)
-    # Parts take turns, so a context shorter than the top-k still spreads over them.
-    for first in range(part * block_keys, count, parts * block_keys):
-        entry = first + tl.arange(0, block_keys)
-        position = tl.load(selected + token * selected_stride + entry, entry < count, -1)
-        valid = (position >= 0) & (position < length)
-        page = tl.load(table + position // PAGE, valid, 0).to(tl.int64)
-        rows = cache + page * page_stride + position % PAGE * row_stride
-        keys, keys_tail = _load_keys(rows, valid, query.dtype, kv_cache)
+    dim = tl.arange(0, SLICE)
+    tail_width: tl.constexpr = SLICE if kv_cache == "bf16" else SLICE // 2
+    query: tl.tuple = ()
+    mixed: tl.tuple = ()
+    for at in tl.static_range(0, LATENT, SLICE):
+        query += (tl.load(latent + token * token_stride + head[:, None] * head_stride + at + dim, real, 0.0),)
+        mixed += (tl.zeros([block_heads, SLICE], tl.float32),)
+    for at in tl.static_range(0, ROTATED, tail_width):
+        tail = rotated + (token * heads + head[:, None]) * ROTATED + at
+        query += (tl.load(tail + tl.arange(0, tail_width), real, 0.0),)
 
-        scores = tl.dot(query, tl.trans(keys), tl.dot(query_tail, tl.trans(keys_tail)))
+    prefetch: tl.constexpr = kv_cache != "bf16"  # A block of BF16 rows does not fit beside the sums.
+    # A row's address needs its page, which needs its position. Each is loaded a turn before its first use.
+    position = tl.where(start + tl.arange(0, block_keys) < count, position, -1)
+    scored = position
+    next_position = gather.load_positions(selected, start + step, count, block_keys)
+    page = gather.load_pages(table, position, length)
+    if prefetch:
+        rows = gather.load_rows(cache, page_stride, row_stride, page, position, kv_cache)
+        position, page = next_position, gather.load_pages(table, next_position, length)
+        next_position = gather.load_positions(selected, start + 2 * step, count, block_keys)
+
+    peak = tl.full([block_heads], _LOWEST, tl.float32)
+    # Summing over the keys only at the end saves barriers, but takes registers that BF16 rows do not leave.
+    totals = tl.zeros([block_heads, 1 if kv_cache == "bf16" else block_keys], tl.float32)
+    for first in range(start, count, step):
+        valid = gather.is_visible(scored, length)
+        if not prefetch:
+            rows = gather.load_rows(cache, page_stride, row_stride, page, position, kv_cache)
+        keys = gather.expand_rows(rows, cache.dtype.element_ty, kv_cache, latent.dtype.element_ty)
+        # These loads must precede the first product. After its barrier, ptxas would put them off until the next.
+        if prefetch:
+            rows = gather.load_rows(cache, page_stride, row_stride, page, position, kv_cache)
+        position, page = next_position, gather.load_pages(table, next_position, length)
+        next_position = gather.load_positions(selected, first + (3 if prefetch else 2) * step, count, block_keys)
+        scored = gather.load_positions(selected, first + step, count, block_keys)
+
+        scores = tl.zeros([block_heads, block_keys], tl.float32)
+        for index in tl.static_range(len(keys)):
+            scores = tl.dot(query[index], tl.trans(keys[index]), scores)
         scores = tl.where(valid[None, :], scores * scale_log2, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
-        shares, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        total = total * fade + tl.sum(shares, 1)
-        mixed = tl.dot(shares.to(keys.dtype), keys, mixed * fade[:, None])
-        peak = new_peak
+        shares, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)[:, None]
+        totals = totals * fade + (tl.sum(shares, 1)[:, None] if kv_cache == "bf16" else shares)
+        shares = shares.to(latent.dtype.element_ty)
+        updated: tl.tuple = ()
+        for index in tl.static_range(SLICES):
+            updated += (tl.dot(shares, keys[index], mixed[index] * fade),)
+        mixed, peak = updated, new_peak
 
     # With any key the total is at least 1, and with none this leaves zeros.
-    total = tl.maximum(total, 0.5)
+    total = tl.maximum(tl.sum(totals, 1), 0.5)
     slot = (token * heads + head) * parts + part
-    tl.store(out + slot[:, None] * LATENT + dim, mixed * (1.0 / total)[:, None], real)
-    if log_sums is not None:
-        tl.store(log_sums + slot, peak + tl.log2(total), head < heads)
+    for index in tl.static_range(SLICES):
+        tl.store(out + slot[:, None] * LATENT + index * SLICE + dim, mixed[index] * (1.0 / total)[:, None], real)
+    tl.store(log_sums + slot, peak + tl.log2(total), head < heads)
 
 
-@triton.jit
-def _merge(partial: tl.tensor, log_sums: tl.tensor, out: tl.tensor, parts: tl.constexpr) -> None:
-    vector = tl.program_id(0).to(tl.int64)
-    slot = vector * parts + tl.arange(0, parts)
-    dim = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    values = tl.load(partial + slot[:, None] * LATENT + dim).to(tl.float32)
-    log_sum = tl.load(log_sums + slot)
+@triton.jit(do_not_specialize=["parts"])
+def _merge(
+    partial: tl.tensor, log_sums: tl.tensor, out: tl.tensor, parts: int, block_parts: tl.constexpr, width: tl.constexpr
+) -> None:
+    vector, part = tl.program_id(0).to(tl.int64), tl.arange(0, block_parts)
+    slot = vector * parts + part
+    dim = tl.program_id(1) * width + tl.arange(0, width)
+    values = tl.load(partial + slot[:, None] * LATENT + dim, (part < parts)[:, None], 0.0).to(tl.float32)
+    log_sum = tl.load(log_sums + slot, part < parts, float("-inf"))
     shares = tl.exp2(log_sum - tl.max(log_sum))
     tl.store(out + vector * LATENT + dim, tl.sum(values * shares[:, None], 0) / tl.sum(shares))
 
@@ -154,10 +168,9 @@ def sparse_attention(
     count, heads, _ = latent.shape
     tiling = tiling or choose_tiling(count, heads, selected.shape[1], kv_cache, current_card())
     out = partial = latent.new_empty(count, heads, formats.LATENT)
-    log_sums = None
+    log_sums = latent.new_empty(count, heads, tiling.parts, dtype=torch.float32)
     if tiling.parts > 1:
         partial = latent.new_empty(count, heads, tiling.parts, formats.LATENT)
-        log_sums = latent.new_empty(count, heads, tiling.parts, dtype=torch.float32)
     rows = cache if kv_cache == "bf16" else cache.view(torch.int8)
     _attend[count, tiling.parts, triton.cdiv(heads, tiling.heads)](
         *(latent, latent.stride(0), latent.stride(1), rotated, rows, rows.stride(0), rows.stride(1)),
@@ -166,6 +179,10 @@ def sparse_attention(
         num_warps=tiling.warps,
         num_stages=1,
     )
-    if log_sums is not None:
-        _merge[count * heads, formats.TILES](partial, log_sums, out, tiling.parts, num_warps=2)
+    if tiling.parts > 1:
+        block_parts = triton.next_power_of_2(tiling.parts)
+        width = min(formats.LATENT, _MERGE_VALUES // block_parts)
+        _merge[count * heads, formats.LATENT // width](
+            partial, log_sums, out, tiling.parts, block_parts, width, num_warps=2
+        )
     return out

@@ -24,25 +24,37 @@ E4M3_OVER_FP16 = tl.constexpr(256.0)
 
 _HAS_PTX = tl.constexpr(not triton.knobs.runtime.interpret)
 
-# Per pair of bytes: widen with sign, shift into place, and clear the bits that the sign spilt into.
-_E4M3_TO_FP16 = tl.constexpr("""{
-.reg .b32 a, b;
-prmt.b32 a, $2, 0, 0x9180;  prmt.b32 b, $2, 0, 0xb3a2;
-shl.b32 a, a, 7;            shl.b32 b, b, 7;
-and.b32 $0, a, 0xbf80bf80;  and.b32 $1, b, 0xbf80bf80;
-}""")
+# One byte of each 16-bit half: widen with sign, shift into place, and clear the bits that the sign spilt into.
+_E4M3_TO_FP16 = "{.reg .b32 a; prmt.b32 a, $1, 0, BYTES; shl.b32 a, a, 7; and.b32 $0, a, 0xbf80bf80;}"
+_EVEN_E4M3_TO_FP16 = tl.constexpr(_E4M3_TO_FP16.replace("BYTES", "0xa280"))
+_ODD_E4M3_TO_FP16 = tl.constexpr(_E4M3_TO_FP16.replace("BYTES", "0xb391"))
 
-# sm_80 converts only 16 integers a clock on each SM. Instead, under the exponent of 128, a byte's low seven bits
-# read as 128 + low and its sign bit as 128 or 256; the difference is the byte's value, exactly.
-_INT8_TO_SCALED_BF16 = tl.constexpr("""{
-.reg .b32 a, b, c, d, minus, zero;
-mov.b32 minus, 0xbf80bf80;              mov.b32 zero, 0x80008000;
-prmt.b32 a, $2, 0x43, 0x4140;           prmt.b32 b, $2, 0x43, 0x4342;
-and.b32 c, a, 0xff80ff80;               and.b32 d, b, 0xff80ff80;
-and.b32 a, a, 0xff7fff7f;               and.b32 b, b, 0xff7fff7f;
-fma.rn.bf16x2 a, c, minus, a;           fma.rn.bf16x2 b, d, minus, b;
-fma.rn.bf16x2 $0, a, $3, zero;          fma.rn.bf16x2 $1, b, $4, zero;
-}""")
+# Four codes ($4) and an fp32 scale ($5) to four BF16 values. WIDEN leaves two codes each in a and b, such that
+# a x gain + offset is exact. The last addend is -0, because sm_80 has no BF16 multiplication of its own.
+_TO_SCALED_BF16 = """{
+.reg .b32 a, b, gain, offset, scale, zero;
+WIDEN
+prmt.b32 scale, $5, 0, 0x3232;          mov.b32 zero, 0x80008000;
+fma.rn.bf16x2 a, a, gain, offset;       fma.rn.bf16x2 b, b, gain, offset;
+fma.rn.bf16x2 a, a, scale, zero;        fma.rn.bf16x2 b, b, scale, zero;
+mov.b32 {$0, $1}, a;                    mov.b32 {$2, $3}, b;
+}"""
+# sm_80 converts only 16 integers a clock on each SM. But the bits of any n below 256, read as BF16, are n x 2^-133.
+# With n = code + 128, a gain of 2^126 and an offset of -1 leave the code over 128.
+_WIDEN_INT8 = """
+xor.b32 b, $4, 0x80808080;
+prmt.b32 a, b, 0, 0x4140;               prmt.b32 b, b, 0, 0x4342;
+mov.b32 gain, 0x7e807e80;               mov.b32 offset, 0xbf80bf80;
+"""
+# As for fp16. The exponents' biases differ by 120.
+_WIDEN_E4M3 = """
+prmt.b32 a, $4, 0, 0x9180;              prmt.b32 b, $4, 0, 0xb3a2;
+shl.b32 a, a, 4;                        shl.b32 b, b, 4;
+and.b32 a, a, 0x87f087f0;               and.b32 b, b, 0x87f087f0;
+mov.b32 gain, 0x7b807b80;               mov.b32 offset, 0x80008000;
+"""
+_INT8_TO_SCALED_BF16 = tl.constexpr(_TO_SCALED_BF16.replace("WIDEN", _WIDEN_INT8))
+_E4M3_TO_SCALED_BF16 = tl.constexpr(_TO_SCALED_BF16.replace("WIDEN", _WIDEN_E4M3))
 
 
 @triton.jit
@@ -74,25 +86,78 @@ def encode_e4m3(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def decode_e4m3(codes: tl.tensor, reused: tl.constexpr = False) -> tl.tensor:
-    """fp16 values, too small by the factor E4M3_OVER_FP16, from int8 codes. See `decode_int8` for `reused`."""
+def _decode_e4m3(codes: tl.tensor) -> tl.tensor:
+    return ((codes.to(tl.int8).to(tl.int32) << 7) & 0xBF80).to(tl.int16).to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def decode_e4m3_pairs(pairs: tl.tensor, use: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The even and the odd bytes of int16 `pairs` as fp16 values, too small by the factor E4M3_OVER_FP16.
+
+    Call this once for each product, with another number for `use`. Triton 3.8 sends values that several products
+    share through shared memory. Calls that it cannot merge stay in registers, where ptxas merges them.
+    """
     if _HAS_PTX:
-        values = tl.inline_asm_elementwise(_E4M3_TO_FP16, "=r,=r,r", [codes], tl.float16, is_pure=not reused, pack=4)
+        inputs = (pairs, tl.full(pairs.shape, use, tl.int16))
+        even = tl.inline_asm_elementwise(_EVEN_E4M3_TO_FP16, "=r,r,r", inputs, tl.float16, is_pure=True, pack=2)
+        odd = tl.inline_asm_elementwise(_ODD_E4M3_TO_FP16, "=r,r,r", inputs, tl.float16, is_pure=True, pack=2)
     else:
-        values = ((codes.to(tl.int32) << 7) & 0xBF80).to(tl.int16).to(tl.float16, bitcast=True)
+        even, odd = _decode_e4m3(pairs), _decode_e4m3(pairs >> 8)
+    return even, odd
+
+
+@triton.jit
+def interleave_four(first: tl.tensor, second: tl.tensor, third: tl.tensor, fourth: tl.tensor) -> tl.tensor:
+    return tl.interleave(tl.interleave(first, third), tl.interleave(second, fourth))
+
+
+@triton.jit
+def _settle(values: tl.tensor) -> tl.tensor:
+    """The same values, with their origin hidden from Triton.
+
+    Otherwise it repeats their decoding for each product that uses them, and takes an interleave as a reason to read
+    the operands from shared memory without `ldmatrix`.
+    """
+    if _HAS_PTX and values.dtype.primitive_bitwidth == 16:
+        values = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], values.dtype, is_pure=False, pack=2)
     return values
 
 
 @triton.jit
-def decode_int8(codes: tl.tensor, scales: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def decode_codes(words: tl.tensor, scales: tl.tensor, kv_cache: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """Values [rows, 4 n] from the int8 or e4m3 codes in int32 `words` [rows, n]. `scales` [rows] must fit BF16."""
     if _HAS_PTX and dtype == tl.bfloat16:
-        # Called pure, this would be repeated for each product that uses it, on bytes transposed one at a time.
-        values = tl.inline_asm_elementwise(
-            _INT8_TO_SCALED_BF16, "=r,=r,r,r,r", [codes, scales.to(tl.bfloat16)], tl.bfloat16, is_pure=False, pack=4
+        text: tl.constexpr = _INT8_TO_SCALED_BF16 if kv_cache == "int8" else _E4M3_TO_SCALED_BF16
+        bits = (scales * 128.0 if kv_cache == "int8" else scales).to(tl.int32, bitcast=True)
+        first, second, third, fourth = tl.inline_asm_elementwise(
+            text,
+            "=h,=h,=h,=h,r,r",
+            [words, bits[:, None]],
+            (tl.int16, tl.int16, tl.int16, tl.int16),
+            is_pure=False,
+            pack=1,
         )
+        values = interleave_four(first, second, third, fourth).to(dtype, bitcast=True)
     else:
-        values = (codes.to(tl.float32) * scales).to(dtype)
-    return values
+        codes = interleave_four(words, words >> 8, words >> 16, words >> 24).to(tl.int8)
+        exact = codes.to(tl.float32) if kv_cache == "int8" else _decode_e4m3(codes).to(tl.float32) * E4M3_OVER_FP16
+        values = (exact * scales[:, None]).to(dtype)
+    return _settle(values)
+
+
+@triton.jit
+def decode_floats(words: tl.tensor, stored: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """The numbers of type `stored` in int32 `words` [rows, n]."""
+    if stored.primitive_bitwidth == 32:
+        values = words.to(stored, bitcast=True)
+    elif _HAS_PTX:
+        low, high = tl.inline_asm_elementwise(
+            "mov.b32 {$0, $1}, $2;", "=h,=h,r", [words], (tl.int16, tl.int16), is_pure=False, pack=1
+        )
+        values = tl.interleave(low, high).to(stored, bitcast=True)
+    else:
+        values = tl.interleave(words, words >> 16).to(tl.int16).to(stored, bitcast=True)
+    return _settle(values.to(dtype))
 
 
 @triton.jit

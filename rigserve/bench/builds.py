@@ -20,6 +20,7 @@ from patches.kernels.formats import (
     Span,
     Tokens,
 )
+from patches.kernels.indexer import MAX_GROUP
 from placement.plan import KvCache
 
 _HEADS, _QUERY_RANK, _TOP_K, _PAGES = 32, 2048, 2048, 8192
@@ -43,7 +44,7 @@ def _launches(arch: str) -> Iterator[tuple[str, Callable[[], object]]]:
     yield "", partial(portable.write_index_keys, _empty(4, INDEX_DIM), numbers, index_norm, rope, index_cache, numbers)
     yield "rotary", partial(portable.rotate_queries, _empty(4, _HEADS, ROTATED), numbers, rope)
     yield "index", partial(portable.index_queries, index_queries, _empty(4, _HEADS), numbers, rope)
-    for group in (1, 4):
+    for group in range(1, MAX_GROUP + 1):
         inputs = (index_queries.half(), _empty(4, _HEADS).float(), index_cache, _tokens(4))
         yield f"group {group}", partial(portable.index_logits, *inputs, Span(0, 4, group, _PAGES * PAGE), _TOP_K)
     for kv_cache in get_args(KvCache):
@@ -52,12 +53,10 @@ def _launches(arch: str) -> Iterator[tuple[str, Callable[[], object]]]:
             if kv_cache == "bf16"
             else _empty(_PAGES, PAGE, ROW_BYTES, dtype=torch.uint8)
         )
-        projected, norms = (
-            _empty(4, _QUERY_RANK + LATENT + ROTATED),
-            (Norm(_empty(size), 1e-5) for size in (_QUERY_RANK, LATENT)),
-        )
+        projected = _empty(4, _QUERY_RANK + LATENT + ROTATED)
+        norms = Norm(_empty(_QUERY_RANK), 1e-5), Norm(_empty(LATENT), 1e-5)
         yield kv_cache, partial(portable.write_latents, projected, numbers, *norms, rope, cache, numbers, kv_cache)
-        for count in (1, 3, 24, 2048):
+        for count in (1, 3, 12, 24, 48, 2048):
             tiling = choose_tiling(count, _HEADS, _TOP_K, kv_cache, offline.ARCHITECTURES[arch])
             inputs = (
                 _empty(count, _HEADS, LATENT),

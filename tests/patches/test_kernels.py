@@ -6,8 +6,9 @@ import triton
 import triton.language as tl
 
 from patches.kernels import numerics, portable, reference
-from patches.kernels.attention import Tiling
+from patches.kernels.attention import Tiling, choose_tiling
 from patches.kernels.formats import PAGE, Norm, Rope, Span, Tokens
+from patches.kernels.offline import ARCHITECTURES
 
 ON_GPU = not triton.knobs.runtime.interpret
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
@@ -73,11 +74,23 @@ def attention_queries(count, heads, size=1.0):
 
 
 @triton.jit
-def _e4m3_round_trip(values, codes, decoded, count: tl.constexpr):
+def _encode_e4m3(values, codes, count: tl.constexpr):
     at = tl.arange(0, count)
-    encoded = numerics.encode_e4m3(tl.load(values + at))
-    tl.store(codes + at, encoded)
-    tl.store(decoded + at, numerics.decode_e4m3(encoded).to(tl.float32) * numerics.E4M3_OVER_FP16)
+    tl.store(codes + at, numerics.encode_e4m3(tl.load(values + at)))
+
+
+@triton.jit
+def _decode_e4m3(pairs, decoded, count: tl.constexpr):
+    even, odd = numerics.decode_e4m3_pairs(tl.load(pairs + tl.arange(0, count // 2)), 0)
+    tl.store(decoded + tl.arange(0, count), tl.interleave(even, odd).to(tl.float32) * numerics.E4M3_OVER_FP16)
+
+
+@triton.jit
+def _decode_codes(words, scales, decoded, kv_cache: tl.constexpr):
+    row = tl.arange(0, 8)
+    loaded = tl.load(words + row[:, None] * 64 + tl.arange(0, 64))
+    values = numerics.decode_codes(loaded, tl.load(scales + row), kv_cache, decoded.dtype.element_ty)
+    tl.store(decoded + row[:, None] * 256 + tl.arange(0, 256), values)
 
 
 def test_e4m3_equals_torch_on_every_value_and_every_tie():
@@ -86,10 +99,22 @@ def test_e4m3_equals_torch_on_every_value_and_every_tie():
     positive = torch.cat([exact, ties, ties * 1.0001, ties * 0.9999, torch.rand(7) * 448])
     values = torch.cat([positive, -positive])
     codes, decoded = torch.empty(1024, dtype=torch.int8), torch.empty(1024)
-    _e4m3_round_trip[(1,)](values, codes, decoded, 1024)
+    _encode_e4m3[(1,)](values, codes, 1024)
+    _decode_e4m3[(1,)](codes.view(torch.int16), decoded, 1024)
     want = values.to(torch.float8_e4m3fn).float()
     assert torch.equal(codes.view(torch.float8_e4m3fn).float(), want)
     assert torch.equal(decoded, want)
+
+
+@pytest.mark.parametrize("kv_cache", ["int8", "fp8"])
+def test_every_code_decodes_to_the_nearest_value(kv_cache):
+    codes = torch.stack([torch.arange(-128, 128).roll(row) for row in range(8)]).to(torch.int8)
+    scales = torch.tensor([1.0, 0.0, 1e-30, 1e-4, 0.37, 3.0, 1e12, 1e30]).bfloat16().float()
+    decoded = torch.empty(8, 256, dtype=DTYPE)
+    _decode_codes[(1,)](codes.view(torch.int32), scales, decoded, kv_cache)
+    exact = (codes if kv_cache == "int8" else codes.view(torch.float8_e4m3fn)).float()
+    numbers = ~exact.isnan()
+    assert torch.equal(decoded[numbers], (exact * scales[:, None]).to(DTYPE)[numbers])
 
 
 def test_tokens_are_located_past_empty_requests_and_padding():
@@ -163,6 +188,8 @@ def check_logits(cache, tokens, span, heads, top_k):
     lengths = tokens.lengths[span.start : span.stop, None]
     defined = (torch.arange(span.keys) < lengths) & (lengths > top_k)
     assert defined.any()
+    again = portable.index_logits(queries, weights, cache, tokens, span, top_k)
+    assert torch.equal(got[:, : span.keys][defined], again[:, : span.keys][defined])
     assert error(got[:, : span.keys][defined], want[defined]) < 1e-5
 
 
@@ -171,6 +198,7 @@ def check_logits(cache, tokens, span, heads, top_k):
     ("queries", "seq_lens", "span"),
     [
         ([3, 3, 3], [700, 20, 129], Span(0, 12, 3, 4096)),
+        ([2, 2], [1500, 64], Span(0, 4, 2, 1500)),
         ([1, 1], [65, 300], Span(0, 5, 1, 300)),
         ([1, 10], [90, 134], Span(1, 11, 4, 134)),
         ([1, 10], [90, 37], Span(3, 11, 4, 37)),
@@ -181,7 +209,7 @@ def test_index_logits(queries, seq_lens, span, heads):
     check_logits(index_cache(pages), tokens, span, heads, top_k=32)
 
 
-@pytest.mark.parametrize("tiling", [None, Tiling(32, 32, 1, 8), Tiling(16, 16, 4, 4)])
+@pytest.mark.parametrize("tiling", [None, Tiling(32, 32, 1, 8), Tiling(16, 16, 5, 4)])
 @pytest.mark.parametrize("heads", [2, 32])
 @pytest.mark.parametrize("kv_cache", CACHES)
 def test_attention_on_a_ragged_batch(kv_cache, heads, tiling):
@@ -194,6 +222,29 @@ def test_attention_on_a_ragged_batch(kv_cache, heads, tiling):
     got = portable.sparse_attention(*arguments, tiling)
     assert error(got, reference.sparse_attention(*arguments)) < TOLERANCE
     assert not got[-1].any()
+
+
+@pytest.mark.parametrize("kv_cache", CACHES)
+def test_attention_over_many_turns_uses_only_the_selected_rows(kv_cache):
+    tokens, pages = ragged([1, 1], [500, 150], first_page=1)
+    selected, cache = selection(tokens, 200), latent_cache(pages + 1, kv_cache)
+    selected[0, 32:64] = -1
+    selected[0, 100:110] = 500
+    arguments = (*attention_queries(2, 4), cache, selected, tokens, 0.1, kv_cache)
+    want = reference.sparse_attention(*arguments)
+    request, entry = ((selected >= 0) & (selected < tokens.lengths[:, None])).nonzero().T
+    position, unused = selected[request, entry], torch.ones(pages + 1, PAGE, dtype=torch.bool)
+    unused[tokens.pages[request, position // PAGE], position % PAGE] = False
+    cache.view(torch.uint8)[unused] = 255  # NaN in every format.
+    assert error(portable.sparse_attention(*arguments, Tiling(16, 16, 3, 4)), want) < TOLERANCE
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_parts_fill_most_of_one_wave(arch):
+    card = ARCHITECTURES[arch]
+    slots = card.sms * (2 if arch in ("sm_80", "sm_90") else 1)
+    for tokens in (6, 12, 24):
+        assert 0.7 * slots < tokens * choose_tiling(tokens, 32, 2048, "int8", card).parts <= slots
 
 
 @pytest.mark.parametrize("size", [1e-12, 1e12])
@@ -257,7 +308,7 @@ def test_index_keys_above_4_gib():
 @needs_gpu
 @pytest.mark.gpu
 @pytest.mark.parametrize("kv_cache", CACHES)
-@pytest.mark.parametrize("queries", [[1], [3], [3] * 8, [600]])
+@pytest.mark.parametrize("queries", [[1], [3], [3] * 4, [3] * 8, [600]])
 def test_attention_at_real_shapes_under_a_graph(queries, kv_cache):
     tokens, pages = ragged(queries, [5000] * len(queries))
     selected = selection(tokens, 2048)
