@@ -196,6 +196,13 @@ def shape_from_config(
     )
 
 
+def linears_by_layer(config: Mapping[str, Any], where: object) -> list[dict[str, tuple[int, int]]]:
+    """Each layer's weights as (rows, columns), the first MTP layer included. Expert 0 stands for all."""
+    c = _validate(config, where)
+    layers = range(c.num_hidden_layers + 1)
+    return [{each.name: (each.rows, each.columns) for each in _linears(c, layer)} for layer in layers]
+
+
 def shape_from_folder(folder: Path) -> ModelShape:
     """The folder needs `config.json` only."""
     path, modelopt = folder / "config.json", folder / "hf_quant_config.json"
