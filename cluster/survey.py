@@ -1,17 +1,21 @@
 """Ask the cluster's hosts about themselves."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from cluster.node import HOST_LABEL, RECORD_VARIABLE, Node
 from placement.errors import UserError
+from placement.launch import Launch
+from placement.shards import shard_faults, stages_by_host, summary
 
 _ANSWER_S = 60
+_SHARDS_S = 600  # It opens every shard, perhaps over NFS.
 
 _known: dict[str, Node] = {}  # A node's record never changes: restarted, it gets a new id.
 
@@ -49,8 +53,22 @@ def holding_model(nodes: list[Node], paths: Mapping[str, str]) -> list[Node]:
     return [node for node in nodes if found.get(node.id)]
 
 
-def _answers(asked: dict[str, ray.ObjectRef]) -> dict[str, object]:
-    ready, _ = ray.wait(list(asked.values()), num_returns=len(asked), timeout=_ANSWER_S) if asked else ([], [])
+def require_shards(launch: Launch, nodes: Mapping[str, Node], vllm_args: Sequence[str]) -> None:
+    """Raises `UserError` naming each host that lacks a shard of its stages, or holds a truncated one."""
+    if any(arg.replace("_", "-").startswith("--load-format") for arg in vllm_args):
+        return  # That loader has its own idea of which files it needs.
+    asked = {
+        host: _ask(nodes[host].id, shard_faults, launch.sites[host].model_path, launch.plan.layout, stages)
+        for host, stages in stages_by_host(launch.plan.assignment).items()
+    }
+    answers = _answers(asked, _SHARDS_S)
+    found = {host: answers.get(host, [f"it did not list its shards within {_SHARDS_S} s"]) for host in asked}
+    if reports := [f"Host {host} cannot load its stages: {summary(each)}." for host, each in found.items() if each]:
+        raise UserError(" ".join([*reports, "`rigserve checkpoint shards` lists the files that each host needs."]))
+
+
+def _answers(asked: dict[str, ray.ObjectRef], limit_s: float = _ANSWER_S) -> dict[str, Any]:
+    ready, _ = ray.wait(list(asked.values()), num_returns=len(asked), timeout=limit_s) if asked else ([], [])
     answers = {}
     for node_id, reply in asked.items():
         try:

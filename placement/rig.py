@@ -19,6 +19,7 @@ from placement.yaml_file import check_keys, load_yaml
 
 MAX_RIG_GPUS = 256
 MAX_TOPOLOGY_BYTES = 256 * 1024
+MIN_READ_MB_S = 0.1
 
 
 def _folder(info: ValidationInfo) -> Path | None:
@@ -51,6 +52,8 @@ class Host(_Section):
     power_cap_w: float | None = Field(None, ge=10, le=1e4)
     memory_utilization: float = Field(0.95, gt=0, le=1)
     model_path: str | None = None
+    read_mb_s: float | None = Field(None, ge=MIN_READ_MB_S, le=1e6)
+    """The most that a replica reads from `model_path` in a second while it loads."""
     env: dict[str, str] = Field(default_factory=dict)
 
     @field_validator("gpu", mode="before")

@@ -1,0 +1,53 @@
+"""Quantised checkpoints on the CPU engine. vLLM builds plain layers, and our loader widens the weights to fill them."""
+
+from typing import Any, Self
+
+import torch
+from vllm.model_executor.layers.quantization import register_quantization_config
+from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+
+WIDENED = "rigserve_widened"
+
+
+def _can_widen(group: dict[str, Any]) -> bool:
+    weights = group.get("weights") or {}
+    kind = (weights.get("type"), weights.get("num_bits"), weights.get("strategy"))
+    plain = weights.get("symmetric", True) and weights.get("actorder") not in ("group", True)
+    return kind == ("float", 4, "tensor_group") or (
+        kind == ("int", 8, "group") and plain and not group.get("input_activations")
+    )
+
+
+@register_quantization_config(WIDENED)
+class Widened(QuantizationConfig):
+    @classmethod
+    def override_quantization_method(cls, block: dict[str, Any], user_quant: str | None, **kwargs: Any) -> str | None:
+        method = block.get("quant_method", "")
+        if method.startswith("modelopt"):
+            return WIDENED if block.get("quantization", block).get("quant_algo") == "NVFP4" else None
+        groups = block.get("config_groups", {}).values()
+        return WIDENED if method == "compressed-tensors" and all(map(_can_widen, groups)) else None
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return cls()
+
+    def get_name(self) -> str:
+        return WIDENED
+
+    def get_supported_act_dtypes(self) -> list[torch.dtype]:
+        return [torch.float32]
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 0
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        return []
+
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
+        # Imported late, because every process loads the plugin and only ranks build layers.
+        from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+
+        return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None

@@ -1,0 +1,96 @@
+"""vLLM's loader opens every shard on every rank. This one opens only those of the rank's stage."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from copy import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from vllm.distributed import get_pp_group
+from vllm.logger import init_logger
+from vllm.model_executor.model_loader import register_model_loader
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+
+from patches.loader.reader import Reader
+from placement.errors import UserError
+from placement.headers import read_entries
+from placement.launch import Launch
+from placement.shards import Shards, layer_of, stages_by_host
+
+logger = init_logger("vllm.rigserve")
+
+Weights = Iterator[tuple[str, torch.Tensor]]
+
+
+class StageLoader(DefaultModelLoader):
+    """vLLM makes one for the target and another for the drafter."""
+
+    FORMAT = "rigserve"
+
+    def __init__(self, load_config: Any) -> None:
+        stock = copy(load_config)
+        stock.load_format = "auto"
+        super().__init__(stock)
+        self._elsewhere: set[str] = set()
+
+    def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> torch.nn.Module:
+        self._launch, self._stage = Launch.of(vllm_config), get_pp_group().rank_in_group
+        self._host = self._launch.plan.assignment.seats[self._stage].host
+        self._drafter = model_config is not vllm_config.model_config
+        return super().load_model(vllm_config, model_config, prefix)
+
+    def get_all_weights(self, model_config: Any, model: torch.nn.Module) -> Weights:
+        folder = Path(model_config.model)
+        ours = folder == Path(self._launch.sites[self._host].model_path).expanduser() and folder.is_dir()
+        shards = Shards(folder, self._launch.plan.layout) if ours else None
+        if shards is None or not shards.index:
+            # A Hugging Face id, a drafter from another folder, or weights in another format.
+            return super().get_all_weights(model_config, model)
+        unused = getattr(model, "is_unused_checkpoint_weight", lambda tensor: False)
+
+        def wanted(tensor: str) -> bool:
+            here = shards.in_drafter(tensor) if self._drafter else shards.in_stage(tensor, self._stage)
+            return here and not unused(tensor)
+
+        self._elsewhere = {tensor for tensor in shards.index if layer_of(tensor) is None and not wanted(tensor)}
+        return self._read(folder, shards.index, wanted)
+
+    def _read(self, folder: Path, index: dict[str, str], wanted: Callable[[str], bool]) -> Weights:
+        awaited = {tensor for tensor in index if wanted(tensor)}
+        files = sorted({index[tensor] for tensor in awaited})
+        # A stage's ranks read the same bytes at the same pace, so the drive sees each stage once.
+        cap = self._launch.sites[self._host].read_mb_s
+        share = cap and cap / len(stages_by_host(self._launch.plan.assignment)[self._host])
+        reader, nbytes = Reader(share), 0
+        self.counter_before_loading_weights = began = time.perf_counter()
+        for shard in files:
+            entries = read_entries(folder / shard)
+            with (folder / shard).open("rb") as file, safe_open(folder / shard, "pt") as tensors:
+                for tensor, entry in entries.items():
+                    if index.get(tensor, shard) == shard and wanted(tensor):
+                        if share:
+                            # Tensors are mapped, and would be paged in at full speed when they are copied.
+                            deque(reader.chunks(file, entry.start, entry.end), maxlen=0)
+                        yield tensor, tensors.get_tensor(tensor)
+                        awaited.discard(tensor)
+                        nbytes += entry.nbytes
+        if awaited:
+            # vLLM does not notice a quantised model's missing weights, and would serve whatever was in memory.
+            tensor = min(awaited)
+            raise UserError(f"on host {self._host}, {folder / index[tensor]} lacks {tensor!r}, which the index lists")
+        logger.info(
+            "%s read %.1f MB in %.1f s from %d of %d shards",
+            "the drafter" if self._drafter else f"stage {self._stage}",
+            *(nbytes / 1e6, time.perf_counter() - began, len(files), len(set(index.values()))),
+        )
+
+    def track_weights_loading(self, model: torch.nn.Module, loaded_weights: set[str] | None, **kwargs: Any) -> None:
+        # Some models build their head and last norm on every stage, and use them only on the last.
+        loaded = None if loaded_weights is None else loaded_weights | self._elsewhere
+        super().track_weights_loading(model, loaded, **kwargs)
+
+
+register_model_loader(StageLoader.FORMAT)(StageLoader)
