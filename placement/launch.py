@@ -59,6 +59,7 @@ class Site(Frozen):
     interface: str
     model_path: str
     memory_utilization: float
+    read_mb_s: float | None = None
     p2p: bool = False
     env: dict[str, str] = Field(default_factory=dict)
 

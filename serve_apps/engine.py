@@ -14,6 +14,7 @@ from ray import serve
 from cluster.claim import Claim, claim
 from cluster.node import Node
 from cluster.progress import Reporter, read_progress
+from cluster.survey import require_shards
 from placement.assign import replicas_that_fit
 from placement.errors import PlacementError, StartError, UserError
 from placement.launch import Launch
@@ -58,6 +59,7 @@ class Engine:
         )
         self.progress.phase("starting the engine")
         launch = launch_for(self.service, self.claim, self.progress.key)
+        await asyncio.to_thread(require_shards, launch, self.claim.nodes, self.service.vllm_args)
         try:
             async with asyncio.timeout(self.service.start_deadline_s) as deadline:
                 self.server = await asyncio.to_thread(self._load, launch, self.claim)

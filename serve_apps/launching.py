@@ -47,6 +47,7 @@ def launch_for(service: Service, claim: Claim, progress_key: str) -> Launch:
             interface=host.interface,
             model_path=service.model_on(name),
             memory_utilization=host.memory_utilization,
+            read_mb_s=host.read_mb_s,
             p2p=host.p2p,
             env=host.env,
         )

@@ -50,6 +50,8 @@ def register_models() -> None:
     """Off CUDA, vLLM would fall back to generic model code that production never runs."""
     from vllm import ModelRegistry
 
+    import patches.cpu.quantised  # noqa: F401  It registers itself.
+
     package = "vllm.models.deepseek_v32.nvidia"
     for architecture in ("GlmMoeDsaForCausalLM", "DeepseekV32ForCausalLM"):
         ModelRegistry.register_model(architecture, f"{package}.model:DeepseekV32ForCausalLM")

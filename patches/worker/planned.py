@@ -6,12 +6,14 @@ from typing import Any
 from vllm.v1.worker.gpu_worker import Worker
 
 from patches import rebind
+from patches.loader.stage import StageLoader
 from patches.worker.progress import report
 from placement.launch import Launch
 
 
 class PlannedWorker(Worker):
     rebindings: tuple[rebind.Use, ...] = ()
+    load_format = StageLoader.FORMAT
 
     def __init__(self, vllm_config: Any, local_rank: int, rank: int, *args: Any, **kwargs: Any) -> None:
         self.launch = Launch.of(vllm_config)
@@ -22,6 +24,8 @@ class PlannedWorker(Worker):
         if drafter and drafter.model == vllm_config.model_config.model:
             drafter.model = path
         vllm_config.model_config.model = path
+        if vllm_config.load_config.load_format == "auto":
+            vllm_config.load_config.load_format = self.load_format
         vllm_config.cache_config.gpu_memory_utilization = site.memory_utilization / self.launch.ranks_on_card(rank)
         vllm_config.parallel_config.disable_custom_all_reduce |= stage.all_reduce != "custom"
         rebind.apply(*self.rebindings)
