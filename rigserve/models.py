@@ -1,6 +1,7 @@
 """Finds what MODEL names: a preset, a folder, or a model on the Hugging Face hub."""
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -8,7 +9,9 @@ from placement.errors import UserError
 from placement.model import ModelShape
 from placement.model_config import shape_from_config, shape_from_folder
 from placement.presets import PRESETS
+from placement.rig import Rig
 from placement.yaml_file import suggest
+from rigserve.checkpoint.folder import is_unfinished
 
 HUB_TIMEOUT_S = 20
 SERVING_FILES = [
@@ -34,6 +37,8 @@ def _folder(model: str) -> Path | None:
             return path.parent
         if path.is_file():
             raise UserError(f"{model} is a file; give the folder that holds the model's config.json")
+        if is_unfinished(path):
+            raise UserError(f"{model} is an unfinished conversion; run `rigserve checkpoint convert` again")
         return path if model and path.is_dir() else None
     except (OSError, RuntimeError) as error:
         raise UserError(f"cannot read {model[:200]}: {error}") from None
@@ -44,7 +49,8 @@ def is_preset(model: str) -> bool:
     return model.lower() in PRESETS and _folder(model) is None
 
 
-def _snapshot(model: str, weights: bool) -> Path:
+def _snapshot(model: str, patterns: Sequence[str] = ()) -> Path:
+    """The folder holds the model's config, and the files that match `patterns`."""
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model):
         raise UserError(
             f"unknown model {model[:200]!r}: it is not a folder, a Hugging Face id (owner/name) or a preset; "
@@ -59,11 +65,11 @@ def _snapshot(model: str, weights: bool) -> Path:
             folder = Path(hf_hub_download(model, "config.json", etag_timeout=HUB_TIMEOUT_S)).parent
             with suppress(errors.EntryNotFoundError):
                 hf_hub_download(model, "hf_quant_config.json", revision=folder.name, etag_timeout=HUB_TIMEOUT_S)
-        if weights:
+        if patterns:
             # Given a commit, the hub's client skips its one request that cannot be given a deadline.
             get_session().timeout = HUB_TIMEOUT_S
             # Files in sub-folders are other formats of the same model.
-            snapshot_download(model, revision=folder.name, allow_patterns=SERVING_FILES, ignore_patterns=["*/*"])
+            snapshot_download(model, revision=folder.name, allow_patterns=list(patterns), ignore_patterns=["*/*"])
         return folder
     except errors.GatedRepoError:
         cause = "it is gated on the Hugging Face hub; accept its terms there and set HF_TOKEN"
@@ -82,7 +88,17 @@ def read_shape(model: str) -> ModelShape:
     """Downloads no weights."""
     if is_preset(model):
         return shape_from_config(PRESETS[model.lower()])
-    return shape_from_folder(_folder(model) or _snapshot(model, weights=False))
+    return shape_from_folder(_folder(model) or _snapshot(model))
+
+
+def index_folder(model: str, rig: Rig) -> Path:
+    """A folder with the model's index and other small files. A preset means a host's `model_path` that is here."""
+    if not is_preset(model):
+        return _folder(model) or _snapshot(model, [each for each in SERVING_FILES if each != "*.safetensors"])
+    for host in rig.hosts:
+        if host.model_path and (folder := _folder(host.model_path)):
+            return folder
+    raise UserError(f"{model} is a preset, which has no files; give the folder that holds the checkpoint")
 
 
 def fetch_model(model: str) -> Path:
@@ -91,7 +107,7 @@ def fetch_model(model: str) -> Path:
         raise UserError(f"{model} is a preset, which has no weights; give the folder that holds the checkpoint")
     if folder := _folder(model):
         return folder
-    snapshot = _snapshot(model, weights=True)
+    snapshot = _snapshot(model, SERVING_FILES)
     if not any(snapshot.glob("*.safetensors")):
         raise UserError(f"no safetensors weights were found for {model!r}, and rigserve loads no other format")
     return snapshot

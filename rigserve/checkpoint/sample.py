@@ -7,6 +7,7 @@ enough that the drafter is often right.
 import json
 import string
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ import torch
 from safetensors.torch import save_file
 
 from placement.errors import UserError
+from placement.shards import INDEX, layer_of
+from rigserve.checkpoint.nvfp4 import modelopt_config, quantise_experts
 from rigserve.checkpoint.tokenizer import VOCABULARY, write_tokenizer
 
 _TINY = {
@@ -39,6 +42,8 @@ _REAL_ATTENTION = {
     "index_n_heads": 32,
     "index_topk": 2048,
 }
+_OUTSIDE = {"model.embed_tokens.weight": -1, "model.norm.weight": 1000, "lm_head.weight": 1000}
+"""Where the tensors of no layer go in the order of layers."""
 
 Shapes = Iterator[tuple[str, tuple[int, ...], float]]
 """Each tensor's name, its shape, and the size of its outputs for inputs of size one."""
@@ -139,7 +144,27 @@ def _weights(config: dict[str, Any], printable: list[int], seed: int) -> dict[st
     return {name: tensor if "correction" in name else tensor.bfloat16() for name, tensor in weights.items()}
 
 
-def write_sample(folder: Path, layers: int, real_attention: bool, seed: int) -> None:
+def _save(weights: dict[str, torch.Tensor], folder: Path, shards: int) -> None:
+    """Shards are cut by size alone, so a layer, or a weight and its scales, may lie in two."""
+    if shards == 1:
+        save_file(weights, folder / "model.safetensors", {"format": "pt"})
+        return
+    names = sorted(weights, key=lambda name: layer if (layer := layer_of(name)) is not None else _OUTSIDE[name])
+    total, position, parts = sum(tensor.nbytes for tensor in weights.values()), 0, defaultdict(list)
+    for name in names:
+        parts[position * shards // total].append(name)
+        position += weights[name].nbytes
+    index: dict[str, str] = {}
+    for number, part in enumerate(parts.values(), 1):
+        shard = f"model-{number:05}-of-{len(parts):05}.safetensors"
+        save_file({name: weights[name] for name in part}, folder / shard, {"format": "pt"})
+        index |= dict.fromkeys(part, shard)
+    (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": index}, indent=2))
+
+
+def write_sample(
+    folder: Path, layers: int, real_attention: bool, seed: int, nvfp4: bool = False, shards: int = 1
+) -> None:
     """The folder appears whole or not at all, and never over other files."""
     try:
         if folder.exists() and any(folder.iterdir()):
@@ -151,10 +176,13 @@ def write_sample(folder: Path, layers: int, real_attention: bool, seed: int) -> 
             tokenizer = write_tokenizer(draft)
             ends = {"eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id}
             config = sample_config(layers, real_attention) | ends
-            (draft / "config.json").write_text(json.dumps(config, indent=2))
             (draft / "generation_config.json").write_text(json.dumps(ends))
             printable = tokenizer.encode(string.ascii_letters + string.digits + " .,")
-            save_file(_weights(config, printable, seed), draft / "model.safetensors", {"format": "pt"})
+            weights = _weights(config, printable, seed)
+            if nvfp4:
+                weights, config["quantization_config"] = quantise_experts(weights, layers), modelopt_config(layers)
+            (draft / "config.json").write_text(json.dumps(config, indent=2))
+            _save(weights, draft, shards)
             draft.replace(folder)
     except OSError as error:
         raise UserError(f"cannot write {folder}: {error.strerror}") from None

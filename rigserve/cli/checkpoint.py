@@ -1,13 +1,176 @@
 """`rigserve checkpoint`."""
 
+import json
+import math
+import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
+from rich.console import Console
 
+from placement import planner
+from placement.errors import UserError
+from placement.options import PlanOptions
+from placement.rig import MIN_READ_MB_S, Host, load_rig
+from placement.shards import summary
+from rigserve.checkpoint.lists import Share, read_list, shares
+from rigserve.checkpoint.units import format_size
+from rigserve.cli.common import AsJson
+from rigserve.cli.configs import require_room
 from rigserve.cli.extras import require_serve_extra
+from rigserve.cli.options import with_plan_options
+from rigserve.models import index_folder, read_shape
 
-app = typer.Typer(no_args_is_help=True, help="Work with checkpoints.", rich_markup_mode=None)
+if TYPE_CHECKING:
+    from rigserve.checkpoint.verify import Report
+
+app = typer.Typer(no_args_is_help=True, help="Build, check and split checkpoints.", rich_markup_mode=None)
+
+_FAULTS_SHOWN = 50
+
+
+def _a_rate(value: float | None) -> float | None:
+    if value is not None and not MIN_READ_MB_S <= value < math.inf:
+        raise UserError(f"--read-mb-s takes megabytes a second, {MIN_READ_MB_S} or more, not {value:g}")
+    return value
+
+
+Threads = Annotated[int, typer.Option(min=1, max=64, help="Shards worked on at once, each on one core.")]
+ReadRate = Annotated[
+    float | None, typer.Option(metavar="N", callback=_a_rate, help="Read at most N MB a second. Default: no cap.")
+]
+
+
+def _console() -> Console:
+    return Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+
+
+@app.command()
+def convert(
+    source: Annotated[Path, typer.Argument(metavar="SRC", help="A GLM-5 checkpoint with ModelOpt's NVFP4 experts.")],
+    target: Annotated[Path, typer.Argument(metavar="DST", help="A new or empty folder, or an unfinished conversion.")],
+    threads: Threads = 2,
+    read_mb_s: ReadRate = None,
+) -> None:
+    """Keep the NVFP4 experts, and make the attention and the other MLPs INT8. Run it again to resume."""
+    require_serve_extra()
+    from rigserve.checkpoint.convert import convert
+    from rigserve.checkpoint.progress import Effort
+
+    files = convert(source, target, Effort(threads, read_mb_s), _console()).files
+    print(f"{target} is complete: {format_size(sum(each.bytes for each in files.values()))} in {len(files)} files.")
+
+
+@app.command()
+def verify(
+    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="A hybrid, NVFP4 or BF16 checkpoint of GLM-5.")],
+    source: Annotated[Path | None, typer.Option(metavar="SRC", help="Also report each tensor's error.")] = None,
+    files_from: Annotated[Path | None, typer.Option(metavar="LIST", help="Check one host's share only.")] = None,
+    threads: Threads = 2,
+    read_mb_s: ReadRate = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check hashes, tensors, shapes and scales. The exit status is 2 if anything is wrong."""
+    require_serve_extra()
+    from rigserve.checkpoint.progress import Effort
+    from rigserve.checkpoint.verify import verify
+
+    if source and files_from:
+        raise UserError("--source compares whole checkpoints; leave out --files-from")
+    only = read_list(files_from) if files_from else None
+    report = verify(folder, source, only, Effort(threads, read_mb_s), _console())
+    print(_report_json(report) if as_json else _report_text(folder, report), end="")
+    if report.faults:
+        raise UserError(f"{folder} failed verification: {summary(report.faults, 1)}")
+
+
+def _report_json(report: "Report") -> str:
+    errors = {
+        tensor: {
+            "kind": each.kind,
+            "relative_error": each.relative_error if math.isfinite(each.relative_error) else None,
+        }
+        for tensor, each in report.differences.items()
+    }
+    counts = {"shards": report.shards, "tensors": report.tensors, "hashed_files": report.hashed}
+    return json.dumps({"ok": not report.faults, **counts, "faults": report.faults, "errors": errors}, indent=2) + "\n"
+
+
+def _report_text(folder: Path, report: "Report") -> str:
+    rounded = {name: each for name, each in report.differences.items() if each.kind in ("int8", "nvfp4")}
+    lines = [f"{each.relative_error:8.3%}  {each.kind:5}  {name}" for name, each in rounded.items()]
+    if report.differences:
+        same = sum(each.sound for name, each in report.differences.items() if name not in rounded)
+        lines.append(f"{len(rounded):,} tensors have the relative errors above, and {same:,} equal the source's.")
+    lines += report.faults[:_FAULTS_SHOWN]
+    if len(report.faults) > _FAULTS_SHOWN:
+        lines.append(f"--json lists all {len(report.faults):,} faults.")
+    if not report.faults:
+        hashes = f"{report.hashed} files match the manifest" if report.hashed else "there is no manifest of hashes"
+        lines.append(f"{folder} is sound: {report.tensors:,} tensors in {report.shards} shards, and {hashes}.")
+    return "".join(f"{line}\n" for line in lines)
+
+
+@app.command()
+@with_plan_options
+def shards(
+    rig_file: Annotated[Path, typer.Argument(metavar="RIG", help="A rig file.")],
+    model: Annotated[str, typer.Option("--model", metavar="MODEL", help="A folder or a Hugging Face id.")],
+    options: PlanOptions,
+    host: Annotated[str | None, typer.Option(metavar="NAME", help="Print this host's list and nothing else.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write HOST.txt files, and print rsync commands.")
+    ] = None,
+    replicas: Annotated[int, typer.Option(min=1, max=256, help="Cover this many replicas.")] = 1,
+    as_json: AsJson = False,
+) -> None:
+    """List the files that each host of a plan needs, for `rsync --files-from`."""
+    rig = load_rig(rig_file)
+    if host is not None and host not in (names := [each.name for each in rig.hosts]):
+        raise UserError(f"{rig_file} has no host {host[:80]!r}; it has {', '.join(names)}")
+    folder = index_folder(model, rig)
+    layout = planner.plan(rig, read_shape(str(folder)), options).plan.layout
+    require_room(rig, layout, replicas)
+    found = {name: share for name, share in shares(folder, rig, layout, replicas).items() if host in (None, name)}
+    if out:
+        _write_lists(out, found)
+    if as_json:
+        hosts = {
+            name: {"stages": each.stages, "bytes": each.nbytes, "files": each.files} for name, each in found.items()
+        }
+        print(json.dumps({"hosts": hosts}, indent=2))
+        return
+    for name, share in found.items():
+        if out or not host:
+            stages = f"stages {', '.join(map(str, share.stages))}" if share.stages else "no stage"
+            size = "" if share.nbytes is None else f", {format_size(share.nbytes)}"
+            print(f"# {name}: {stages}; {len(share.files)} files{size}")
+        print(_rsync(folder, out / f"{name}.txt", rig.host(name)) if out else share.text, end="")
+
+
+def _write_lists(out: Path, found: dict[str, Share]) -> None:
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        for name, share in found.items():
+            path = out / f"{name}.txt"
+            if path.is_file() and path.read_bytes() != share.text.encode():
+                path.replace(f"{path}.old")
+            path.write_bytes(share.text.encode())
+    except OSError as error:
+        raise UserError(f"cannot write {error.filename or out}: {error.strerror}") from None
+
+
+def _rsync(folder: Path, listing: Path, host: Host) -> str:
+    """-L follows the links of a Hugging Face cache, and -s keeps the far shell away from the path."""
+    # Without a shell there, `~/` would not be expanded, and a relative path starts at the home folder anyway.
+    there = (host.model_path or str(folder.absolute())).removeprefix("~/")
+    address = host.address or host.name
+    target = f"{f'[{address}]' if ':' in address else address}:{there}/"
+    return (
+        shlex.join(["rsync", "-aLs", "--mkpath", f"--files-from={listing}", "--", f"{folder.absolute()}/", target])
+        + "\n"
+    )
 
 
 @app.command()
@@ -18,10 +181,13 @@ def sample(
         bool, typer.Option("--real-attention", help="GLM-5's heads and top-k, which vLLM's own kernels need.")
     ] = False,
     seed: Annotated[int, typer.Option(min=0, max=2**32)] = 0,
+    form: Annotated[Literal["bf16", "nvfp4"], typer.Option("--format", help="nvfp4 is what `convert` takes.")] = "bf16",
+    shards: Annotated[int | None, typer.Option(min=1, max=1000, help="At most. Default: 1, or 8 for nvfp4.")] = None,
 ) -> None:
     """Write a small random GLM with an MTP layer and a tokenizer."""
     require_serve_extra()
     from rigserve.checkpoint.sample import write_sample
 
-    write_sample(folder, layers, real_attention, seed)
+    nvfp4 = form == "nvfp4"
+    write_sample(folder, layers, real_attention, seed, nvfp4, shards or (8 if nvfp4 else 1))
     print(f"Wrote {folder}")

@@ -1,0 +1,89 @@
+"""How far each tensor of a hybrid checkpoint is from its source."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from patches.loader.packed import widen_int8, widen_nvfp4
+from patches.loader.reader import CHUNK_BYTES, Reader
+from placement.headers import Entry
+from rigserve.checkpoint.folder import Folder
+from rigserve.checkpoint.hybrid import as_tensor, int8_steps
+from rigserve.checkpoint.rewrite import Output, reciprocal
+from rigserve.checkpoint.schema import INT8_GROUP, Module, Storage
+
+_MAX_STEPS = 1.01
+"""Half a step from rounding the value, and up to 127/256 of one from rounding the scale to BF16."""
+_MAX_NVFP4_ERROR = 0.15
+"""Normal weights give about 0.095."""
+_MAX_RECIPROCAL_ERROR = 1e-6
+
+
+class Difference(NamedTuple):
+    kind: str
+    """`kept`, `reciprocal`, `int8` or `nvfp4`."""
+    relative_error: float
+    """The norm of the difference over that of the source. For a kept tensor, the share of bytes that differ."""
+    sound: bool
+
+
+def _read(folder: Folder, tensor: str, reader: Reader, start: int, nbytes: int) -> np.ndarray:
+    with (folder.path / folder.index[tensor]).open("rb") as file:
+        return reader.read(file, folder.tensors[tensor].start + start, nbytes)
+
+
+def _alike(ours: Entry, theirs: Entry) -> bool:
+    return ours.dtype == theirs.dtype and (ours.shape == theirs.shape or {ours.shape, theirs.shape} == {(), (1,)})
+
+
+class Comparison:
+    """Both folders must already match their configs."""
+
+    def __init__(self, hybrid: Folder, source: Folder, reader: Reader) -> None:
+        self._hybrid, self._source, self._reader = hybrid, source, reader
+
+    def _pairs(self, output: Output) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for start in range(0, output.nbytes, CHUNK_BYTES):
+            span = self._reader, start, min(CHUNK_BYTES, output.nbytes - start)
+            yield _read(self._hybrid, output.name, *span), _read(self._source, output.origin, *span)
+
+    def carried(self, output: Output) -> Difference:
+        """For a tensor that is copied, or turned into its reciprocal."""
+        kind = "kept" if output.making == "copy" else "reciprocal"
+        if not _alike(self._hybrid.tensors[output.name], output.entry):
+            return Difference(kind, 1, False)
+        if kind == "kept":
+            changed = sum(int(np.count_nonzero(ours != theirs)) for ours, theirs in self._pairs(output))
+            return Difference(kind, changed / max(1, output.nbytes), not changed)
+        ours, theirs = next(self._pairs(output))
+        found, expected = ours.view("<f4").item(), reciprocal(theirs).view("<f4").item()
+        error = abs(found / expected - 1) if expected else math.inf
+        return Difference(kind, error, error <= _MAX_RECIPROCAL_ERROR)
+
+    def _rows(self, folder: Folder, tensor: str, rows: range) -> Tensor:
+        entry = folder.tensors[tensor]
+        width = entry.nbytes // entry.shape[0]
+        data = _read(folder, tensor, self._reader, rows.start * width, len(rows) * width)
+        return as_tensor(data, entry.dtype).view(len(rows), -1)
+
+    def quantised(self, module: Module, storage: Storage) -> Difference:
+        """For a weight that the source holds unquantised."""
+        multiplier = 1.0
+        if storage == "nvfp4":
+            divisor = _read(self._hybrid, f"{module.name}.weight_global_scale", self._reader, 0, 4)
+            multiplier = reciprocal(divisor).view("<f4").item()
+        noise, signal, within_steps, height = 0.0, 0.0, True, max(1, CHUNK_BYTES // (2 * module.columns))
+        for first in range(0, module.rows, height):
+            rows = range(first, min(first + height, module.rows))
+            exact = self._rows(self._source, f"{module.name}.weight", rows).float()
+            parts = [self._rows(self._hybrid, f"{module.name}.weight_{part}", rows) for part in ("packed", "scale")]
+            gap = (widen_int8(*parts) if storage == "int8" else widen_nvfp4(parts[0], parts[1], multiplier)) - exact
+            noise, signal = noise + gap.square().sum().item(), signal + exact.square().sum().item()
+            if storage == "int8":
+                steps = int8_steps(exact.view(-1, INT8_GROUP))
+                within_steps &= bool((gap.view(-1, INT8_GROUP).abs() <= _MAX_STEPS * steps).all())
+        error = math.sqrt(noise / (signal or 1))
+        return Difference(storage, error, within_steps if storage == "int8" else error <= _MAX_NVFP4_ERROR)

@@ -1,0 +1,147 @@
+"""From a ModelOpt NVFP4 checkpoint to the hybrid format, in one pass."""
+
+import errno
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from blake3 import blake3
+from rich.console import Console
+
+from patches.loader.reader import Reader
+from placement.errors import UserError
+from placement.shards import CONFIG, INDEX, companions, summary
+from rigserve.checkpoint.destination import Destination
+from rigserve.checkpoint.folder import MODELOPT_CONFIG, Folder
+from rigserve.checkpoint.manifest import MANIFEST, VERSION, Digest, Manifest
+from rigserve.checkpoint.progress import Effort, run_jobs
+from rigserve.checkpoint.rewrite import Rewrite, is_dropped
+from rigserve.checkpoint.schema import INT8_GROUP, NVFP4_GROUP, Schema
+from rigserve.checkpoint.units import format_size
+
+_NOT_COPIED = (CONFIG, INDEX, MODELOPT_CONFIG, MANIFEST)
+_CONFIG_BYTES = 1 << 16
+"""Room for the quantization_config, which is not made until the space has been checked."""
+
+
+def open_source(path: Path) -> tuple[Folder, Schema]:
+    """Raises `UserError` unless the folder is whole and in the format that `convert` takes."""
+    folder = Folder(path)
+    schema = Schema(folder)
+    if (method := folder.method) not in ("nvfp4", "modelopt", "modelopt-fp4"):
+        found = f"is in the {method!r} format" if method else "is not quantised"
+        raise UserError(f"{path} {found}; the source must have NVFP4 experts from ModelOpt")
+    if faults := folder.faults or schema.faults(lambda module: module.source):
+        raise UserError(f"{path} is not a whole NVFP4 checkpoint: {summary(faults)}")
+    for module in schema.modules.values():
+        if module.columns % (group := {"int8": INT8_GROUP, "nvfp4": NVFP4_GROUP}.get(module.hybrid, 1)):
+            raise UserError(f"{module.name} has {module.columns} columns, which do not divide into groups of {group}")
+    return folder, schema
+
+
+def _fingerprint(folder: Folder, schema: Schema) -> str:
+    """Tells checkpoints apart without reading them: the config, the headers, and a glimpse of each dense weight."""
+    hasher = blake3(json.dumps(folder.config, sort_keys=True).encode())
+    for shard, entries in folder.shards.items():
+        hasher.update(json.dumps([shard, entries]).encode())
+        with (folder.path / shard).open("rb") as file:
+            for tensor, entry in entries.items():
+                if (module := schema.modules.get(tensor.removesuffix(".weight"))) and module.hybrid == "int8":
+                    hasher.update(os.pread(file.fileno(), 64, entry.start))
+    return hasher.hexdigest()
+
+
+def _json(value: Any) -> bytes:
+    return json.dumps(value, indent=2).encode() + b"\n"
+
+
+class _Conversion:
+    def __init__(self, source: Path, target: Path) -> None:
+        self.folder, self.schema = open_source(source)
+        self.fingerprint = _fingerprint(self.folder, self.schema)
+        self.destination = Destination(target, self.fingerprint)
+        self.copied = [name for name in companions(source) if name not in _NOT_COPIED]
+        self.rewrites = {
+            shard: Rewrite(source / shard, self.folder.tensors_in(shard), self.schema.modules)
+            for shard in self.folder.shards
+        }
+
+    def _index(self) -> bytes:
+        shards = {output.name: shard for shard, rewrite in self.rewrites.items() for output in rewrite.outputs}
+        total = sum(rewrite.tensor_bytes for rewrite in self.rewrites.values())
+        return _json({"metadata": {"total_size": total}, "weight_map": dict(sorted(shards.items()))})
+
+    def _config(self) -> bytes:
+        from rigserve.checkpoint.hybrid import quantization_config
+
+        shape = self.schema.shape
+        changes: dict[str, Any] = {"quantization_config": quantization_config(shape.layers, shape.mtp_layers)}
+        if shape.mtp_layers and not self.schema.has_mtp:
+            changes["num_nextn_predict_layers"] = 0  # Or a drafter would be built, and left with no weights.
+        return _json(self.folder.config | changes)
+
+    def _notes(self) -> list[str]:
+        kept = {*self.rewrites, *self.copied, *_NOT_COPIED}
+        left = sorted(repr(each.name) for each in self.folder.path.glob("[!.]*") if each.name not in kept)
+        dropped = sum(map(is_dropped, self.folder.tensors))
+        notes = {
+            "The source has no MTP layer, so the result cannot draft.": not self.schema.has_mtp,
+            "The source has no tokenizer.": not any(name.startswith("tokenizer") for name in self.copied),
+            f"Left out {dropped} scales of an FP8 KV cache, which the hybrid format does not use.": dropped,
+            f"Left out {summary(left)}.": left,
+        }
+        return [note for note, applies in notes.items() if applies]
+
+    def _convert_shard(self, shard: str, reader: Reader) -> Digest:
+        rewrite = self.rewrites[shard]
+        with rewrite.path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_SEQUENTIAL)
+            digest = self.destination.write(shard, rewrite.stream(file, reader))
+            # A container's memory limit counts the page cache, and this file is not read again.
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        self.destination.acknowledge(rewrite.path, digest)
+        return digest
+
+    def build(self, effort: Effort, console: Console) -> Manifest:
+        source, index = self.folder.path, self._index()
+        files = self.destination.finished(rewrite.path for rewrite in self.rewrites.values())
+        left = {shard: rewrite for shard, rewrite in self.rewrites.items() if shard not in files}
+        sizes = [(source / name).stat().st_size for name in (*self.copied, CONFIG)] + [len(index), _CONFIG_BYTES]
+        self.destination.make_room(files, sizes + [rewrite.nbytes for rewrite in left.values()])
+        resumed = f"Resuming: {len(files)} of {len(self.rewrites)} shards are done. " if files else ""
+        writing = sum(rewrite.nbytes for rewrite in left.values())
+        console.print(f"{resumed}Writing {format_size(writing)} in {len(left)} shards.", *self._notes(), sep="\n")
+
+        # Imported last, because it takes seconds and every refusal above should come at once.
+        import torch
+
+        torch.set_num_threads(1)  # Each shard has a thread, and `--threads` is a limit on them all.
+        files |= {
+            name: self.destination.write(name, [data]) for name, data in ((CONFIG, self._config()), (INDEX, index))
+        }
+        for name in self.copied:
+            with (source / name).open("rb") as file:
+                pieces = Reader(effort.read_mb_s).chunks(file, 0, (source / name).stat().st_size)
+                files[name] = self.destination.write(name, pieces)
+        total = sum(rewrite.read_bytes for rewrite in left.values())
+        files |= run_jobs("Converting", self._convert_shard, left, total, effort, console)
+        return Manifest(version=VERSION, source=self.fingerprint, files=dict(sorted(files.items())))
+
+
+def convert(source: Path, target: Path, effort: Effort, console: Console) -> Manifest:
+    """Resumes if `target` holds an unfinished conversion of `source`, and changes nothing if it holds a whole one."""
+    try:
+        if Path(os.path.realpath(target)).is_relative_to(os.path.realpath(source)):
+            raise UserError(f"{target} is or lies in the source, which is never written to; name a folder outside it")
+        if os.path.lexists(target) and not target.is_dir():
+            raise UserError(f"{target} is not a folder; name a new folder")
+        conversion = _Conversion(source, target)
+        with conversion.destination.locked():
+            manifest = conversion.destination.built() or conversion.build(effort, console)
+            conversion.destination.publish(manifest)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise UserError(f"the disk of {target} is full; free some space, and the same command resumes") from None
+        raise UserError(f"cannot convert: {error.filename or target}: {error.strerror}") from None
+    return manifest

@@ -1,0 +1,66 @@
+"""The hybrid format's INT8 weights and its quantization_config, through compressed-tensors."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
+from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
+from torch import Tensor
+
+from rigserve.checkpoint.schema import INT8_GROUP, NVFP4_GROUP
+
+DTYPES = {
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "I32": torch.int32,
+    "U8": torch.uint8,
+}
+
+
+def as_tensor(data: np.ndarray, dtype: str) -> Tensor:
+    """Flat, and sharing the bytes."""
+    return torch.from_numpy(data).view(DTYPES[dtype])
+
+
+def int8_steps(groups: Tensor) -> Tensor:
+    return groups.abs().amax(-1, keepdim=True).clamp_(min=1e-8).div_(127)
+
+
+def quantise_int8(data: np.ndarray, dtype: str) -> tuple[np.ndarray, np.ndarray]:
+    """From the bytes of whole groups to those of `weight_packed` and `weight_scale`.
+
+    As in the public recipe, values are rounded with the fp32 scale, and only then is the scale rounded to BF16.
+    """
+    groups = as_tensor(data, dtype).view(-1, INT8_GROUP).to(torch.float32, copy=True)
+    steps = int8_steps(groups)
+    packed = pack_to_int32(groups.div_(steps).round_().to(torch.int8), 8)
+    return packed.view(torch.uint8).numpy().ravel(), steps.bfloat16().view(torch.uint8).numpy().ravel()
+
+
+def quantization_config(layers: int, mtp_layers: int) -> dict[str, Any]:
+    # Targets also name the modules that vLLM fuses, which it looks up first.
+    attention = "q_proj|q_a_proj|q_b_proj|kv_a_proj_with_mqa|kv_b_proj|o_proj|fused_qkv_a_proj"
+    mlp = "gate_proj|up_proj|down_proj|gate_up_proj"
+    experts = QuantizationScheme(
+        targets=[r"re:.*\.mlp\.experts\..*"],
+        format="nvfp4-pack-quantized",
+        weights=QuantizationArgs(
+            type="float", num_bits=4, strategy="tensor_group", group_size=NVFP4_GROUP, scale_dtype=torch.float8_e4m3fn
+        ),
+    )
+    others = QuantizationScheme(
+        targets=[rf"re:.*\.self_attn\.({attention})$", rf"re:.*\.mlp\.(shared_experts\.)?({mlp})$"],
+        format="pack-quantized",
+        weights=QuantizationArgs(type="int", num_bits=8, strategy="group", group_size=INT8_GROUP),
+    )
+    drafter = [rf"re:.*layers\.{layer}\..*" for layer in range(layers, layers + mtp_layers)]
+    config = QuantizationConfig(
+        config_groups={"group_0": experts, "group_1": others},
+        format="mixed-precision",
+        quantization_status="compressed",
+        ignore=["lm_head", "re:.*embed_tokens$", r"re:.*\.mlp\.gate$", r"re:.*\.indexer\..*", *drafter],
+    )
+    return dict(config.model_dump(mode="json"))

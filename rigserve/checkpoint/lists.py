@@ -1,0 +1,55 @@
+"""Each host's share of a checkpoint, as a list for `rsync --files-from`."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from placement.assign import assign
+from placement.errors import UserError
+from placement.files import read_text
+from placement.plan import Layout
+from placement.rig import Rig
+from placement.shards import Shards, companions, is_plain_name, stages_by_host
+
+_MAX_LIST_BYTES = 4 << 20
+_COMMENT = ("#", ";")  # As rsync reads a list.
+
+
+class Share(NamedTuple):
+    stages: list[int]
+    files: list[str]
+    nbytes: int | None
+    """None if this folder itself lacks some of them."""
+
+    @property
+    def text(self) -> str:
+        return "".join(f"./{name}\n" if name.startswith(_COMMENT) else f"{name}\n" for name in self.files)
+
+
+def shares(folder: Path, rig: Rig, layout: Layout, replicas: int) -> dict[str, Share]:
+    """Stages are seated as replicas seat them on an idle rig. Any host may run an API, so all get the small files."""
+    shards, small = Shards(folder, layout), companions(folder)
+    if not shards.index:
+        raise UserError(f"{folder} holds neither safetensors weights nor their index")
+    free, assignments = {host.name: set(range(host.gpu_count)) for host in rig.hosts}, []
+    for _ in range(replicas):
+        assignments.append(assign(layout, rig.hosts, free))
+        for seat in assignments[-1].seats:
+            free[seat.host] -= set(seat.gpus)
+    seated, found = stages_by_host(*assignments), {}
+    for host in rig.hosts:
+        stages = sorted(seated.get(host.name, ()))
+        paths = [folder / name for name in small + shards.of_stages(stages)]
+        nbytes = sum(path.stat().st_size for path in paths) if all(path.is_file() for path in paths) else None
+        found[host.name] = Share(stages, [path.name for path in paths], nbytes)
+    return found
+
+
+def read_list(path: Path) -> list[str]:
+    lines = (line.strip() for line in read_text(path, _MAX_LIST_BYTES).splitlines())
+    names = [line.removeprefix("./") for line in lines if line and not line.startswith(_COMMENT)]
+    for name in names:
+        if not is_plain_name(name):
+            raise UserError(f"{path} lists {name[:120]!r}, which is not a file in the checkpoint's folder")
+    if not names:
+        raise UserError(f"{path} lists no files")
+    return names

@@ -1,0 +1,48 @@
+"""The manifest of a converted checkpoint. Owners keep these, so a field may be added but never changed."""
+
+from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, field_validator
+
+from placement.errors import UserError
+from placement.shards import is_plain_name
+from rigserve.checkpoint.folder import read_json
+
+MANIFEST = "rigserve-manifest.json"
+VERSION = 1
+
+
+class Digest(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    bytes: NonNegativeInt
+    blake3: str = Field(pattern=r"^[0-9a-f]{64}$")
+
+
+class Manifest(BaseModel):
+    version: int = Field(ge=1)
+    source: str
+    """The source's fingerprint."""
+    files: dict[str, Digest] = Field(min_length=1)
+
+    @field_validator("files")
+    @classmethod
+    def _inside_the_folder(cls, files: dict[str, Digest]) -> dict[str, Digest]:
+        for name in files:
+            if not is_plain_name(name):
+                raise ValueError(f"{name[:120]!r} is not a file in that folder")
+        return files
+
+    @classmethod
+    def of(cls, folder: Path) -> Self | None:
+        if not (path := folder / MANIFEST).exists():
+            return None
+        data = read_json(path)
+        if isinstance(version := data.get("version"), int) and version > VERSION:
+            raise UserError(f"{path} has version {version}, and this release reads up to {VERSION}; upgrade rigserve")
+        try:
+            return cls.model_validate(data)
+        except ValidationError as invalid:
+            error = invalid.errors()[0]
+            raise UserError(f"{path} is damaged at {error['loc'][0]}: {error['msg']}") from None

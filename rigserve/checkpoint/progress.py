@@ -1,0 +1,60 @@
+"""Runs one job a shard, and shows how far the reading has got: a bar on a terminal, and otherwise a line at times."""
+
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from datetime import timedelta
+from typing import NamedTuple, TypeVar
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, Task, TextColumn
+
+from patches.loader.reader import Reader
+from rigserve.checkpoint.units import format_size
+
+_REFRESH_S = 0.5
+_FIRST_LINE_S, _LINE_S = 1, 30
+
+Result = TypeVar("Result")
+
+
+class Effort(NamedTuple):
+    threads: int = 2
+    read_mb_s: float | None = None
+
+
+def _status(task: Task, total: int, seconds: float) -> str:
+    """The rate is the mean since the start, because shards of experts go much faster than those of attention."""
+    status = f"{format_size(task.completed)} of {format_size(total)}"
+    if not task.completed:
+        return status
+    rate = task.completed / seconds
+    return f"{status}, {rate / 1e6:,.1f} MB/s, {timedelta(seconds=round(max(0, total - task.completed) / rate))} left"
+
+
+def run_jobs(
+    verb: str, job: Callable[[str, Reader], Result], names: Iterable[str], total: int, effort: Effort, console: Console
+) -> dict[str, Result]:
+    """`total` is the bytes that the jobs will read. The first error, or Ctrl-C, stops the others at their next read."""
+    bar = Progress(
+        verb, BarColumn(), TextColumn("{task.description}"), console=console, disable=not console.is_terminal
+    )
+    task_id, began, next_line = bar.add_task("", total=total), time.monotonic(), _FIRST_LINE_S
+    reader = Reader(effort.read_mb_s, lambda nbytes: bar.advance(task_id, nbytes))
+    with bar, ThreadPoolExecutor(effort.threads) as pool:
+        try:
+            futures = {name: pool.submit(job, name, reader) for name in names}
+            pending = set(futures.values())
+            while pending:
+                ended, pending = wait(pending, _REFRESH_S, FIRST_EXCEPTION)
+                for future in ended:
+                    future.result()
+                seconds = time.monotonic() - began
+                bar.update(task_id, description=(status := _status(bar.tasks[0], total, seconds)))
+                if bar.disable and (seconds >= next_line or not pending):
+                    console.print(f"{verb}: {status}")
+                    next_line += _LINE_S
+        finally:
+            reader.cancel()
+            pool.shutdown(cancel_futures=True)
+    return {name: future.result() for name, future in futures.items()}

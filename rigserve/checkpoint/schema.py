@@ -1,0 +1,132 @@
+"""The tensors that a GLM-5 config calls for, in each format that we read or write."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Literal, NamedTuple
+
+from placement.errors import UserError
+from placement.model_config import linears_by_layer, shape_from_config
+from placement.shards import CONFIG, layer_of
+from rigserve.checkpoint.folder import Folder
+
+INT8_GROUP = 128
+NVFP4_GROUP = 16
+MAX_TENSORS = 1_000_000
+"""GLM-5.3 has under a quarter of this."""
+FLOATS = ("BF16", "F16", "F32")
+
+Storage = Literal["plain", "modelopt", "nvfp4", "int8"]
+"""`modelopt` and `nvfp4` hold the same values under different names."""
+
+_INT8 = re.compile(r"self_attn\.\w+$|mlp\.(shared_experts\.)?\w+_proj$")
+_SCALAR = ((), (1,))
+_BIASES = ("bias", "e_score_correction_bias")
+_NAMES = {"plain": "unquantised", "modelopt": "ModelOpt's NVFP4", "nvfp4": "NVFP4", "int8": "INT8"}
+
+
+class Module(NamedTuple):
+    name: str
+    rows: int
+    columns: int
+    hybrid: Storage
+    """How the hybrid format stores it."""
+
+    @property
+    def source(self) -> Storage:
+        return "modelopt" if self.hybrid == "nvfp4" else "plain"
+
+
+class Part(NamedTuple):
+    dtypes: tuple[str, ...]
+    shapes: tuple[tuple[int, ...], ...]
+    optional: bool = False
+
+
+def parts_of(module: Module, storage: Storage) -> dict[str, Part]:
+    rows, columns = module.rows, module.columns
+    if storage == "plain":
+        return {"weight": Part(FLOATS, ((rows, columns),))}
+    if storage == "int8":
+        return {
+            "weight_packed": Part(("I32",), ((rows, columns // 4),)),
+            "weight_scale": Part(FLOATS, ((rows, columns // INT8_GROUP),)),
+            "weight_shape": Part(("I64",), ((2,),)),
+        }
+    ours = storage == "nvfp4"
+    return {
+        "weight_packed" if ours else "weight": Part(("U8",), ((rows, columns // 2),)),
+        "weight_scale": Part(("F8_E4M3",), ((rows, columns // NVFP4_GROUP),)),
+        "weight_global_scale" if ours else "weight_scale_2": Part(("F32",), _SCALAR),
+        "input_global_scale" if ours else "input_scale": Part(("F32",), _SCALAR, optional=True),
+    }
+
+
+class Schema:
+    def __init__(self, folder: Folder) -> None:
+        self._folder, where = folder, folder.path / CONFIG
+        if (kind := folder.config.get("model_type")) != "glm_moe_dsa":
+            raise UserError(f"{where} describes a {str(kind)[:40]!r} model; only GLM-5 (glm_moe_dsa) is supported")
+        self.shape = shape_from_config(folder.config | {"quantization_config": {}}, where=where)
+        self._layers = linears_by_layer(folder.config, where)
+        if 12 * self.shape.experts * self.shape.layers > MAX_TENSORS:
+            raise UserError(f"{where} calls for more than the limit of {MAX_TENSORS:,} tensors")
+        self.has_mtp = self.shape.mtp_layers > 0 and any(layer_of(name) == self.shape.layers for name in folder.index)
+        if not self.has_mtp:
+            self._layers.pop()
+        self.modules = {module.name: module for module in self._modules()}
+
+    def _modules(self) -> Iterator[Module]:
+        for name in ("model.embed_tokens", "lm_head")[: 1 if self.shape.tied_head else 2]:
+            yield Module(name, self.shape.vocab, self.shape.hidden, "plain")
+        for layer, linears in enumerate(self._layers):
+            prefix, mtp = f"model.layers.{layer}.", layer == self.shape.layers
+            for name, (rows, columns) in linears.items():
+                if ".experts." in name:
+                    for expert in range(self.shape.experts):
+                        each = prefix + name.replace(".0.", f".{expert}.")
+                        yield Module(each, rows, columns, "plain" if mtp else "nvfp4")
+                elif rows and columns:
+                    yield Module(prefix + name, rows, columns, "int8" if _INT8.match(name) and not mtp else "plain")
+
+    def vectors(self) -> Iterator[tuple[str, int]]:
+        shape = self.shape
+        yield "model.norm.weight", shape.hidden
+        for layer, linears in enumerate(self._layers):
+            norms = {"input_layernorm": shape.hidden, "post_attention_layernorm": shape.hidden}
+            norms["self_attn.kv_a_layernorm"] = shape.latent_dim
+            if query := linears.get("self_attn.q_a_proj"):
+                norms["self_attn.q_a_layernorm"] = query[0]
+            if layer == shape.layers:
+                norms |= dict.fromkeys(("enorm", "hnorm", "shared_head.norm"), shape.hidden)
+            sizes = {f"{name}.weight": size for name, size in norms.items()}
+            if "self_attn.indexer.wk" in linears:
+                sizes |= {f"self_attn.indexer.k_norm.{part}": shape.index_dim for part in ("weight", "bias")}
+            if "mlp.gate" in linears:
+                sizes["mlp.gate.e_score_correction_bias"] = shape.experts
+            yield from ((f"model.layers.{layer}.{name}", size) for name, size in sizes.items())
+
+    def _fault(self, tensor: str, part: Part, storage: Storage) -> str | None:
+        if tensor not in self._folder.index:
+            return None if part.optional else f"the tensor {tensor} is missing"
+        entry = self._folder.tensors.get(tensor)
+        if entry and entry.dtype not in part.dtypes:
+            return f"{tensor} is {entry.dtype[:20]}, and should be {_NAMES[storage]} ({' or '.join(part.dtypes)})"
+        if entry and entry.shape not in part.shapes:
+            return f"{tensor} has the shape {list(entry.shape)}, and the config gives {list(part.shapes[0])}"
+        return None
+
+    def faults(self, storage_of: Callable[[Module], Storage]) -> list[str]:
+        """Missing tensors, and wrong types and shapes. A tensor whose shard was not read is only looked up."""
+        found = [self._fault(name, Part(FLOATS, ((size,),)), "plain") for name, size in self.vectors()]
+        for module in self.modules.values():
+            storage = storage_of(module)
+            parts = parts_of(module, storage).items()
+            # One fault a module: the wrong format would otherwise also show as missing scales.
+            each = (self._fault(f"{module.name}.{name}", part, storage) for name, part in parts)
+            found.append(next(filter(None, each), None))
+        for tensor in self._folder.index:
+            name, _, part = tensor.rpartition(".")
+            # vLLM stops at such a tensor, and to drop it would change the model.
+            if (owner := self.modules.get(name)) and part not in (*_BIASES, *parts_of(owner, storage_of(owner))):
+                found.append(f"{tensor!r} is no part of a weight that is {_NAMES[storage_of(owner)]}")
+        return [fault for fault in found if fault]

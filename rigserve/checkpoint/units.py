@@ -1,0 +1,5 @@
+"""Sizes as people read them."""
+
+
+def format_size(nbytes: float) -> str:
+    return f"{nbytes / 2**30:,.1f} GiB" if nbytes >= 2**30 else f"{nbytes / 2**20:,.1f} MiB"

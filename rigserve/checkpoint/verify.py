@@ -1,0 +1,179 @@
+"""Checks a checkpoint against its manifest, its config and, if given, its source."""
+
+import os
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from functools import cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from blake3 import blake3
+from rich.console import Console
+
+from patches.loader.reader import Reader
+from placement.errors import UserError
+from placement.headers import Entry
+from placement.quantization import Quantization
+from placement.shards import CONFIG, summary
+from rigserve.checkpoint.convert import open_source
+from rigserve.checkpoint.folder import Folder
+from rigserve.checkpoint.manifest import Digest, Manifest
+from rigserve.checkpoint.progress import Effort, run_jobs
+from rigserve.checkpoint.rewrite import outputs_of
+from rigserve.checkpoint.scales import is_scale, scale_fault
+from rigserve.checkpoint.schema import INT8_GROUP, NVFP4_GROUP, Module, Schema, Storage
+
+if TYPE_CHECKING:
+    from rigserve.checkpoint.compare import Difference
+
+_STORAGE: dict[tuple[int, int], Storage] = {(16, 0): "plain", (8, INT8_GROUP): "int8", (4, NVFP4_GROUP): "nvfp4"}
+
+
+@dataclass
+class Report:
+    shards: int
+    tensors: int
+    hashed: int = 0
+    """Files checked against the manifest."""
+    faults: list[str] = field(default_factory=list)
+    differences: dict[str, "Difference"] = field(default_factory=dict)
+    """By the source's name for each tensor."""
+
+
+def _storage_by_config(folder: Folder) -> Callable[[Module], Storage]:
+    if not folder.method:
+        return lambda module: "plain"
+    if folder.method != "compressed-tensors":
+        if "nvfp4" in folder.method or folder.method.startswith("modelopt"):
+            return lambda module: module.source
+        raise UserError(f"{folder.path} is in the {folder.method!r} format, which cannot be verified")
+    try:
+        quantization = Quantization(folder.quantization)
+    except ValueError as error:
+        raise UserError(f"{folder.path / CONFIG}: {error}") from None
+
+    @cache
+    def storage_of(module: Module) -> Storage:
+        form = quantization.format_of(module.name)
+        if module.name.endswith(("embed_tokens", ".gate", "weights_proj", "eh_proj")):
+            return "plain"  # vLLM builds these unquantised, whatever the config says.
+        if (form.bits, form.group) not in _STORAGE:
+            raise UserError(f"{folder.path} holds {form.bits}-bit weights in groups of {form.group}, not the hybrid's")
+        return _STORAGE[form.bits, form.group]
+
+    return storage_of
+
+
+class _Scan:
+    """Reads each file once. Without a manifest, it reads only the scales."""
+
+    def __init__(self, folder: Folder, schema: Schema, digests: dict[str, Digest]) -> None:
+        self._folder, self._modules, self._digests = folder, schema.modules, digests
+        self.names = sorted({*digests, *folder.shards})
+
+    def _checked(self, name: str) -> Iterator[tuple[str, Entry]]:
+        for tensor, entry in self._folder.shards.get(name, {}).items():
+            if is_scale(tensor, entry.dtype) or (tensor.endswith(".weight_shape") and entry[:2] == ("I64", (2,))):
+                yield tensor, entry
+
+    def nbytes(self, name: str) -> int:
+        digest = self._digests.get(name)
+        return digest.bytes if digest else sum(entry.nbytes for _, entry in self._checked(name))
+
+    def faults(self, name: str, reader: Reader) -> list[str]:
+        path, digest, hasher = self._folder.path / name, self._digests.get(name), blake3()
+        if not path.is_file():
+            return [f"{path} is missing"]
+        size, position, found = path.stat().st_size, 0, []
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)  # The disk is on trial, not the page cache.
+            for tensor, entry in (*self._checked(name), ("", Entry("", (), size, size))):
+                for data in reader.chunks(file, position if digest else entry.start, entry.start):
+                    hasher.update(data)
+                for data in reader.chunks(file, entry.start, position := entry.end):
+                    hasher.update(data)
+                    if entry.dtype != "I64":
+                        found.append(scale_fault(tensor, entry.dtype, data))
+                    elif (module := self._modules.get(tensor.rpartition(".")[0])) and (
+                        (said := data.view("<i8").tolist()) != [module.rows, module.columns]
+                    ):
+                        found.append(f"{tensor} says {said}, and the config gives {[module.rows, module.columns]}")
+        faults = [f"in {path}, {fault}" for fault in dict.fromkeys(found) if fault]
+        if digest and digest != Digest(bytes=size, blake3=hasher.hexdigest()):
+            faults.insert(0, f"{path} does not match its hash in the manifest")
+        return faults
+
+
+def _compare_shard(
+    hybrid: Folder, source: Folder, schema: Schema, storage_of: Callable[[Module], Storage], shard: str, reader: Reader
+) -> dict[str, "Difference"]:
+    from rigserve.checkpoint.compare import Comparison, Difference
+
+    comparison, differences = Comparison(hybrid, source, reader), {}
+    for tensor, entry in source.tensors_in(shard).items():
+        module = schema.modules.get(tensor.removesuffix(".weight"))
+        if module and module.source == "plain" and storage_of(module) != "plain":
+            differences[tensor] = comparison.quantised(module, storage_of(module))
+            continue
+        # Whatever else was not quantised, even where our own conversion would have, is carried over.
+        for output in outputs_of(tensor, entry, {} if module and module.source == "plain" else schema.modules):
+            there = output.name in hybrid.tensors
+            differences[tensor] = comparison.carried(output) if there else Difference("missing", 1, False)
+    return differences
+
+
+def verify(
+    path: Path, source_path: Path | None, only: Collection[str] | None, effort: Effort, console: Console
+) -> Report:
+    """`only` names the files that this folder should hold, where it is one host's share."""
+    try:
+        return _verify(path, source_path, only, effort, console)
+    except OSError as error:
+        raise UserError(f"cannot read {error.filename or path}: {error.strerror}") from None
+
+
+def _verify(
+    path: Path, source_path: Path | None, only: Collection[str] | None, effort: Effort, console: Console
+) -> Report:
+    folder = Folder(path, only)
+    schema, storage_of, manifest = Schema(folder), _storage_by_config(folder), Manifest.of(path)
+    source = source_path and _matching_source(source_path, folder, schema)
+    digests = {
+        name: each for name, each in (manifest.files if manifest else {}).items() if only is None or name in only
+    }
+    report = Report(len(folder.shards), len(folder.tensors), len(digests), folder.faults + schema.faults(storage_of))
+    comparable = not report.faults
+    if schema.shape.mtp_layers and not schema.has_mtp:
+        console.print("The config names an MTP layer that the checkpoint lacks, so it cannot draft.")
+    if manifest:
+        report.faults += [f"{path / shard} is not in the manifest" for shard in folder.shards if shard not in digests]
+    report.faults += [f"{path / name} is missing" for name in only or () if not (path / name).is_file()]
+
+    scan = _Scan(folder, schema, digests)
+    found = run_jobs("Checking", scan.faults, scan.names, sum(map(scan.nbytes, scan.names)), effort, console)
+    report.faults = list(dict.fromkeys(report.faults + [fault for faults in found.values() for fault in faults]))
+    if source and comparable:
+        import torch
+
+        torch.set_num_threads(1)
+        job = partial(_compare_shard, folder, source, schema, storage_of)
+        total = sum(entry.nbytes for each in (folder, source) for entry in each.tensors.values())
+        for differences in run_jobs("Comparing", job, source.shards, total, effort, console).values():
+            report.differences |= differences
+        report.faults += [
+            f"the source's {tensor} is missing"
+            if each.kind == "missing"
+            else f"{tensor} differs from the source by more than the format explains ({each.relative_error:.2g})"
+            for tensor, each in report.differences.items()
+            if not each.sound
+        ]
+    return report
+
+
+def _matching_source(path: Path, hybrid: Folder, schema: Schema) -> Folder:
+    if hybrid.method != "compressed-tensors":
+        raise UserError(f"{hybrid.path} is not a hybrid checkpoint; give the converted folder first, then --source")
+    source, theirs = open_source(path)
+    if unlike := [name for name, module in theirs.modules.items() if schema.modules.get(name) != module]:
+        raise UserError(f"{path} is not the source of {hybrid.path}: they differ in {summary(unlike)}")
+    return source

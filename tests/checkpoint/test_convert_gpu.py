@@ -1,0 +1,163 @@
+"""A converted sample on a real card, in stock vLLM and in our engine. Run with `-s` to see the figures.
+
+Run as a program, this file is stock vLLM: it scores the prompts with one checkpoint, and writes the scores to a file.
+"""
+
+import json
+import random
+import re
+import statistics
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import torch
+import yaml
+
+from tests.checkpoint.by_hand import checkpoint, unpacked
+from tests.servers import START_S, Server, rigserve, running, users_env
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.engine,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card"),
+]
+
+PROMPTS = [random.Random(seed).choices(range(64, 90), k=512) for seed in range(2)]
+TOLERANCE = 0.1
+"""On the mean error in log-probability. BF16 arithmetic and INT8 weights each account for part of it."""
+POOL_BYTES, MEMORY_SHARE, CONTEXT = 1 << 29, 0.08, 4096
+OURS = {
+    "ours": "--kernels portable --kv-cache bf16",
+    "ours in two stages": "--kernels portable --kv-cache bf16 --share-gpu --layers 2,2",
+}
+# The rig's cards have only Marlin for INT8, and Hopper would choose another kernel.
+MARLIN = {"VLLM_DISABLED_KERNELS": "MacheteLinearKernel"}
+
+
+class Stock:
+    def __init__(self, model, folder, **env):
+        folder.mkdir()
+        self._scores, self._log = folder / "scores.json", folder / "log"
+        env = users_env(VLLM_PLUGINS="", VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1", **env)
+        command = [sys.executable, "-m", "tests.checkpoint.test_convert_gpu", model, self._scores]
+        with self._log.open("w") as log:
+            self._process = psutil.Popen(
+                command, stdout=log, stderr=subprocess.STDOUT, env=env | {"VLLM_HOST_IP": "127.0.0.1"}
+            )
+
+    def scores(self):
+        self._process.wait(START_S)
+        assert self._scores.exists(), self._log.read_text()[-6000:]
+        return json.loads(self._scores.read_text())
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        if running([self._process]):
+            self._process.kill()
+        print(*dict.fromkeys(re.findall(r".*(?:Marlin|MARLIN|Machete).*", self._log.read_text())), sep="\n")
+
+
+@pytest.fixture(scope="module")
+def engines(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gpu")
+    source, hybrid, rig_file = folder / "source", folder / "hybrid", folder / "rig.yaml"
+    for args in (
+        ("sample", source, "--format", "nvfp4", "--real-attention", "--layers", 4),
+        ("convert", source, hybrid, "--threads", 4),
+    ):
+        done = checkpoint(*args)
+        assert done.status == 0, done.err
+    rig = yaml.safe_load(rigserve("probe").stdout)
+    rig["hosts"][0] |= {"memory_utilization": MEMORY_SHARE, "read_mb_s": 400, "env": MARLIN}
+    rig_file.write_text(yaml.safe_dump(rig))
+    common = [hybrid, "--rig", rig_file, "--tp", 1, "--context", CONTEXT, "--mtp", 2, "--verbose"]
+    with ExitStack() as stack:
+        # They load together, so none may size its pool by watching the card's free memory.
+        pool = f"--kv-cache-memory-bytes={POOL_BYTES}"
+        ours = {name: stack.enter_context(Server(*common, *flags.split(), "--", pool)) for name, flags in OURS.items()}
+        stock = {}
+        if torch.cuda.get_device_capability()[0] == 9:
+            stock["stock"] = stack.enter_context(Stock(hybrid, folder / "stock"))
+            stock["stock on the source"] = stack.enter_context(Stock(source, folder / "stock-source", **MARLIN))
+        yield SimpleNamespace(source=source, hybrid=hybrid, ours=ours, stock=stock)
+
+
+def scores_of(engines, name):
+    if name in OURS:
+        return [score for prompt in PROMPTS for score in engines.ours[name].api.teacher_forced(prompt)[0]]
+    return engines.stock[name].scores() if engines.stock else pytest.skip("vLLM's own kernels need Hopper")
+
+
+def drift(label, found, expected):
+    errors = [abs(a - b) for a, b in zip(found, expected, strict=True)]
+    mean = statistics.fmean(errors)
+    print(f"\n{label}: mean error {mean:.4f}, median {statistics.median(errors):.4f}, largest {max(errors):.3f}")
+    return mean
+
+
+@pytest.fixture(scope="module")
+def exact(engines, tmp_path_factory):
+    """The source's log-probabilities, from transformers in fp32 on the CPU while the engines load."""
+    from tests.oracle import Oracle
+
+    oracle = Oracle(unpacked(engines.source, tmp_path_factory.mktemp("plain") / "model"))
+    return [score for prompt in PROMPTS for score in oracle.teacher_forced(prompt).tolist()]
+
+
+@pytest.mark.parametrize("name", ["stock on the source", "stock", *OURS])
+def test_logits_agree_with_the_sources_in_fp32(engines, exact, name):
+    assert drift(f"{name}, from the source in fp32", scores_of(engines, name), exact) < TOLERANCE
+
+
+@pytest.mark.parametrize("name", ["stock", *OURS])
+def test_logits_agree_with_the_sources_in_stock_vllm(engines, name):
+    source = scores_of(engines, "stock on the source")
+    assert 0 < drift(f"{name}, from the source in stock vLLM", scores_of(engines, name), source) < TOLERANCE
+
+
+@pytest.mark.parametrize("name", OURS)
+def test_the_drafter_gets_its_layer_and_the_embedding(engines, name):
+    server = engines.ours[name]
+    server.api.greedy(PROMPTS[0][:40], 128)
+    accepted, drafted = (
+        server.api.metric(f"vllm:spec_decode_num_{kind}_tokens_total") for kind in ("accepted", "draft")
+    )
+    reads = re.findall(r"(?:stage \d|the drafter) read .* shards", server.output)
+    print(f"\n{name}: {accepted:.0f} of {drafted:.0f} drafts accepted;", "; ".join(reads))
+    assert accepted / drafted > 0.1
+    assert any("drafter" in line for line in reads)
+
+
+def score_in_stock_vllm(model, scores):
+    from vllm import LLM, SamplingParams
+
+    engine = LLM(
+        model,
+        enforce_eager=True,
+        block_size=64,
+        max_model_len=CONTEXT,
+        max_num_seqs=8,
+        max_num_batched_tokens=2048,
+        kv_cache_memory_bytes=POOL_BYTES,
+        gpu_memory_utilization=MEMORY_SHARE,
+        enable_extensible_kv_cache=False,
+        enable_flashinfer_autotune=False,
+        speculative_config={"method": "mtp", "num_speculative_tokens": 2},
+    )
+    found = []
+    for prompt in PROMPTS:
+        options = SamplingParams(max_tokens=4, temperature=0, prompt_logprobs=1)
+        places = engine.generate({"prompt_token_ids": prompt}, options, use_tqdm=False)[0].prompt_logprobs
+        found += [place[token].logprob for token, place in zip(prompt[1:], places[1:], strict=True)]
+    Path(scores).write_text(json.dumps(found))
+
+
+if __name__ == "__main__":
+    score_in_stock_vllm(*sys.argv[1:])
