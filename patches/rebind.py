@@ -75,6 +75,10 @@ REBINDINGS = (
         "",
         "patches.cpu.pipeline:nap",
     ),
+    # Unlike the GPU's worker, the CPU's names its runner class directly.
+    Rebinding(
+        "cpu", "vllm.v1.worker.cpu_worker", "CPUModelRunner", "vllm_config device", "patches.worker.choice:make_runner"
+    ),
     # The runner names its handler class directly.
     Rebinding(
         "cpu",
@@ -84,6 +88,9 @@ REBINDINGS = (
         "patches.cpu.pipeline:GlooHandler",
     ),
 )
+
+_applied: set[Use] = set()
+"""A forked rank inherits its parent's."""
 
 
 class IncompatibleVllmError(RuntimeError):
@@ -101,8 +108,9 @@ def check(rebindings: Iterable[Rebinding] = REBINDINGS) -> None:
 
 
 def apply(*uses: Use) -> None:
-    """Call once in a process, before it builds a runner or a queue."""
-    chosen = [row for row in REBINDINGS if row.use in uses]
+    """Call before the process builds a runner or a queue."""
+    chosen = [row for row in REBINDINGS if row.use in uses and row.use not in _applied]
+    _applied.update(uses)
     check(chosen)
     for row in chosen:
         setattr(resolve_name(row.owner), row.name, resolve_name(row.replacement))

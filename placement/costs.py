@@ -51,7 +51,8 @@ class Costs:
         self._least = cache(self._make_least)
 
     def _speed(self, drafts: int) -> SpeedModel:
-        return SpeedModel(self._shape, Engine(drafts, self._options.max_seqs or DEFAULT_MAX_SEQS), self._network)
+        engine = Engine(drafts, self._options.max_seqs or DEFAULT_MAX_SEQS, pipespec=self._options.pipespec)
+        return SpeedModel(self._shape, engine, self._network)
 
     def _capacity(self, station: int, drafts: int, need: float) -> Capacity:
         memory = MemoryModel(self._shape, self.stations[station], self.speed(drafts).engine)

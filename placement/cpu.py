@@ -41,7 +41,8 @@ def plan_for_cpu(rig: Rig, shape: ModelShape, options: PlanOptions) -> Proposal:
     pipeline = Pipeline(
         shape,
         rig.network,
-        Engine(drafts, options.max_seqs or DEFAULT_MAX_SEQS),
+        # Stages share the cores, so a second chunk has no idle one to fill.
+        Engine(drafts, options.max_seqs or DEFAULT_MAX_SEQS, pipespec=bool(options.pipespec)),
         route,
         tuple(station_for(group, shape, options, eight_bit=False) for group in route),
         (0, *accumulate(split)),

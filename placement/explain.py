@@ -106,6 +106,16 @@ def reasons(
     if shape.mtp:
         why = "as given" if options.mtp is not None else f"best for {aim}"
         yield f"Drafts {drafts}", f"{why}; assumes {tokens_per_step(drafts):.2f} tokens a step" if drafts else why
+    if drafts and len(stations) > 1:
+        gains = "a lone request's next drafts fill the idle stages"
+        why = gains if pipeline.pipespec else "it is known to gain only from three stages and two drafts up"
+        yield f"PipeSpec {'on' if pipeline.pipespec else 'off'}", why if options.pipespec is None else "as given"
+    if options.host_cache:
+        gib = dict.fromkeys((group.host.name for group in pipeline.groups), 0.0)
+        for group, stage in zip(pipeline.groups, pipeline.memory(context), strict=True):
+            gib[group.host.name] += options.host_cache * stage.token_bytes * stations[0].tp / GIB
+        needs = _listed(f"{size:.1f} GiB on {host}" for host, size in gib.items())
+        yield f"Host cache {options.host_cache:,}", f"as given; pins {needs}, in /dev/shm"
     why = (
         "the model's limit" if context == shape.max_context else "the longest that fits, with room for the pool's error"
     )
@@ -154,6 +164,9 @@ def caveats(pipeline: Pipeline, settled: bool) -> Iterator[str]:
     beyond += [what for what, applies in unmeasured.items() if applies]
     if beyond:
         yield f"Beyond what has been measured, so the error may be larger: {_listed(beyond)}."
+    if len(stations) > 1 and not blank:
+        which = "PipeSpec's gain and the spread figures are" if pipeline.pipespec else "The spread figures are"
+        yield f"{which} unmeasured: our scheduler has not run on a rig."
     if not settled:
         yield "The search stopped at its limit of effort, so a slightly better plan may exist."
 

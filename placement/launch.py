@@ -10,6 +10,7 @@ from placement.errors import UserError
 from placement.plan import BLOCK_TOKENS, Frozen, Plan
 
 EXECUTOR_CLASS = "patches.executor.planned.PlannedExecutor"
+SCHEDULER_CLASS = "patches.scheduler.pipeline.PipelineScheduler"
 INDEX_LOGITS_MIB = 128
 """The indexer scores as many tokens at once as fit in this much memory."""
 
@@ -30,6 +31,7 @@ _PLANNED_FLAGS = {
     "--kv-cache-dtype": "--kv-cache",
     "--max-model-len": "--context",
     "--max-num-seqs": "--max-seqs",
+    "--kv-offloading-size": "--host-cache",
     "--served-model-name": "--served-name",
     "--port": "--port before the `--`",
     "--gpu-memory-utilization": "`memory_utilization` in a rig file",
@@ -96,6 +98,10 @@ class Launch(Frozen):
         uuid = self.uuid_of(rank)
         return sum(self.uuid_of(other) == uuid for other in range(self.plan.layout.ranks)) if uuid else 1
 
+    def activity_key(self, stage: int) -> str:
+        """Where in Ray's key-value store a running stage keeps its counts."""
+        return f"activity/{self.progress_key}/{stage}"
+
     def additional_config(self) -> dict[str, Any]:
         return {_CONFIG_KEY: self.model_dump(mode="json")}
 
@@ -108,6 +114,7 @@ class Launch(Frozen):
             # Our executor is handed over as a class. Any other name here fails vLLM's check of the local card count.
             "distributed-executor-backend": "ray",
             "worker-cls": self.worker_class,
+            "scheduler-cls": SCHEDULER_CLASS,
             "max-model-len": layout.context,
             "max-num-seqs": layout.max_seqs,
             "max-num-batched-tokens": layout.max_batched_tokens,
@@ -137,7 +144,19 @@ class Launch(Frozen):
             }
         if layout.mtp:
             flags["speculative-config"] = json.dumps(drafts)
+        if layout.host_cache_tokens:
+            flags["kv-transfer-config"] = json.dumps(self._host_cache())
         return [f"--{name}" if value is None else f"--{name}={value}" for name, value in flags.items()]
+
+    def _host_cache(self) -> dict[str, object]:
+        hosts = [self.plan.seat_of(rank).host for rank in range(self.plan.layout.ranks)]
+        spec = {
+            "spec_module_path": "patches.host_cache.spec",
+            "spec_name": "PagedSpec",
+            "pages": -(-self.plan.layout.host_cache_tokens // BLOCK_TOKENS),
+            "ranks_on_host": [hosts.count(host) for host in hosts],
+        }
+        return {"kv_connector": "OffloadingConnector", "kv_role": "kv_both", "kv_connector_extra_config": spec}
 
     def engine_env(self) -> dict[str, str]:
         """For every process of the engine, and read when vLLM is imported."""
@@ -167,8 +186,9 @@ class Launch(Frozen):
             "CUDA_CACHE_MAXSIZE": str(4 << 30),
             "NCCL_IB_DISABLE": str(int(not rdma)),
             "NCCL_P2P_DISABLE": str(int(not p2p)),
-            # The custom all-reduce shares buffers between processes, which expandable segments cannot be.
-            "PYTORCH_CUDA_ALLOC_CONF": f"expandable_segments:{not p2p}",
+            # The custom all-reduce shares buffers between processes, which expandable segments cannot be. vLLM
+            # also refuses them beside a host cache.
+            "PYTORCH_CUDA_ALLOC_CONF": f"expandable_segments:{not (p2p or self.plan.layout.host_cache_tokens)}",
         }
         if p2p:
             env |= {"NCCL_P2P_LEVEL": "SYS", "NCCL_PROTO": "LL,LL128,Simple"}

@@ -24,6 +24,12 @@ class Engine:
     batched_tokens: int = 2048
     gathered_contexts: int | None = None
     """Set for another engine's indexer, which gathers the keys of this many whole contexts."""
+    pipespec: bool | None = False
+    """None turns it on where it gains."""
+
+    def pipespec_on(self, stages: int) -> bool:
+        """With two stages it gains next to nothing. With one draft it should gain, but nobody has measured that."""
+        return stages >= 3 and self.mtp >= 2 if self.pipespec is None else bool(self.pipespec and self.mtp)
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,8 @@ class PlanOptions(Frozen):
     """One name a stage."""
     kv_cache: KvCache | None = None
     mtp: int | None = Field(None, ge=0, le=8)
+    pipespec: bool | None = None
+    host_cache: int | None = Field(None, ge=0, le=2**27)
     all_reduce: AllReduce | Literal["auto"] | None = None
     kernels: Kernels | Literal["auto"] | None = None
     context: Tokens | None = None

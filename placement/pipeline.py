@@ -32,6 +32,10 @@ class Pipeline:
     def relays(self) -> bool:
         return not all(map(self.shape.starts_cleanly, self.cuts[1:-1]))
 
+    @property
+    def pipespec(self) -> bool:
+        return self.engine.pipespec_on(len(self.groups))
+
     def plan(self, context: int) -> Plan:
         layout = Layout(
             tp=self.stations[0].tp,
@@ -40,6 +44,7 @@ class Pipeline:
             max_seqs=self.engine.max_seqs,
             max_batched_tokens=self.engine.batched_tokens,
             mtp=self.engine.mtp,
+            pipespec=self.pipespec,
         )
         return Plan(layout=layout, assignment=Assignment(seats=tuple(group.seat for group in self.groups)))
 
@@ -66,12 +71,18 @@ class Pipeline:
         return load.seconds(sum(times), max(times))
 
     def step_ms(self) -> float:
-        return 1e3 * self.seconds(self.speed.decode(1, len(self.groups)))
+        return 1e3 * self.seconds(self.speed.in_batches(1, 1))
 
     def decode_tok_s(self, streams: int = 1) -> float:
         """Over all the streams."""
         load = self.speed.decode(streams, len(self.groups))
         return load.tokens / self.seconds(load)
+
+    def spread_tok_s(self, streams: int) -> float:
+        """Over all the streams, if spreading keeps the slowest stage as busy as it can be. No rig has measured this."""
+        load = self.speed.in_batches(streams, min(streams, len(self.groups)))
+        times = [sum(terms) for terms in self.stage_terms(load)]
+        return load.tokens / max(sum(times), load.batches * max(times))
 
     def prefill_tok_s(self, prompt_tokens: int) -> float:
         return prompt_tokens / self.seconds(self.speed.prefill(prompt_tokens))

@@ -51,6 +51,15 @@ class Layout(Frozen):
     max_batched_tokens: PositiveInt = 2048
     mtp: NonNegativeInt = 0
     """Drafts a step. The MTP layer lives on the last stage."""
+    pipespec: bool = False
+    host_cache_tokens: NonNegativeInt = 0
+    """Prefixes kept in the hosts' memory after the cards have dropped them."""
+
+    @model_validator(mode="after")
+    def _pipespec_has_drafts(self) -> Self:
+        if self.pipespec and not self.mtp:
+            raise ValueError("pipespec needs drafts; set mtp to 1 or more, or pipespec to false")
+        return self
 
     @model_validator(mode="after")
     def _rows_agree(self) -> Self:

@@ -31,6 +31,8 @@ def predict(pipeline: Pipeline, prompt_tokens: int) -> Prediction | None:
     return Prediction(
         step_ms=pipeline.step_ms(),
         decode_tok_s={count: pipeline.decode_tok_s(count) for count in streams},
+        plain_tok_s=1e3 * speed.in_batches(1, 1).tokens / pipeline.step_ms(),
+        spread_tok_s={count: pipeline.spread_tok_s(count) for count in streams if count > 1},
         prompt_tokens=prompt_tokens,
         prefill_tok_s=pipeline.prefill_tok_s(prompt_tokens),
         step_terms_ms={name: 1e3 * seconds for name, seconds in Terms.total(step)._asdict().items()},
@@ -59,15 +61,11 @@ def plan(rig: Rig, shape: ModelShape, options: PlanOptions) -> Proposal:
     """The best plan that keeps everything `options` spells out. Raises UserError if there is none."""
     check_options(rig, shape, options)
     proposal = (plan_for_cpu if rig.hosts[0].gpu_types[0] == CPU else _plan_for_cards)(rig, shape, options)
-    if not options.hosts:
-        return proposal
     layout = proposal.plan.layout
-    stages = tuple(
-        stage.model_copy(update={"host": host}) for stage, host in zip(layout.stages, options.hosts, strict=True)
-    )
-    return replace(
-        proposal, plan=Plan(layout=layout.model_copy(update={"stages": stages}), assignment=proposal.plan.assignment)
-    )
+    hosts = options.hosts or (None,) * len(layout.stages)
+    stages = tuple(stage.model_copy(update={"host": host}) for stage, host in zip(layout.stages, hosts, strict=True))
+    layout = layout.model_copy(update={"stages": stages, "host_cache_tokens": options.host_cache or 0})
+    return replace(proposal, plan=Plan(layout=layout, assignment=proposal.plan.assignment))
 
 
 def _plan_for_cards(rig: Rig, shape: ModelShape, options: PlanOptions) -> Proposal:

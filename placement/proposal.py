@@ -10,7 +10,12 @@ from placement.plan import Plan
 class Prediction:
     step_ms: float
     decode_tok_s: dict[int, float]
-    """Over all streams, by their number. Like `step_ms`, it is for a short context."""
+    """Over all streams, by their number. Like `step_ms`, it is for a short context. One stream has PipeSpec where the
+    plan does. Several are as vLLM's own scheduler would run them."""
+    plain_tok_s: float
+    """One stream without PipeSpec."""
+    spread_tok_s: dict[int, float]
+    """Several streams spread over the stages, at best."""
     prompt_tokens: int
     prefill_tok_s: float
     step_terms_ms: dict[str, float]

@@ -168,6 +168,7 @@ class Search:
         if drafts is None:
             drafts = DRAFT_COUNTS if self._shape.mtp else (0,)
             drafts = drafts if self._options.mtp is None else (self._options.mtp,)
+        drafts = [count for count in drafts if count or not self._options.pipespec]
         queue = [
             (self._bound(course, count, brief, ends), index, count, course)
             for index, course in enumerate(self.courses)

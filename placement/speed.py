@@ -90,7 +90,14 @@ class SpeedModel:
     constants: Constants = FITTED
 
     def decode(self, streams: int, stages: int) -> Load:
-        batches = min(streams, 1 + self.constants.overlap * (stages - 1))
+        """Several streams overlap as little as they were measured to under vLLM's own scheduler."""
+        if streams == 1 and self.engine.pipespec_on(stages):
+            drafts = self.engine.mtp
+            stands = tokens_per_step(drafts + 1) - tokens_per_step(drafts)
+            return Load(self.in_batches(1, 1).work, 1 + stands, tokens_per_step(2 * drafts + 1))
+        return self.in_batches(streams, min(streams, 1 + self.constants.overlap * (stages - 1)))
+
+    def in_batches(self, streams: int, batches: float) -> Load:
         work = Work(
             streams / batches, self.engine.mtp + 1, min(SHORT_CONTEXT, self.shape.max_context), heavy=streams > 1
         )

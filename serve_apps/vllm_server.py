@@ -26,6 +26,7 @@ from vllm.v1.metrics.prometheus import get_prometheus_registry
 from placement.errors import UserError
 from placement.launch import EXECUTOR_CLASS, Launch
 from serve_apps.autoscaling import Load
+from serve_apps.pipeline_metrics import PipelineCollector
 from serve_apps.service import Service
 
 
@@ -76,6 +77,8 @@ class VllmServer:
             log_requests=self.args.enable_log_requests,
             stat_loggers=[lambda *args: self._stats],
         )
+        get_prometheus_registry().register(stages := PipelineCollector(launch))
+        self._lifespan.callback(stages.forget)
 
     async def open(self) -> None:
         tasks = await self.llm.get_supported_tasks()

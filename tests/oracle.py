@@ -1,6 +1,9 @@
 """What transformers computes for a model, in fp32."""
 
+import shutil
+
 import torch
+from safetensors.torch import load_file, save_file
 from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM
 
@@ -46,3 +49,12 @@ class Oracle:
     def teacher_forced(self, tokens):
         scores = self.model(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
         return scores.gather(1, torch.tensor(tokens[1:])[:, None])[:, 0]
+
+
+def easier_to_draft(model, folder):
+    """A copy of a sample model whose layers count for less, so that three drafts in a row are often right."""
+    shutil.copytree(model, folder)
+    weights = load_file(folder / "model.safetensors")
+    scaled = {name: weights[name] / 4 for name in weights if name.endswith(("o_proj.weight", "down_proj.weight"))}
+    save_file(weights | scaled, folder / "model.safetensors", {"format": "pt"})
+    return folder

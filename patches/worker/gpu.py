@@ -1,9 +1,12 @@
 """A rank on a CUDA card."""
 
+from typing import Any
+
 import torch
 from vllm.logger import init_logger
 from vllm.utils.torch_utils import current_stream
 
+from patches.worker.choice import make_runner
 from patches.worker.planned import PlannedWorker
 
 logger = init_logger("vllm.rigserve")  # Only names under vLLM's own reach its log.
@@ -19,6 +22,9 @@ class GpuWorker(PlannedWorker):
         # would come after the pipeline's handler has noted the old stream, and stages would race on sampled tokens.
         current_stream()
         super()._init_workspace_and_model_runner()
+
+    def _make_model_runner(self) -> Any:
+        return make_runner(self.vllm_config, self.device)
 
     def determine_available_memory(self) -> int:
         if self.launch.ranks_on_card(self.rank) > 1 and self.cache_config.kv_cache_memory_bytes is None:

@@ -46,5 +46,17 @@ class PlannedWorker(Worker):
     def compile_or_warm_up_model(self) -> Any:
         report(self.launch, self.rank, "warming up")
         times = super().compile_or_warm_up_model()
+        stage, place = divmod(self.rank, self.launch.plan.layout.tp)
+        if self.launch.progress_key and place == 0 and hasattr(self.model_runner, "activity"):
+            self.model_runner.activity.report_to(self.launch.activity_key(stage))
         report(self.launch, self.rank, "starting the API")
         return times
+
+    def execute_model(self, scheduler_output: Any) -> Any:
+        if not hasattr(self.model_runner, "run_step"):
+            return super().execute_model(scheduler_output)
+        return self.model_runner.run_step(scheduler_output, self._execute)
+
+    def _execute(self, step: Any) -> Any:
+        self._pp_transport = self.model_runner.hop_for(step)
+        return super().execute_model(step)

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from placement.launch import Launch, Site
+from placement.launch import SCHEDULER_CLASS, Launch, Site
 from placement.plan import Assignment, Layout, Plan, Seat, Stage
 from rigserve.bench.results import Row
 
@@ -68,7 +68,11 @@ def _start(folder: str, ours: bool) -> Any:
         launch = Launch(
             plan=Plan(layout=layout, assignment=Assignment(seats=(seat,))), sites={"local": site}, on_cpu=False
         )
-        plugin = {"worker_cls": launch.worker_class, "additional_config": launch.additional_config()}
+        plugin = {
+            "worker_cls": launch.worker_class,
+            "scheduler_cls": SCHEDULER_CLASS,
+            "additional_config": launch.additional_config(),
+        }
     return LLM(
         folder,
         load_format=LOAD_FORMAT,

@@ -51,6 +51,22 @@ def stage(as_json: AsJson = False) -> None:
     _report(measure, as_json, need_gib=56)
 
 
+@app.command()
+def pipeline(
+    scale: Annotated[float, typer.Option(min=1, max=1000, help="How many times slower than the rig to run.")] = 25,
+    as_json: AsJson = False,
+) -> None:
+    """Time our scheduler beside vLLM's, on four CPU stages paced as the rig's are. It takes about six minutes."""
+    require_serve_extra()
+    from rigserve.bench.pipeline import as_table, measure
+
+    report = measure(scale)
+    if as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        Console().print(as_table(report))
+
+
 def _report(measure: Callable[[], Iterable["Row"]], as_json: bool, need_gib: int) -> None:
     import torch
 

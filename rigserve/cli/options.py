@@ -38,7 +38,10 @@ def _parse(
     kv_cache: Annotated[Literal["bf16", "int8", "fp8", "nvfp4"] | None, _option("nvfp4 is not built.")] = None,
     mtp: Annotated[int | None, _option("Draft tokens a step; 0 turns drafting off.", "K")] = None,
     draft_weights: Annotated[Literal["bf16", "int8", "nvfp4"], _option("Only bf16 is built.")] = "bf16",
-    pipespec: Annotated[bool, _option("Only --no-pipespec is built.")] = False,
+    pipespec: Annotated[
+        bool | None, _option("Send a lone request's next drafts behind its first. Default: where it gains.")
+    ] = None,
+    host_cache: Annotated[str | None, _option("Tokens of evicted prefixes to keep in host memory.", "N")] = None,
     all_reduce: Annotated[Literal["auto", "nccl", "custom"] | None, _option("auto picks for each stage.")] = None,
     kernels: Annotated[Literal["auto", "portable", "stock"] | None, _option("Ours, vLLM's, or by stage.")] = None,
     context: Annotated[str | None, _option("Tokens in a request. Default: the longest that fits.", "N")] = None,
@@ -52,7 +55,6 @@ def _parse(
         (dcp != 1, f"--dcp {dcp}", "--dcp 1"),
         (kv_cache == "nvfp4", "--kv-cache nvfp4", "bf16, int8 or fp8"),
         (draft_weights != "bf16", f"--draft-weights {draft_weights}", "--draft-weights bf16"),
-        (pipespec, "--pipespec", "--no-pipespec"),
     )
     for asked, flag, instead in unbuilt:
         if asked:
@@ -63,6 +65,8 @@ def _parse(
         "hosts": _items(hosts),
         "kv_cache": kv_cache,
         "mtp": mtp,
+        "pipespec": pipespec,
+        "host_cache": _tokens("--host-cache", host_cache),
         "all_reduce": all_reduce,
         "kernels": kernels,
         "context": _tokens("--context", context),

@@ -15,6 +15,8 @@ def _predicted(predicted: Prediction | None) -> dict[str, Any] | None:
         "step_ms": round(predicted.step_ms, 2),
         "decode_tok_s": round(predicted.decode_tok_s[1], 1),
         "streams_tok_s": {str(count): round(rate, 1) for count, rate in predicted.decode_tok_s.items()},
+        "plain_tok_s": round(predicted.plain_tok_s, 1),
+        "spread_tok_s": {str(count): round(rate, 1) for count, rate in predicted.spread_tok_s.items()},
         "prefill_tok_s": round(predicted.prefill_tok_s),
         "prompt_tokens": predicted.prompt_tokens,
     }
@@ -27,6 +29,8 @@ def _summary(plan: Plan, pool: int | None, predicted: Prediction | None) -> dict
         "context": layout.context,
         "max_seqs": layout.max_seqs,
         "mtp": layout.mtp,
+        "pipespec": layout.pipespec,
+        "host_cache_tokens": layout.host_cache_tokens,
         "kv_pool_tokens": pool,
         "stages": [
             {"host": seat.host, "gpus": list(seat.gpus), **stage.model_dump(exclude={"host"}), "link": seat.link}

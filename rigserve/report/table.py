@@ -80,9 +80,15 @@ def _predictions(proposal: Proposal) -> Iterable[tuple[str, str]]:
     yield "KV pool", f"{proposal.kv_pool_tokens:,} tokens ±{ERROR['kv_pool_tokens']:.0%}"
     if predicted := proposal.predicted:
         rates = predicted.decode_tok_s
-        yield "One stream", f"{rates[1]:,.1f} tok/s, {predicted.step_ms:.1f} ms a step ±{ERROR['step_ms']:.0%}"
+        layout, step = proposal.plan.layout, f"{predicted.step_ms:.1f} ms a step ±{ERROR['step_ms']:.0%}"
+        yield "One stream", f"{predicted.plain_tok_s:,.1f} tok/s, {step}"
+        if layout.pipespec:
+            yield "  with PipeSpec", f"{rates[1]:,.1f} tok/s (unmeasured)"
         if several := [f"{rate:,.0f} at {count}" for count, rate in rates.items() if count > 1]:
             yield "Several streams", f"{', '.join(several)}, in total tok/s ±{ERROR['streams_tok_s']:.0%}"
+        if several and len(layout.stages) > 1:
+            spread = (f"{rate:,.0f} at {count}" for count, rate in predicted.spread_tok_s.items())
+            yield "  spread", f"up to {', '.join(spread)} (unmeasured)"
         prefill = f"{predicted.prefill_tok_s:,.0f} tok/s ±{ERROR['prefill_tok_s']:.0%}"
         yield "Prefill", f"{prefill} for a prompt of {predicted.prompt_tokens:,} tokens"
 

@@ -1,13 +1,15 @@
 """The sample GLM through `rigserve serve` on the CPU engine, against transformers."""
 
+import json
 import random
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from tests.oracle import Oracle
-from tests.servers import Server
+from tests.servers import Server, wait_for
 
 pytestmark = pytest.mark.engine
 
@@ -37,7 +39,7 @@ class TestTwoStagesOfTwoCards:
     @pytest.fixture(scope="class")
     @classmethod
     def api(cls, tiny_glm):
-        with serve(tiny_glm, "--tp", 2, "--served-name", "sample_glm.v1") as server:
+        with serve(tiny_glm, "--tp", 2, "--pipespec", "--served-name", "sample_glm.v1") as server:
             yield server.api
 
     def test_greedy_tokens_are_transformers_and_drafts_are_accepted(self, api, oracle):
@@ -47,6 +49,37 @@ class TestTwoStagesOfTwoCards:
         assert answers == [oracle.greedy(each, 24) for each in prompts]
         accepted = api.metric("vllm:spec_decode_num_accepted_tokens_total")
         assert 0.15 < accepted / api.metric("vllm:spec_decode_num_draft_tokens_total") < 1
+
+    def test_a_lone_request_uses_pipespec_and_the_metrics_show_it(self, api, oracle):
+        assert api.greedy(prompt(30), 24)[0] == oracle.greedy(prompt(30), 24)
+        series = [
+            'rigserve_pipespec_chunks_total{outcome="dropped"',
+            *(f'rigserve_stage_busy_seconds_total{{.*stage="{stage}"' for stage in (0, 1)),
+            *(f'vllm:spec_decode_num_accepted_tokens_per_pos_total{{.*position="{place}"' for place in (0, 1)),
+        ]
+
+        def counted():
+            page = api.http.get("/metrics").text
+            return all(float(re.search(rf"^{name}.*}} (\S+)$", page, re.MULTILINE)[1]) > 0 for name in series)
+
+        wait_for(counted, 20, "the stages' counts")
+
+    def test_named_tools_and_schemas_work_with_drafts_side_by_side(self, api):
+        schema = {"type": "object", "properties": {"unit": {"enum": ["C", "F"]}}, "required": ["unit"]}
+        schema["additionalProperties"] = False
+        tool = {"type": "function", "function": {"name": "heat", "parameters": schema, "strict": True}}
+        asks = [
+            {"response_format": {"type": "json_schema", "json_schema": {"name": "heat", "schema": schema}}},
+            {"tools": [tool], "tool_choice": {"type": "function", "function": {"name": "heat"}}},
+        ]
+
+        def arguments(seed):
+            ask = {"model": api.model, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 60, "seed": seed}
+            message = api.client.chat.completions.create(**ask, **asks[seed % 2]).choices[0].message
+            return json.loads(message.tool_calls[0].function.arguments if seed % 2 else message.content)
+
+        with ThreadPoolExecutor() as pool:
+            assert all(each in ({"unit": "C"}, {"unit": "F"}) for each in pool.map(arguments, range(4)))
 
     def test_a_cached_prefix_gives_the_same_tokens(self, api, oracle):
         api.greedy(prompt(200), 1)

@@ -1,15 +1,21 @@
 """`rigserve serve` on a real card, beside stock vLLM. Run with `-s` to see the figures."""
 
+import json
 import random
+import re
 import statistics
+import string
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
 import torch
 import yaml
 
-from tests.servers import Server, rigserve
+from rigserve.bench.cpu_engine import STOCK_SCHEDULER
+from tests.oracle import easier_to_draft
+from tests.servers import Server, rigserve, wait_for
 
 pytestmark = [
     pytest.mark.gpu,
@@ -30,8 +36,17 @@ ENGINES = {
     "stock bf16": "--kernels stock --kv-cache bf16",
     "stock fp8": "--kernels stock --kv-cache fp8",
 }
+PIPELINES = {
+    "plain": "--kernels portable --kv-cache int8 --share-gpu --layers 3,5",
+    "pipespec": "--kernels portable --kv-cache int8 --share-gpu --layers 3,5 --pipespec --host-cache 64K",
+}
+"""These run a model that is easier to draft."""
 # By default, vLLM prefills up to the top-k from fresh latents, so its logits there say nothing of its cache.
-READ_THE_CACHE = {"stock fp8": ["--attention-config.sparse_mla_force_mqa=true"]}
+FURTHER = {
+    "stock fp8": ["--attention-config.sparse_mla_force_mqa=true"],
+    "plain": [STOCK_SCHEDULER],
+    "pipespec": ["--num-gpu-blocks-override=200"],  # So that a few prompts overflow the pool.
+}
 
 
 # The planner mixes kernels only across card types, so this stands in for a Blackwell stage before a CMP stage.
@@ -48,7 +63,8 @@ from serve_apps.service import Service
 host = sharing_first_card(visible_host(), 2).model_copy(update={"memory_utilization": 0.12})
 kinds = (("fp8", "stock"), ("int8", "portable"))
 stages = [Stage(gpu=host.gpu_types[0], layers=4, kv_cache=cache, kernels=kernels) for cache, kernels in kinds]
-service = Service(served_name="m", model=sys.argv[1], layout=Layout(tp=1, stages=stages, context=8192, mtp=2))
+layout = Layout(tp=1, stages=stages, context=8192, mtp=2, pipespec=True)
+service = Service(served_name="m", model=sys.argv[1], layout=layout)
 with serving(service, on_loopback(host, False), free_port(0), Console(), True) as url:
     print(f"Serving m at {url}/v1", flush=True)
     wait_for_interrupt()
@@ -66,7 +82,10 @@ def servers(tmp_path_factory):
     rig = yaml.safe_load(rigserve("probe").stdout)
     rig["hosts"][0]["memory_utilization"] = 0.12
     (folder / "rig.yaml").write_text(yaml.safe_dump(rig))
-    common = [folder / "glm", "--rig", folder / "rig.yaml", "--tp", 1, "--context", 8192, "--mtp", 2, "--verbose"]
+    models = dict.fromkeys(ENGINES, folder / "glm") | dict.fromkeys(
+        PIPELINES, easier_to_draft(folder / "glm", folder / "easy")
+    )
+    common = ["--rig", folder / "rig.yaml", "--tp", 1, "--context", 8192, "--mtp", 2, "--verbose"]
     hopper = torch.cuda.get_device_capability()[0] == 9
     with ExitStack() as stack:
         # They load together, so none may size its pool by watching the card's free memory.
@@ -77,8 +96,8 @@ def servers(tmp_path_factory):
             else {}
         )
         yield mixed | {
-            name: stack.enter_context(Server(*common, *flags.split(), "--", pool, *READ_THE_CACHE.get(name, ())))
-            for name, flags in ENGINES.items()
+            name: stack.enter_context(Server(models[name], *common, *flags.split(), "--", pool, *FURTHER.get(name, ())))
+            for name, flags in (ENGINES | PIPELINES).items()
             if hopper or "stock" not in name
         }
 
@@ -112,7 +131,7 @@ def test_chat_streams(servers):
 @needs_stock
 def test_int8_is_as_close_to_a_bf16_cache_as_stock_fp8_is(servers):
     prompts = [prompt(4096, seed) for seed in range(4)]
-    runs = {name: [server.api.teacher_forced(each)[0] for each in prompts] for name, server in servers.items()}
+    runs = {name: [servers[name].api.teacher_forced(each)[0] for each in prompts] for name in ENGINES}
 
     def drift(name, base, places):
         pairs = zip(runs[name], runs[base], strict=True)
@@ -146,3 +165,53 @@ def test_two_stages_on_one_card_give_the_tokens_of_one(servers):
         print(f"\n{len(given)}-token prompt: identical {same}, worst gap {max(gaps):.3f}")
         assert max(gaps) <= TIE
     assert api.metric("vllm:spec_decode_num_accepted_tokens_total") > 0
+
+
+def test_pipespec_under_graphs_gives_the_tokens_of_plain_drafting(servers):
+    api, plain = servers["pipespec"].api, servers["plain"].api
+    for length in (5, 40, 2030, 3000):
+        answer, _ = api.greedy(prompt(length), 96)
+        gaps = shortfalls(plain, prompt(length), answer)
+        same = answer == plain.greedy(prompt(length), 96)[0]
+        print(f"\n{length}-token prompt: identical {same}, {gaps.count(0)} of 96 first choices, worst {max(gaps):.3f}")
+        assert max(gaps) <= TIE
+    ask = {"model": api.model, "prompt": prompt(40), "max_tokens": 96, "temperature": 1, "top_p": 0.95, "seed": 1}
+    assert api.client.completions.create(**ask).usage.completion_tokens == 96
+
+    def outcomes():
+        page = api.http.get("/metrics").text
+        return re.findall(r"^rigserve_(?:pipespec_chunks|stage_busy_seconds)_total.* (?!0\.0$)\S+$", page, re.MULTILINE)
+
+    wait_for(lambda: len(outcomes()) == 4, 20, "both outcomes and both stages to be counted")
+    print(*outcomes(), sep="\n")
+
+
+def test_an_evicted_prefix_comes_back_from_host_memory(servers):
+    api, given = servers["pipespec"].api, prompt(4000)
+    api.greedy(given, 1)
+    from_the_card, _ = api.greedy(given, 64)
+    for seed in range(1, 5):
+        api.greedy(prompt(4000, seed), 1)
+    before = api.metric("vllm:external_prefix_cache_hits_total")
+    answer, _ = api.greedy(given, 64)
+    restored = api.metric("vllm:external_prefix_cache_hits_total") - before
+    print(f"\n{restored:.0f} tokens came back; identical {answer == from_the_card}")
+    assert restored > 3800
+    assert max(shortfalls(servers["plain"].api, given, answer)) <= TIE
+
+
+def test_schema_requests_validate_at_eight_streams_with_drafts_and_thinking(servers):
+    api = servers["pipespec"].api
+    schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
+    form = {"type": "json_schema", "json_schema": {"name": "ok", "schema": schema | {"additionalProperties": False}}}
+    # The sample model never writes its end token, so capitals stand in for it. Its bytes start at "!".
+    capitals = [ord(letter) - ord("!") for letter in string.ascii_uppercase]
+    extras = {"chat_template_kwargs": {"enable_thinking": True}, "stop_token_ids": capitals}
+    ask = {"model": api.model, "max_tokens": 400, "response_format": form, "extra_body": extras}
+
+    def answer(seed):
+        reply = api.client.chat.completions.create(**ask, messages=[{"role": "user", "content": str(seed)}], seed=seed)
+        return json.JSONDecoder().raw_decode(reply.choices[0].message.content.lstrip())[0]
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(each in ({"ok": True}, {"ok": False}) for each in pool.map(answer, range(64)))

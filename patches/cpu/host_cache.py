@@ -1,0 +1,39 @@
+"""The host cache's transfers, where the "card" is host memory too."""
+
+import ctypes
+from collections.abc import Iterator
+from typing import Any
+
+from vllm.v1.kv_offload.base import DevicePointers, OffloadingWorker, TransferResult
+
+
+class CopyingWorker(OffloadingWorker):
+    def __init__(self, pages: int) -> None:
+        self._pages: list[dict[int, bytes]] = [{} for _ in range(pages)]
+        """Each page's bytes, by layer."""
+        self._finished: list[TransferResult] = []
+
+    def _copies(self, host: Any, card: DevicePointers) -> Iterator[tuple[dict[int, bytes], int, int, int]]:
+        (count,) = card.group_block_counts
+        for index, (address, size) in enumerate(zip(card.ptrs.tolist(), card.sizes.tolist(), strict=True)):
+            layer, page = divmod(index, count)
+            yield self._pages[host.block_ids[page]], layer, address, size
+
+    def submit_store(self, job_id: int, device_ptrs: DevicePointers, dst_spec: Any) -> bool:
+        for page, layer, address, size in self._copies(dst_spec, device_ptrs):
+            page[layer] = ctypes.string_at(address, size)
+        self._finished.append(TransferResult(job_id, True))
+        return True
+
+    def submit_load(self, job_id: int, src_spec: Any, device_ptrs: DevicePointers, expedited: bool = False) -> bool:
+        for page, layer, address, size in self._copies(src_spec, device_ptrs):
+            ctypes.memmove(address, page[layer], size)
+        self._finished.append(TransferResult(job_id, True))
+        return True
+
+    def get_finished(self) -> list[TransferResult]:
+        finished, self._finished = self._finished, []
+        return finished
+
+    def wait(self, job_ids: set[int]) -> None:
+        """Every copy is done by the time it is submitted."""

@@ -1,0 +1,1 @@
+"""vLLM's own KV offload to host memory, sized for a pipeline."""

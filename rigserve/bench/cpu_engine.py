@@ -1,0 +1,90 @@
+"""The CPU engine without Ray, stepped by hand in a process of its own. Its ranks are forked, so it starts quickly."""
+
+import multiprocessing
+import os
+import sys
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import psutil
+
+from placement.launch import Launch, Site
+from placement.plan import Assignment, Layout, Plan, Seat
+
+STOCK_SCHEDULER = "--scheduler-cls=vllm.v1.core.sched.async_scheduler.AsyncScheduler"
+_DEADLINE_S = 1800
+
+Result = TypeVar("Result")
+_engine: Any = None
+
+
+def cpu_launch(model: Path, layout: Layout) -> Launch:
+    starts = range(0, layout.ranks, layout.tp)
+    seats = tuple(Seat(host="local", gpus=tuple(range(first, first + layout.tp)), link="PIX") for first in starts)
+    site = Site(address="127.0.0.1", interface="lo", model_path=str(model), memory_utilization=0.5)
+    return Launch(plan=Plan(layout=layout, assignment=Assignment(seats=seats)), sites={"local": site}, on_cpu=True)
+
+
+def engine_config(launch: Launch, vllm_args: Sequence[str]) -> Any:
+    """Sets this process's environment, and so must come before vLLM is imported."""
+    os.environ.update(launch.rank_env(0), CUDA_VISIBLE_DEVICES="", VLLM_WORKER_MULTIPROC_METHOD="fork")
+    os.environ["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"  # It would want a NUMA node for each rank.
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    flags = [f"--model={launch.site_of(0).model_path}", *launch.vllm_args("glm"), "--distributed-executor-backend=mp"]
+    # What is left over is for the HTTP server.
+    args, _ = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_known_args([*flags, *vllm_args])
+    args.additional_config = launch.additional_config()
+    return EngineArgs.from_cli_args(args).create_engine_config()
+
+
+def _start(launch: Launch, vllm_args: Sequence[str]) -> None:
+    global _engine
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # vLLM logs to standard output, which `--json` owns.
+    config = engine_config(launch, vllm_args)
+    from vllm.v1.engine.llm_engine import LLMEngine
+    from vllm.v1.executor import Executor
+
+    from patches import rebind
+
+    rebind.apply("cpu queues")
+    _engine = LLMEngine(config, Executor.get_class(config), log_stats=True)
+
+
+def _call(function: Callable[..., Result], *args: Any) -> Result:
+    return function(_engine, *args)
+
+
+class CpuEngine:
+    def __init__(self, model: Path, layout: Layout, *vllm_args: str) -> None:
+        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self._process = psutil.Process(self._pool.submit(os.getpid).result(_DEADLINE_S))
+        self._started = self._pool.submit(_start, cpu_launch(model, layout), vllm_args)
+
+    def run(self, function: Callable[..., Result], *args: Any) -> Result:
+        """Calls `function(llm_engine, *args)` in the engine's process, which must be able to import it."""
+        self._started.result(_DEADLINE_S)
+        return self._pool.submit(_call, function, *args).result(_DEADLINE_S)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        with suppress(psutil.NoSuchProcess):
+            processes = [*self._process.children(recursive=True), self._process]
+            if self._started.done() and error[0] is None:
+                self.run(_stop)
+            for process in processes:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+        self._pool.shutdown(cancel_futures=True)
+
+
+def _stop(engine: Any) -> None:
+    """Killed outright, the engine would leave its queues in /dev/shm."""
+    engine.engine_core.shutdown()

@@ -1,0 +1,82 @@
+"""What tests run inside a `CpuEngine`'s process. Each function takes the engine first."""
+
+import itertools
+from collections import Counter
+
+_names = itertools.count()
+
+
+def generate(engine, *requests):
+    """Each request is its prompt, its sampling options, and the engine steps to let pass before it is added."""
+    from vllm import SamplingParams
+    from vllm.sampling_params import StructuredOutputsParams
+
+    names, answers = [str(next(_names)) for _ in requests], {}
+    for step in itertools.count():
+        for name, (prompt, options, arrival) in zip(names, requests, strict=True):
+            if arrival == step:
+                options = {"temperature": 0} | options
+                if grammar := options.pop("grammar", None):
+                    options["structured_outputs"] = StructuredOutputsParams(**grammar)
+                engine.add_request(name, {"prompt_token_ids": prompt}, SamplingParams(**options))
+        if engine.engine_core.engine_core.scheduler.has_requests() or engine.has_unfinished_requests():
+            answers |= {each.request_id: list(each.outputs[0].token_ids) for each in engine.step() if each.finished}
+        if len(answers) == len(names):
+            break
+    return [answers[name] for name in names]
+
+
+def stream(engine, prompt, options):
+    """One request's tokens, step by step."""
+    from vllm import SamplingParams
+    from vllm.sampling_params import RequestOutputKind
+
+    sampling = SamplingParams(**options, output_kind=RequestOutputKind.DELTA)
+    engine.add_request(str(next(_names)), {"prompt_token_ids": prompt}, sampling)
+    steps = []
+    while engine.has_unfinished_requests():
+        steps += [list(each.outputs[0].token_ids) for each in engine.step()]
+    return steps
+
+
+def bets(engine):
+    return Counter(engine.collective_rpc(lambda worker: worker.model_runner.activity.totals)[-1])
+
+
+def metric(engine, name):
+    return sum(each.value for each in engine.get_metrics() if each.name == name)
+
+
+def on_ranks(engine, function):
+    return engine.collective_rpc(function)
+
+
+def misalign_draft_logits(worker):
+    """Verify chunk B against the logits that made chunk A's drafts."""
+    from patches.pipespec import verify
+
+    verify.verify_second = lambda sampler, *inputs: sampler(*inputs)
+
+
+def count_messages(worker):
+    """From now on, count the tensors and the pickles that this rank sends to the next stage."""
+    import torch
+    from vllm.distributed import get_pp_group
+
+    group, worker.sent = get_pp_group(), Counter()
+
+    def counting(kind, send):
+        def counted(*args, **kwargs):
+            worker.sent[kind] += 1
+            return send(*args, **kwargs)
+
+        return counted
+
+    torch.distributed.isend = counting("messages", torch.distributed.isend)
+    group.isend_object = counting("pickles", group.isend_object)
+    group.send_object = counting("pickles", group.send_object)
+    worker.model_runner.model.register_forward_hook(lambda *_: worker.sent.update(["passes"]))
+
+
+def messages(worker):
+    return worker.sent
