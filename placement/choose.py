@@ -14,6 +14,8 @@ CONTEXT_FLOORS = (131_072, 32_768, 8192, 1024)
 """Without --context, speed is not bought with the context below the first of these that the rig can hold."""
 CONTEXT_SHARE = 0.97
 """Without --context, the share of the predicted pool that is promised. vLLM will not start if the pool is short."""
+SPEED_FOR_CONTEXT, CONTEXT_STEP = 0.02, 1.25
+"""Without --context, this share of the best speed is given up for a pool at least this many times as large."""
 
 
 class Chooser:
@@ -53,6 +55,16 @@ class Chooser:
         """The best pipeline of each TP size that fits, best first."""
         found = [self.best_at(tp, brief, effort) for tp in self.searches]
         return sorted(filter(None, found), key=lambda one: one.rank)
+
+    def roomier(self, brief: Brief, fastest: Found) -> Brief:
+        """The brief with as large a pool as comes almost free."""
+        found, tp = fastest, fastest.pipeline.stations[0].tp
+        while (need := math.ceil(found.tokens * CONTEXT_STEP)) <= brief.enough < math.inf:
+            larger = self.best_at(tp, replace(brief, need=need))
+            if larger is None or larger.rank[0] > fastest.rank[0] * (1 + SPEED_FOR_CONTEXT):
+                break
+            found, brief = larger, replace(brief, need=need)
+        return brief
 
     def context(self, found: Found) -> int:
         if self._options.context:

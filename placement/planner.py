@@ -76,6 +76,8 @@ def _plan_for_cards(rig: Rig, shape: ModelShape, options: PlanOptions) -> Propos
             break
     else:
         raise does_not_fit(rig, shape, options, chooser)
+    if (roomier := chooser.roomier(brief, ranking[0])) != brief:
+        brief, ranking = roomier, chooser.ranking(roomier)
 
     pipeline, context = ranking[0].pipeline, chooser.context(ranking[0])
     chosen, prompt_tokens = pipeline.plan(context), min(brief.prompt_tokens, context)

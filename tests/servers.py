@@ -17,6 +17,8 @@ import psutil
 RIGSERVE = [sys.executable, "-m", "rigserve"]
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 START_S = 600
+TIGHT_JSON = '--structured-outputs-config={"backend": "xgrammar", "disable_any_whitespace": true}'
+"""A random model would write spaces until it ran out of tokens."""
 
 # The product must set these itself.
 _SETTINGS = ("TRITON_INTERPRET", "RAY_USAGE", "RAY_ENABLE", "RAY_AUTH", "VLLM_NO_USAGE", "VLLM_HOST", "DO_NOT", "GLOO_")

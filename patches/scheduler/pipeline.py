@@ -34,12 +34,15 @@ class PipelineScheduler(AsyncScheduler):
             self.num_lookahead_tokens += self.num_spec_tokens + 1
         self._shares: dict[Request, int] = {}
         self._capped_in_flight: deque[int] = deque()
+        self._spare_free_from = 0
 
     def should_schedule(self) -> bool:
         """Whole chunks of prompt fill the stages without vLLM's spare step, which is better kept for a newcomer."""
-        filled = self.stages > 1 and len(self._capped_in_flight) >= self.stages
+        return bool(super().should_schedule() and (self._has_newcomers() or not self._filled_by_prompts()))
+
+    def _filled_by_prompts(self) -> bool:
         only_prompts = self.running and all(request.is_prefill_chunk for request in self.running)
-        return bool(super().should_schedule() and not (filled and only_prompts and not self._has_newcomers()))
+        return bool(only_prompts and len(self._capped_in_flight) >= self.stages > 1)
 
     def _has_newcomers(self) -> bool:
         return bool(self.get_request_counts()[1] and len(self.running) < self.max_num_active_reqs)
@@ -77,6 +80,10 @@ class PipelineScheduler(AsyncScheduler):
         prompts = [request for request in self.running if request.is_prefill_chunk]
         unread = [request.num_tokens - request.num_computed_tokens for request in prompts]
         self._shares = dict(zip(prompts, share_out(unread, room, self._has_newcomers()), strict=True))
+        if self._filled_by_prompts() and self._has_newcomers() and self.current_step >= self._spare_free_from:
+            # Beside a whole chunk, a short prompt would cross each stage at that chunk's pace.
+            self._shares = dict.fromkeys(prompts, 0)
+            self._spare_free_from = self.current_step + self.stages + 1
         return int(min(decode_tokens + room, self.max_num_scheduled_tokens))
 
     def _reserve_prefill_lookahead(self, request: Request, num_computed_tokens: int, num_new_tokens: int) -> int:

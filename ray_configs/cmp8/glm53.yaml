@@ -46,6 +46,8 @@ applications:
       max_seqs: 8
       max_batched_tokens: 2048
       mtp: 2
+      pipespec: true
+      host_cache_tokens: 0
     rdma: false
     vllm_args: []
     replicas:

@@ -37,6 +37,7 @@ OURS = {
 }
 # The rig's cards have only Marlin for INT8, and Hopper would choose another kernel.
 MARLIN = {"VLLM_DISABLED_KERNELS": "MacheteLinearKernel"}
+LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
 class Stock:
@@ -46,9 +47,7 @@ class Stock:
         env = users_env(VLLM_PLUGINS="", VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1", **env)
         command = [sys.executable, "-m", "tests.checkpoint.test_convert_gpu", model, self._scores]
         with self._log.open("w") as log:
-            self._process = psutil.Popen(
-                command, stdout=log, stderr=subprocess.STDOUT, env=env | {"VLLM_HOST_IP": "127.0.0.1"}
-            )
+            self._process = psutil.Popen(command, stdout=log, stderr=subprocess.STDOUT, env=env | LOOPBACK)
 
     def scores(self):
         self._process.wait(START_S)
@@ -107,6 +106,7 @@ def exact(engines, tmp_path_factory):
     """The source's log-probabilities, from transformers in fp32 on the CPU while the engines load."""
     from tests.oracle import Oracle
 
+    torch.set_num_threads(4)  # The conversion left it at one.
     oracle = Oracle(unpacked(engines.source, tmp_path_factory.mktemp("plain") / "model"))
     return [score for prompt in PROMPTS for score in oracle.teacher_forced(prompt).tolist()]
 

@@ -31,7 +31,22 @@ def test_eight_cards_get_the_published_layout():
     }
     assert proposal.kv_pool_tokens == pytest.approx(569_792, rel=0.03)
     assert proposal.predicted.step_ms == pytest.approx(36.2, rel=0.1)
-    assert proposal.caveats == proposal.warnings == ()
+    assert proposal.warnings == ()
+    assert ["unmeasured" in caveat for caveat in proposal.caveats] == [True]
+
+
+def test_the_default_context_is_not_given_up_for_a_sliver_of_speed():
+    short, default = planned(EIGHT, context=131_072), planned(EIGHT)
+    assert short.kv_pool_tokens < 200_000 < 524_288 < default.plan.layout.context
+    assert 1 < short.predicted.decode_tok_s[1] / default.predicted.decode_tok_s[1] < 1.02
+
+
+def test_pipespec_and_spreading_are_predicted_apart_from_what_was_measured():
+    on, off = (planned(EIGHT, layers=(22, 20, 20, 16), pipespec=given, **PUBLISHED) for given in (None, False))
+    assert (on.plan.layout.pipespec, off.plan.layout.pipespec) == (True, False)
+    assert on.predicted.decode_tok_s[1] > on.predicted.plain_tok_s == pytest.approx(off.predicted.decode_tok_s[1])
+    assert on.predicted.step_ms == off.predicted.step_ms
+    assert on.predicted.spread_tok_s[8] > on.predicted.decode_tok_s[8]
 
 
 @pytest.mark.parametrize(

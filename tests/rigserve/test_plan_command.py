@@ -71,14 +71,14 @@ def test_flags_become_options():
 
     flags = "--name y --context 131,072 --hosts a,b --dcp 1 --draft-weights bf16 --no-pipespec"
     shown = invoke(show, *flags.split(), "--layers", "17, 13")
-    assert shown == 'y {"layers":[17,13],"hosts":["a","b"],"context":131072}\n'
+    assert shown == 'y {"layers":[17,13],"hosts":["a","b"],"pipespec":false,"context":131072}\n'
 
 
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         ("--dcp 2", "not built"),
-        ("--pipespec", "not built"),
+        ("--pipespec --mtp 0", "needs"),
         ("--kv-cache nvfp4", "not built"),
         ("--draft-weights int8", "not built"),
         ("--layers 78,0", "1 or more"),

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.oracle import Oracle
-from tests.servers import Server, wait_for
+from tests.servers import TIGHT_JSON, Server, wait_for
 
 pytestmark = pytest.mark.engine
 
@@ -22,7 +22,7 @@ def prompt(length):
 
 def serve(model, *flags):
     # Prompts take several chunks, and the second stage starts on a layer that has no indexer of its own.
-    options = ["--layers", "4,4", "--context", 1024, "--", "--max-num-batched-tokens", 96]
+    options = ["--layers", "4,4", "--context", 1024, "--", "--max-num-batched-tokens", 96, TIGHT_JSON]
     return Server(model, *flags, *options, CUDA_VISIBLE_DEVICES="")
 
 

@@ -15,7 +15,7 @@ import yaml
 
 from rigserve.bench.cpu_engine import STOCK_SCHEDULER
 from tests.oracle import easier_to_draft
-from tests.servers import Server, rigserve, wait_for
+from tests.servers import TIGHT_JSON, Server, rigserve, wait_for
 
 pytestmark = [
     pytest.mark.gpu,
@@ -45,7 +45,7 @@ PIPELINES = {
 FURTHER = {
     "stock fp8": ["--attention-config.sparse_mla_force_mqa=true"],
     "plain": [STOCK_SCHEDULER],
-    "pipespec": ["--num-gpu-blocks-override=200"],  # So that a few prompts overflow the pool.
+    "pipespec": [TIGHT_JSON, "--num-gpu-blocks-override=200"],  # So that a few prompts overflow the pool.
 }
 
 

@@ -12,6 +12,7 @@ from placement.plan import Layout, Stage
 from rigserve.bench.cpu_engine import STOCK_SCHEDULER, CpuEngine
 from tests import engine_calls as calls
 from tests.oracle import Oracle, easier_to_draft
+from tests.servers import TIGHT_JSON
 
 pytestmark = pytest.mark.engine
 
@@ -50,7 +51,7 @@ class TestEverythingOn:
     @classmethod
     def engine(cls, model):
         # The last stage has the more layers, and so the larger pages.
-        with start(model, (3, 5), pipespec=True, host_cache_tokens=2048) as engine:
+        with start(model, (3, 5), TIGHT_JSON, pipespec=True, host_cache_tokens=2048) as engine:
             yield engine
 
     def test_greedy_tokens_are_transformers_as_requests_come_and_go(self, engine, oracle):
