@@ -64,7 +64,9 @@ class Stock:
 
 
 @pytest.fixture(scope="module")
-def engines(tmp_path_factory):
+def engines(request, tmp_path_factory):
+    """Those that the selected tests use."""
+    wanted = {name for test in request.session.items for mark in test.iter_markers("uses") for name in mark.args}
     folder = tmp_path_factory.mktemp("gpu")
     source, hybrid, rig_file = folder / "source", folder / "hybrid", folder / "rig.yaml"
     for args in (
@@ -80,12 +82,21 @@ def engines(tmp_path_factory):
     with ExitStack() as stack:
         # They load together, so none may size its pool by watching the card's free memory.
         pool = f"--kv-cache-memory-bytes={POOL_BYTES}"
-        ours = {name: stack.enter_context(Server(*common, *flags.split(), "--", pool)) for name, flags in OURS.items()}
-        stock = {}
-        if torch.cuda.get_device_capability()[0] == 9:
-            stock["stock"] = stack.enter_context(Stock(hybrid, folder / "stock"))
-            stock["stock on the source"] = stack.enter_context(Stock(source, folder / "stock-source", **MARLIN))
+        ours = {
+            name: stack.enter_context(Server(*common, *flags.split(), "--", pool))
+            for name, flags in OURS.items()
+            if name in wanted
+        }
+        stock = {
+            name: stack.enter_context(Stock(model, folder / name, **env))
+            for name, model, env in (("stock", hybrid, {}), ("stock on the source", source, MARLIN))
+            if name in wanted and torch.cuda.get_device_capability()[0] == 9
+        }
         yield SimpleNamespace(source=source, hybrid=hybrid, ours=ours, stock=stock)
+
+
+def each(*names):
+    return pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.uses(name)) for name in names])
 
 
 def scores_of(engines, name):
@@ -111,18 +122,19 @@ def exact(engines, tmp_path_factory):
     return [score for prompt in PROMPTS for score in oracle.teacher_forced(prompt).tolist()]
 
 
-@pytest.mark.parametrize("name", ["stock on the source", "stock", *OURS])
+@each("stock on the source", "stock", *OURS)
 def test_logits_agree_with_the_sources_in_fp32(engines, exact, name):
     assert drift(f"{name}, from the source in fp32", scores_of(engines, name), exact) < TOLERANCE
 
 
-@pytest.mark.parametrize("name", ["stock", *OURS])
+@each("stock", *OURS)
+@pytest.mark.uses("stock on the source")
 def test_logits_agree_with_the_sources_in_stock_vllm(engines, name):
     source = scores_of(engines, "stock on the source")
     assert 0 < drift(f"{name}, from the source in stock vLLM", scores_of(engines, name), source) < TOLERANCE
 
 
-@pytest.mark.parametrize("name", OURS)
+@each(*OURS)
 def test_the_drafter_gets_its_layer_and_the_embedding(engines, name):
     server = engines.ours[name]
     server.api.greedy(PROMPTS[0][:40], 128)

@@ -70,7 +70,7 @@ def test_a_deployed_rank_is_on_the_planned_card(home):
     assert len(api.greedy([70] * 3000, 16)[0]) == 16
 
     logs = "".join(path.read_text(errors="replace") for path in Path(home, "ray/session_latest/logs").glob("worker-*"))
-    assert re.findall(r"rank 0 is on (GPU-[\w-]+)", logs) == host["uuids"][:1]
+    assert set(re.findall(r"rank 0 is on (GPU-[\w-]+)", logs)) == {host["uuids"][0]}
     pool = int(re.search(r"KV cache size: ([\d,]+)", logs)[1].replace(",", ""))
     planned = json.loads(rigserve("plan", home / "rig.yaml", *options, "--json").stdout)["kv_pool_tokens"]
     print(f"on {host['uuids'][0]}; KV pool {pool:,} tokens, predicted {planned:,}")

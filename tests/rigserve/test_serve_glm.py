@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 from tests.oracle import Oracle
 from tests.servers import TIGHT_JSON, Server, wait_for
@@ -64,7 +65,7 @@ class TestTwoStagesOfTwoCards:
 
         wait_for(counted, 20, "the stages' counts")
 
-    def test_named_tools_and_schemas_work_with_drafts_side_by_side(self, api):
+    def test_named_tools_and_schemas_work_with_drafts_side_by_side(self, api, tiny_glm):
         schema = {"type": "object", "properties": {"unit": {"enum": ["C", "F"]}}, "required": ["unit"]}
         schema["additionalProperties"] = False
         tool = {"type": "function", "function": {"name": "heat", "parameters": schema, "strict": True}}
@@ -73,13 +74,18 @@ class TestTwoStagesOfTwoCards:
             {"tools": [tool], "tool_choice": {"type": "function", "function": {"name": "heat"}}},
         ]
 
+        # GLM's form of a call allows any amount of space, which a random model would fill.
+        spaces = dict.fromkeys(AutoTokenizer.from_pretrained(tiny_glm).encode(" \t\r\n"), -100)
+
         def arguments(seed):
-            ask = {"model": api.model, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 60, "seed": seed}
+            ask = {"model": api.model, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 30, "seed": seed}
+            ask |= {"logit_bias": spaces, "temperature": seed // 2}
             message = api.client.chat.completions.create(**ask, **asks[seed % 2]).choices[0].message
             return json.loads(message.tool_calls[0].function.arguments if seed % 2 else message.content)
 
         with ThreadPoolExecutor() as pool:
-            assert all(each in ({"unit": "C"}, {"unit": "F"}) for each in pool.map(arguments, range(4)))
+            for answer in pool.map(arguments, range(4)):
+                assert answer in ({"unit": "C"}, {"unit": "F"})
 
     def test_a_cached_prefix_gives_the_same_tokens(self, api, oracle):
         api.greedy(prompt(200), 1)

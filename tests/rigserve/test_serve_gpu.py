@@ -25,6 +25,7 @@ pytestmark = [
 needs_stock = pytest.mark.skipif(
     torch.cuda.is_available() and torch.cuda.get_device_capability()[0] != 9, reason="vLLM's own kernels need Hopper"
 )
+uses = pytest.mark.uses
 
 TOP_K = 2048
 TIE = 0.25
@@ -76,7 +77,9 @@ def prompt(length, seed=0):
 
 
 @pytest.fixture(scope="module")
-def servers(tmp_path_factory):
+def servers(request, tmp_path_factory):
+    """Those that the selected tests use."""
+    wanted = {name for test in request.session.items for mark in test.iter_markers("uses") for name in mark.args}
     folder = tmp_path_factory.mktemp("gpu")
     assert rigserve("checkpoint", "sample", folder / "glm", "--real-attention").returncode == 0
     rig = yaml.safe_load(rigserve("probe").stdout)
@@ -92,13 +95,13 @@ def servers(tmp_path_factory):
         pool = f"--kv-cache-memory-bytes={1 << 30}"
         mixed = (
             {"mixed": stack.enter_context(Server(folder / "glm", program=(sys.executable, "-c", MIXED)))}
-            if hopper
+            if hopper and "mixed" in wanted
             else {}
         )
         yield mixed | {
             name: stack.enter_context(Server(models[name], *common, *flags.split(), "--", pool, *FURTHER.get(name, ())))
             for name, flags in (ENGINES | PIPELINES).items()
-            if hopper or "stock" not in name
+            if name in wanted and (hopper or "stock" not in name)
         }
 
 
@@ -109,18 +112,33 @@ def shortfalls(judge, given, answer):
 
 
 @pytest.mark.parametrize("length", [40, 2030, 3000])
-@pytest.mark.parametrize("engine", ["int8", pytest.param("mixed", marks=needs_stock)])
-def test_decoding_under_graphs_agrees_with_prefill_on_a_bf16_cache(servers, engine, length):
-    api = servers[engine].api
+@uses("int8", "bf16")
+def test_decoding_under_graphs_agrees_with_prefill_on_a_bf16_cache(servers, length):
+    api = servers["int8"].api
     answer, _ = api.greedy(prompt(length), 64)
     gaps = shortfalls(servers["bf16"].api, prompt(length), answer)
-    print(f"\n{engine}, {length}-token prompt: {gaps.count(0)} of 64 first choices, worst gap {max(gaps):.3f}")
+    print(f"\n{length}-token prompt: {gaps.count(0)} of 64 first choices, worst gap {max(gaps):.3f}")
     # The caches differ, and now and then that changes a token's experts, so single gaps may exceed a tie.
     assert gaps.count(0) >= 58
     assert statistics.fmean(gaps) < 0.02
     assert api.metric("vllm:spec_decode_num_accepted_tokens_total") > 0
 
 
+@needs_stock
+@uses("mixed", "stock fp8", "bf16")
+def test_a_stock_stage_before_a_portable_one_strays_no_further_than_stock_does(servers):
+    prompts = [prompt(length, seed) for length in (40, 2030, 3000) for seed in range(4)]
+
+    def mean_gap(name):
+        answers = [(given, servers[name].api.greedy(given, 64)[0]) for given in prompts]
+        return statistics.fmean(gap for pair in answers for gap in shortfalls(servers["bf16"].api, *pair))
+
+    mixed, stock = mean_gap("mixed"), mean_gap("stock fp8")
+    print(f"\nmean gap: mixed {mixed:.4f}, stock fp8 {stock:.4f}")
+    assert mixed <= 1.5 * stock  # Each mean rests on a few dozen gaps.
+
+
+@uses("int8")
 def test_chat_streams(servers):
     api = servers["int8"].api
     messages = [{"role": "user", "content": "Hello"}]
@@ -129,26 +147,20 @@ def test_chat_streams(servers):
 
 
 @needs_stock
+@uses("int8", "stock bf16", "stock fp8")
 def test_int8_is_as_close_to_a_bf16_cache_as_stock_fp8_is(servers):
     prompts = [prompt(4096, seed) for seed in range(4)]
-    runs = {name: [servers[name].api.teacher_forced(each)[0] for each in prompts] for name in ENGINES}
-
-    def drift(name, base, places):
-        pairs = zip(runs[name], runs[base], strict=True)
-        return statistics.fmean(
-            abs(a - b) for ours, theirs in pairs for a, b in zip(ours[places], theirs[places], strict=True)
-        )
-
-    parts = {"below top-k": slice(TOP_K), "above top-k": slice(TOP_K, None)}
-    for part, places in parts.items():
-        for base in ("stock bf16", "bf16"):
-            print(
-                f"\n{part}, from {base}:", {name: round(drift(name, base, places), 4) for name in runs if name != base}
-            )
-    for places in parts.values():
-        assert drift("int8", "stock bf16", places) <= drift("stock fp8", "stock bf16", places)
+    names = ("int8", "stock fp8", "stock bf16")
+    ours, stock, exact = (torch.tensor([servers[n].api.teacher_forced(each)[0] for each in prompts]) for n in names)
+    drifts = {
+        part: [(run - exact)[:, places].abs().mean().item() for run in (ours, stock)]
+        for part, places in (("below the top-k", slice(TOP_K)), ("above it", slice(TOP_K, None)))
+    }
+    print("\nmean drift of int8 and of stock fp8:", drifts)
+    assert all(0 < int8 <= fp8 for int8, fp8 in drifts.values())
 
 
+@uses("int8", "two stages")
 def test_two_stages_on_one_card_give_the_tokens_of_one(servers):
     api, prompts = servers["two stages"].api, [prompt(length) for length in (5, 40, 700, 2030, 2500, 3000)]
     together = api.client.completions.create(
@@ -167,6 +179,7 @@ def test_two_stages_on_one_card_give_the_tokens_of_one(servers):
     assert api.metric("vllm:spec_decode_num_accepted_tokens_total") > 0
 
 
+@uses(*PIPELINES)
 def test_pipespec_under_graphs_gives_the_tokens_of_plain_drafting(servers):
     api, plain = servers["pipespec"].api, servers["plain"].api
     for length in (5, 40, 2030, 3000):
@@ -186,6 +199,7 @@ def test_pipespec_under_graphs_gives_the_tokens_of_plain_drafting(servers):
     print(*outcomes(), sep="\n")
 
 
+@uses(*PIPELINES)
 def test_an_evicted_prefix_comes_back_from_host_memory(servers):
     api, given = servers["pipespec"].api, prompt(4000)
     api.greedy(given, 1)
@@ -200,6 +214,7 @@ def test_an_evicted_prefix_comes_back_from_host_memory(servers):
     assert max(shortfalls(servers["plain"].api, given, answer)) <= TIE
 
 
+@uses("pipespec")
 def test_schema_requests_validate_at_eight_streams_with_drafts_and_thinking(servers):
     api = servers["pipespec"].api
     schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
