@@ -3,10 +3,10 @@
 import errno
 import logging
 import signal
-import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import httpx
 from rich.console import Console
@@ -14,6 +14,8 @@ from rich.console import Console
 from cluster.local import LOOPBACK, local_cluster
 from cluster.node import Node
 from placement.errors import StartError, UserError
+from rigserve import app
+from serve_apps.ports import listen
 from serve_apps.service import Service
 
 _POLL_S = 0.25
@@ -21,12 +23,14 @@ _BEFORE_LOAD_S = 300
 """What Ray and the claim may add to the replica's own deadline."""
 
 
-def free_port(port: int) -> int:
+def free_port(port: int, host: str = LOOPBACK) -> int:
     """Check that the port is free. For 0, find one that is."""
     try:
-        with socket.create_server((LOOPBACK, port)) as trial:
+        with listen(host, port) as trial:
             return int(trial.getsockname()[1])
     except OSError as error:
+        if error.errno not in (errno.EADDRINUSE, errno.EACCES):
+            raise UserError(f"--host takes an address of this machine, or 0.0.0.0 for all, not {host!r}") from None
         reason = "is in use" if error.errno == errno.EADDRINUSE else f"cannot be opened ({error.strerror})"
         raise UserError(f"port {port} {reason}; choose another with --port") from None
 
@@ -44,16 +48,25 @@ class _Phases:
 
 
 @contextmanager
-def serving(service: Service, node: Node, port: int, console: Console, verbose: bool = False) -> Iterator[str]:
+def serving(
+    service: Service,
+    node: Node,
+    port: int,
+    console: Console,
+    verbose: bool = False,
+    build: Callable[..., Any] = app.build,
+) -> Iterator[str]:
     """Yields the API's address once it can generate. SIGTERM and SIGHUP act as Ctrl-C does."""
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Under nohup it stays ignored.
             signal.signal(number, signal.default_int_handler)
-    phases, url = _Phases(console), f"http://{LOOPBACK}:{port}"
+    service = service.model_copy(update={"router": service.router.model_copy(update={"port": port})})
+    host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(service.router.host, service.router.host)
+    phases, url = _Phases(console), str(httpx.URL(scheme="http", host=host, port=port))
     phases.show("starting Ray")
     with local_cluster([node], verbose) as logs:
         phases.show("starting Serve")
-        _deploy(service, port, verbose)
+        _deploy(build(service.model_dump()), verbose)
         try:
             _await_health(url, phases, service.start_deadline_s + _BEFORE_LOAD_S)
         except StartError as error:
@@ -62,15 +75,12 @@ def serving(service: Service, node: Node, port: int, console: Console, verbose: 
         yield url
 
 
-def _deploy(service: Service, port: int, verbose: bool) -> None:
+def _deploy(application: Any, verbose: bool) -> None:
     from ray import serve
 
-    from serve_apps.application import application
-
     logging.getLogger("ray.serve").disabled = not verbose
-    options = {"host": LOOPBACK, "port": port}
-    serve.start(proxy_location="HeadOnly", http_options=options, logging_config={"enable_access_log": False})
-    target = serve.RunTarget(application(service), name="rigserve")
+    serve.start(proxy_location="Disabled", logging_config={"enable_access_log": False})
+    target = serve.RunTarget(application, name="rigserve")
     serve.run_many([target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False)
 
 
@@ -82,10 +92,11 @@ def _await_health(url: str, phases: _Phases, limit_s: float) -> None:
     deadline = time.monotonic() + limit_s
     with httpx.Client(trust_env=False, timeout=15) as client:
         while time.monotonic() < deadline:
-            for progress in read_progress().values():
+            starting = list(read_progress().values())
+            for progress in starting:
                 if failure := progress.failure:
                     raise UserError(failure.message) if failure.users else StartError(failure.message)
-                phases.show(progress.phase)
+            phases.show(", ".join(sorted({progress.phase for progress in starting})))
             status = serve.status().applications["rigserve"]
             if status.status == "DEPLOY_FAILED":
                 raise StartError(" ".join(part.message for part in (status, *status.deployments.values())))

@@ -1,4 +1,4 @@
-"""The two deployments, with the settings that slow loads and long streams need."""
+"""The router and an engine for each model, with the settings that slow loads and long streams need."""
 
 from typing import Any
 
@@ -6,11 +6,10 @@ from ray import serve
 
 from cluster.node import HOST_RESOURCE
 from serve_apps.engine import PROBE_S, Engine
-from serve_apps.router import Router
+from serve_apps.router.deployment import Router
 from serve_apps.service import Replicas, Service
 
-_HEAD_RESOURCE = "node:__internal_head__"  # The router belongs beside the HTTP port.
-_MAX_REQUESTS = 1024  # Serve's default is 5.
+_HEAD_RESOURCE = "node:__internal_head__"  # Clients know the head's address.
 _LONGEST_AVERAGE_S = 30.0
 
 
@@ -30,19 +29,21 @@ def _scaling(replicas: Replicas) -> dict[str, Any]:
     return {"autoscaling_config": config}
 
 
-def application(service: Service) -> serve.Application:
-    both = {"max_ongoing_requests": _MAX_REQUESTS, "graceful_shutdown_timeout_s": service.drain_s}
-    engine = serve.deployment(
-        Engine,
-        ray_actor_options={"num_cpus": 0, "resources": {HOST_RESOURCE: 0.001}},
-        health_check_timeout_s=PROBE_S + 10,
-        **_scaling(service.replicas),
-        **both,
-    )
+def application(service: Service, engine_class: type[Engine] = Engine) -> serve.Application:
+    engines = {}
+    for number, model in enumerate(service.models, 1):
+        engine = serve.deployment(
+            engine_class,
+            name="Engine" if number == 1 else f"Engine{number}",
+            ray_actor_options={"num_cpus": 0, "resources": {HOST_RESOURCE: 0.001}},
+            health_check_timeout_s=PROBE_S + 10,
+            graceful_shutdown_timeout_s=model.drain_s,
+            **_scaling(model.replicas),
+        )
+        engines[model.served_name] = engine.bind(model)
     router = serve.deployment(
         Router,
         ray_actor_options={"num_cpus": 0, "resources": {_HEAD_RESOURCE: 0.001}},
-        max_queued_requests=_MAX_REQUESTS,
-        **both,
+        graceful_shutdown_timeout_s=max(model.drain_s for model in service.models),
     )
-    return router.bind(engine.bind(service))
+    return router.bind(service.router, engines)

@@ -9,9 +9,13 @@ _SHRINK_BELOW = 0.7
 
 
 class Load(NamedTuple):
-    requests: int
-    waiting: int
+    requests: float
+    waiting: float
     kv_use: float
+
+    def with_queue(self, queued: float) -> "Load":
+        """Adds the replica's share of the router's queue."""
+        return Load(self.requests + queued, self.waiting + queued, self.kv_use)
 
     def demand(self, max_seqs: int) -> float:
         """In replicas. One that makes requests wait is full, whether it lacks sequences or KV room."""

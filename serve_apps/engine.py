@@ -1,9 +1,9 @@
 """The engine deployment. A replica claims its cards, runs vLLM on them, and answers with vLLM's own HTTP app."""
 
 import asyncio
+import json
 import os
-from collections.abc import AsyncIterator
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,25 +18,28 @@ from cluster.survey import require_shards
 from placement.assign import replicas_that_fit
 from placement.errors import PlacementError, StartError, UserError
 from placement.launch import Launch
-from serve_apps.asgi import Head, call_app
+from serve_apps import link
 from serve_apps.launching import launch_for, usable_nodes
+from serve_apps.link_server import LinkServer
 from serve_apps.ports import bind_to_node_address
-from serve_apps.service import Service
+from serve_apps.service import Model
 
 if TYPE_CHECKING:
     from serve_apps.vllm_server import VllmServer
 
 PROBE_S = 30
 """The longest that the engine may take over one step before it counts as stuck."""
+_TELL_ROUTER_S = 1
 
 
 class Engine:
     claim: Claim | None = None
     server: "VllmServer"
 
-    async def __init__(self, service: Service) -> None:  # type: ignore[misc]
+    async def __init__(self, service: Model) -> None:  # type: ignore[misc]
         bind_to_node_address()
         self.service, self.stuck = service, False
+        self.draining, self.queued = False, 0.0
         self.name = serve.get_replica_context().replica_id.unique_id
         self.progress = Reporter(self.name)
         try:
@@ -64,6 +67,7 @@ class Engine:
             async with asyncio.timeout(self.service.start_deadline_s) as deadline:
                 self.server = await asyncio.to_thread(self._load, launch, self.claim)
                 await self.server.open()
+                await self._open_link(self.server.app)
         except TimeoutError:
             if not deadline.expired():
                 raise
@@ -81,6 +85,8 @@ class Engine:
             RAY_ADDRESS=ray.get_runtime_context().gcs_address,
             VLLM_HOST_IP=str(host.address),
             VLLM_ENGINE_READY_TIMEOUT_S=str(int(self.service.start_deadline_s) + 60),
+            VLLM_ENABLE_RESPONSES_API_STORE="0",  # It never evicts, and any key could read it.
+            VLLM_API_KEY="",  # The router checks keys, and passes none on.
         )
         from serve_apps.vllm_server import VllmServer
 
@@ -97,16 +103,47 @@ class Engine:
             self.claim.release()
             self.claim = None
 
-    async def http(self, scope: dict[str, Any], body: bytes) -> AsyncIterator[Head | bytes]:
-        async with aclosing(call_app(self.server.app, scope, body)) as parts:
-            async for part in parts:
-                yield part
+    async def _open_link(self, app: Any) -> None:
+        own = {link.REPORT: self._report, link.METRICS: lambda body: self.server.metrics().encode()}
+        self._link = LinkServer(app, own, lambda: self.server.llm.errored)
+        host = ray.util.get_node_ip_address()
+        port = await self._link.listen(host)
+        self._address = link.Address(self.name, self.service.served_name, host, port, self._link.secret)
 
-    async def can_generate(self) -> bool:
+    async def address(self) -> link.Address:
+        return self._address
+
+    def _report(self, queued: bytes) -> bytes:
+        assert self.claim
+        self.queued = json.loads(queued)
+        layout, load = self.service.layout, self.server.load()
+        stages = [
+            {"host": seat.host, "gpu": stage.gpu, "gpus": seat.gpus, "layers": stage.layers}
+            for stage, seat in zip(layout.stages, self.claim.plan.assignment.seats, strict=True)
+        ]
+        report = link.Report(
+            can_generate=self._can_generate,
+            draining=self.draining,
+            max_seqs=layout.max_seqs,
+            pool_tokens=self.server.pool_tokens,
+            context=layout.context,
+            requests=int(load.requests),
+            kv_use=load.kv_use,
+            stages=stages,
+        )
+        return json.dumps(report).encode()
+
+    @property
+    def _can_generate(self) -> bool:
         return not (self.stuck or self.server.llm.errored)
 
-    async def metrics(self) -> tuple[str, str]:
-        return self.name, self.server.metrics()
+    async def _drain(self) -> None:
+        """Serve waits only for calls through its handles. It ends this process after `drain_s`."""
+        self.draining = True
+        await asyncio.sleep(_TELL_ROUTER_S)
+        while self._link.open_calls and self._can_generate:
+            await asyncio.sleep(_TELL_ROUTER_S)
+        self._link.close()
 
     async def check_health(self) -> None:
         """vLLM's plain check reads only an error flag, and passes with a frozen rank."""
@@ -118,7 +155,7 @@ class Engine:
         self.stuck = False
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        stats = {"demand": self.server.load().demand(self.service.layout.max_seqs)}
+        stats = {"demand": self.server.load().with_queue(self.queued).demand(self.service.layout.max_seqs)}
         with suppress(PlacementError):
             nodes = await asyncio.to_thread(usable_nodes, self.service)
             stats["replicas_that_fit"] = replicas_that_fit(self.service.layout, [node.host for node in nodes])
@@ -126,6 +163,8 @@ class Engine:
 
     async def __del__(self) -> None:
         try:
+            if hasattr(self, "_address"):
+                await self._drain()
             if hasattr(self, "server"):
                 await self.server.close()
         finally:

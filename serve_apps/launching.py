@@ -8,10 +8,10 @@ from cluster.survey import holding_model, joined_nodes
 from placement.assign import assign
 from placement.errors import PlacementError, UserError
 from placement.launch import Launch, Site
-from serve_apps.service import Service
+from serve_apps.service import Model
 
 
-def usable_nodes(service: Service) -> list[Node]:
+def usable_nodes(service: Model) -> list[Node]:
     """Hosts that have the model and run what this one runs. Raises `PlacementError` if they cannot hold a replica."""
     here, nodes = Node.here(), joined_nodes()
     paths = {node.host.name: service.model_on(node.host.name) for node in nodes}
@@ -33,7 +33,7 @@ def usable_nodes(service: Service) -> list[Node]:
     return usable
 
 
-def launch_for(service: Service, claim: Claim, progress_key: str) -> Launch:
+def launch_for(service: Model, claim: Claim, progress_key: str) -> Launch:
     sites = {}
     for name, node in claim.nodes.items():
         host = node.host

@@ -1,6 +1,6 @@
-"""Every replica's Prometheus metrics on one page."""
+"""The router's Prometheus metrics and every replica's, on one page."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from types import SimpleNamespace
 
 from prometheus_client import Metric, generate_latest
@@ -8,10 +8,10 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.parser import text_string_to_metric_families
 
 
-def join_metrics(pages: Mapping[str, str]) -> bytes:
+def join_metrics(pages: Mapping[str, str], own: Iterable[Metric] = ()) -> bytes:
     """`pages` holds each replica's text by its name, which becomes the label `replica`."""
     count = GaugeMetricFamily("rigserve_replicas", "Replicas that answered this scrape.", len(pages))
-    families: dict[str, Metric] = {count.name: count}
+    families: dict[str, Metric] = {family.name: family for family in (count, *own)}
     for replica, page in pages.items():
         for family in text_string_to_metric_families(page):
             joined = families.setdefault(family.name, Metric(family.name, family.documentation, family.type))

@@ -1,5 +1,7 @@
 """The `args` of a Serve config. Users store these, so a field may be added with a default but never renamed."""
 
+from contextlib import suppress
+from ipaddress import ip_address
 from typing import Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
@@ -24,8 +26,35 @@ class Replicas(Frozen):
         return self
 
 
-class Service(Frozen):
-    version: int = Field(1, ge=1, le=1)
+def is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ip_address(host.removeprefix("::ffff:")).is_loopback
+    return host == "localhost"
+
+
+class RouterSettings(Frozen):
+    host: str = Field("127.0.0.1", min_length=1)
+    port: int = Field(8000, ge=1, le=65535)
+    key_file: str | None = Field(None, min_length=1)
+    """On the head."""
+    allow_no_keys: bool = False
+    separate_caches: bool = False
+    max_queued: int = Field(256, ge=1, le=4096)
+    """For each model."""
+    queue_timeout_s: PositiveFloat = 1800
+    heartbeat_s: float = Field(10, ge=0.1, le=15)
+
+    def require_keys(self, has_keys: bool) -> None:
+        if not (has_keys or self.allow_no_keys or is_loopback(self.host)):
+            raise UserError(
+                f"anyone who reaches {self.host} could use the model; give --key-file, or else --allow-no-keys "
+                "(in a Serve config, `key_file` or `allow_no_keys` under `router`)"
+            )
+
+
+class Model(Frozen):
+    """One engine deployment."""
+
     served_name: str = Field(min_length=1)
     model: str = Field(min_length=1)
     """A folder or a Hugging Face id, for every host that `model_paths` does not name."""
@@ -50,3 +79,22 @@ class Service(Frozen):
 
     def model_on(self, host: str) -> str:
         return self.model_paths.get(host, self.model)
+
+
+class Service(Model):
+    """The first model, and what all share."""
+
+    version: int = Field(1, ge=1, le=1)
+    router: RouterSettings = RouterSettings()
+    more_models: tuple[Model, ...] = ()
+
+    @property
+    def models(self) -> tuple[Model, ...]:
+        return Model(**{name: getattr(self, name) for name in Model.model_fields}), *self.more_models
+
+    @model_validator(mode="after")
+    def _names_differ(self) -> Self:
+        names = [model.served_name for model in self.models]
+        if twins := {name for name in names if names.count(name) > 1}:
+            raise ValueError(f"two models have the served_name {min(twins)!r}")
+        return self

@@ -19,15 +19,15 @@ from vllm.entrypoints.launchers.app import build_app
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.utils.import_utils import resolve_obj_by_qualname
-from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.metrics.loggers import StatLoggerBase
 from vllm.v1.metrics.prometheus import get_prometheus_registry
 
 from placement.errors import UserError
 from placement.launch import EXECUTOR_CLASS, Launch
 from serve_apps.autoscaling import Load
+from serve_apps.metered_llm import MeteredLLM
 from serve_apps.pipeline_metrics import PipelineCollector
-from serve_apps.service import Service
+from serve_apps.service import Model
 
 
 class _Parser(FlexibleArgumentParser):
@@ -47,19 +47,21 @@ class _LatestStats(StatLoggerBase):
         """There is nothing to say."""
 
 
-def parse_args(service: Service, launch: Launch, model: str) -> argparse.Namespace:
+def parse_args(service: Model, launch: Launch, model: str) -> argparse.Namespace:
     model_type = PreTrainedConfig.get_config_dict(model)[0].get("model_type", "")
-    ours = [f"--model={model}", *launch.vllm_args(model_type)]
+    ours = [f"--model={model}", "--enable-prompt-tokens-details", *launch.vllm_args(model_type)]
     args: argparse.Namespace = make_arg_parser(_Parser()).parse_args([*ours, *service.vllm_args])
     if args.model_tag:
         raise UserError(f"vLLM refuses its arguments: {args.model_tag!r} belongs to no flag")
+    if args.api_key:
+        raise UserError("the router checks keys, so vLLM takes no --api-key; use RIGSERVE_API_KEYS or a key file")
     # Set after parsing, where vLLM would read a name that holds a dot or an underscore as part of the flag.
     args.served_model_name, args.additional_config = [service.served_name], launch.additional_config()
     return args
 
 
 class VllmServer:
-    def __init__(self, service: Service, launch: Launch, model: str, group: PlacementGroup) -> None:
+    def __init__(self, service: Model, launch: Launch, model: str, group: PlacementGroup) -> None:
         """Blocks until the ranks have loaded."""
         self.args = parse_args(service, launch, model)
         try:
@@ -70,7 +72,7 @@ class VllmServer:
             raise UserError(f"vLLM refuses its settings: {error}") from error
         config.parallel_config.placement_group = group  # vLLM finds a group only by running inside it.
         self._stats, self._lifespan = _LatestStats(), AsyncExitStack()
-        self.llm = AsyncLLM(
+        self.llm = MeteredLLM(
             config,
             resolve_obj_by_qualname(EXECUTOR_CLASS),
             log_stats=not self.args.disable_log_stats,
@@ -90,6 +92,11 @@ class VllmServer:
     async def close(self) -> None:
         await self._lifespan.aclose()
         self.llm.shutdown()
+
+    @property
+    def pool_tokens(self) -> int:
+        cache = self.llm.vllm_config.cache_config
+        return int((cache.num_gpu_blocks - 1) * cache.block_size)  # vLLM keeps one page back.
 
     def load(self) -> Load:
         # The scheduler reports only when it steps, so its last word outlives the last request.

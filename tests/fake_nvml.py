@@ -21,6 +21,7 @@ class FakeGpu:
     numa: int = 0
     pcie: tuple[int, int] = (2, 16)
     power_cap_w: int = 160
+    celsius: int = 40
     nvlinks: Sequence[int | None] = field(default_factory=tuple)
     """The bus at the far end of each live lane, or None for an NVSwitch."""
 
@@ -45,7 +46,7 @@ def _ancestor(a: FakeGpu, b: FakeGpu) -> int:
 class FakeLibrary:
     def __init__(self, gpus: Sequence[FakeGpu], p2p: bool, errors: dict[str, int]) -> None:
         self._gpus, self._errors = gpus, errors
-        self.sessions = 0
+        self.sessions, buses = 0, [gpu.bus for gpu in gpus]
 
         def handle(index: Any, out: Any) -> None:
             ctypes.cast(out, ctypes.POINTER(ctypes.c_void_p))[0] = index.value + 1
@@ -59,6 +60,10 @@ class FakeLibrary:
             "Shutdown": lambda: setattr(self, "sessions", self.sessions - 1),
             "Count_v2": lambda out: _set(out, value=len(gpus)),
             "HandleByIndex_v2": handle,
+            "HandleByUUID": lambda uuid, out: handle(ctypes.c_uint(buses.index(int(uuid.value[4:], 16))), out),
+            "Temperature": lambda gpu, sensor, out: _set(out, value=gpu.celsius),
+            "PowerUsage": lambda gpu, out: _set(out, value=gpu.power_cap_w * 900),
+            "UtilizationRates": lambda gpu, out: _set(out, gpu=70),
             "Name": lambda gpu, out, size: _set(out, value=gpu.name.encode()),
             "UUID": lambda gpu, out, size: _set(out, value=f"GPU-{gpu.bus:08x}".encode()),
             "PciInfo_v3": lambda gpu, out: _set(out, bus=gpu.bus, pciDeviceId=gpu.device_id << 16 | 0x10DE),

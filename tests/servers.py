@@ -51,10 +51,10 @@ def running(processes):
 
 
 class Api:
-    def __init__(self, url, **http):
+    def __init__(self, url, key="none"):
         self.url = url
-        self.http = httpx.Client(base_url=url, trust_env=False, timeout=120, **http)
-        self.client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, timeout=300)
+        self.http = httpx.Client(base_url=url, trust_env=False, timeout=120, headers={"x-api-key": key})
+        self.client = openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, timeout=300)
 
     @property
     def model(self):

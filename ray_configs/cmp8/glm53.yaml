@@ -1,8 +1,5 @@
 # For `serve deploy`. Written by `rigserve configs`.
-proxy_location: HeadOnly
-http_options:
-  host: 127.0.0.1
-  port: 8000
+proxy_location: Disabled
 logging_config:
   enable_access_log: false
 applications:
@@ -57,3 +54,12 @@ applications:
       downscale_delay_s: 1800.0
     start_deadline_s: 7200.0
     drain_s: 900.0
+    router:
+      host: 127.0.0.1
+      port: 8000
+      allow_no_keys: false
+      separate_caches: false
+      max_queued: 256
+      queue_timeout_s: 1800.0
+      heartbeat_s: 10.0
+    more_models: []

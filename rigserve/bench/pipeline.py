@@ -98,7 +98,7 @@ def _greedy(model: Path, count: int) -> list[list[int]]:
 def _side(model: Path, truths: list[list[int]], scale: float, ours: bool) -> dict[str, Run]:
     stages = (Stage(gpu="cpu", layers=1),) * STAGES
     layout = Layout(tp=1, stages=stages, context=256, max_seqs=STREAMS, mtp=DRAFTS, pipespec=ours)
-    flags = ["--worker-cls=rigserve.bench.paced.PacedWorker", *([] if ours else [STOCK_SCHEDULER])]
+    flags = ["--worker-cls=rigserve.bench.paced_worker.PacedWorker", *([] if ours else [STOCK_SCHEDULER])]
     with CpuEngine(model, layout, *flags) as engine:
         scripts = {doubled: [_script(truth, doubled) for truth in truths] for doubled in (False, True)}
         engine.run(_run, Case(1, 16), 1e-3, scripts[ours])  # The interpreter's first run of a kernel is slow.

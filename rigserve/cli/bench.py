@@ -100,3 +100,23 @@ def _compile(archs: list[str], as_json: bool) -> None:
     for build in builds:
         table.add_row(*map(str, build))
     Console().print(table)
+
+
+@app.command()
+def router(as_json: AsJson = False) -> None:
+    """Time the router beside a direct connection to the same replica. It needs no GPU."""
+    require_serve_extra()
+    from rigserve.bench.router import RATE, measure
+
+    with redirect_stdout(sys.stderr):
+        rows = measure(Console(stderr=True, highlight=False))
+    if as_json:
+        listed = [row._asdict() | {"added_ms": row.added_ms} for row in rows]
+        print(json.dumps({"chunks_per_s": RATE, "rows": listed}, indent=2))
+        return
+    table = Table("Work", box=box.SIMPLE_HEAD, title=f"Measured here, at {RATE} chunks a second in each stream")
+    for title in ("Direct, ms", "Router, ms", "Added, ms"):
+        table.add_column(title, justify="right")
+    for row in rows:
+        table.add_row(row.work, *(f"{ms:.2f}" for ms in (row.direct_ms, row.router_ms, row.added_ms)))
+    Console().print(table)

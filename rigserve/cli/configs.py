@@ -15,6 +15,7 @@ from placement.launch import check_vllm_args
 from placement.options import PlanOptions
 from placement.plan import Layout
 from placement.rig import Rig, load_rig
+from rigserve.cli import router_options as router
 from rigserve.cli.common import ServedName, VllmArgs, show_proposal
 from rigserve.cli.options import with_plan_options
 from rigserve.configs.check import check_config
@@ -34,7 +35,13 @@ def configs(
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Where to write.")] = None,
     check: Annotated[Path | None, typer.Option(metavar="FILE", help="Check a Serve config and write nothing.")] = None,
     served_name: ServedName = None,
-    port: Annotated[int, typer.Option(min=1, max=65535, help="Of the API, on the head's loopback.")] = 8000,
+    port: Annotated[int, typer.Option(min=1, max=65535, help="Of the API, on the head.")] = 8000,
+    host: router.Host = router.DEFAULTS.host,
+    key_file: router.KeyFile = None,
+    allow_no_keys: router.AllowNoKeys = False,
+    separate_caches: router.SeparateCaches = False,
+    max_queued: router.MaxQueued = router.DEFAULTS.max_queued,
+    heartbeat_s: router.Heartbeat = router.DEFAULTS.heartbeat_s,
     min_replicas: Annotated[int, typer.Option(min=1, max=256)] = 1,
     max_replicas: Annotated[int | None, typer.Option(min=1, max=256, help="Above the minimum, it autoscales.")] = None,
     ssh_user: Annotated[str | None, typer.Option(help="By default, you.")] = None,
@@ -55,6 +62,18 @@ def configs(
     if (max_replicas or min_replicas) < min_replicas:
         raise UserError("--max-replicas is below --min-replicas")
     check_vllm_args(vllm_args or ())
+    settings = router.router_settings(
+        host=host,
+        port=port,
+        key_file=key_file,
+        allow_no_keys=allow_no_keys,
+        separate_caches=separate_caches,
+        max_queued=max_queued,
+        heartbeat_s=heartbeat_s,
+    )
+    settings.require_keys(bool(key_file))
+    if key_file and not key_file.startswith(("/", "~")):
+        raise UserError("--key-file is a path on the head, so start it with / or ~")
     rig = load_rig(rig_file)
     proposal = planner.plan(rig, read_shape(model), options)
     layout = proposal.plan.layout
@@ -68,8 +87,9 @@ def configs(
         rdma=rig.network.rdma,
         vllm_args=tuple(vllm_args or ()),
         replicas=Replicas(min=min_replicas, max=max_replicas or min_replicas),
+        router=settings,
     )
-    cluster, serve = write_configs(out, rig, service, Access(ssh_user or getpass.getuser(), ssh_key, python), port)
+    cluster, serve = write_configs(out, rig, service, Access(ssh_user or getpass.getuser(), ssh_key, python))
     show_proposal(proposal, Console(highlight=False))
     print(f"\nNext, from this folder:\n  ray up {cluster}\n  RAY_AUTH_MODE=token serve deploy {serve}")
 

@@ -15,10 +15,12 @@ from placement.logical import gpus_wanted, logical_host
 from placement.options import PlanOptions
 from placement.proposal import Proposal
 from placement.rig import Rig, load_rig
+from rigserve.cli import router_options as router
 from rigserve.cli.common import ServedName, Verbose, VllmArgs, show_proposal
 from rigserve.cli.extras import require_serve_extra
 from rigserve.cli.options import with_plan_options
 from rigserve.models import fetch_model, is_preset, read_shape
+from serve_apps.router.keys import Keyring
 from serve_apps.service import Service
 
 if TYPE_CHECKING:
@@ -31,7 +33,13 @@ def serve(
     options: PlanOptions,
     vllm_args: VllmArgs = None,
     rig: Annotated[Path | None, typer.Option(help="A rig file with this host's settings.")] = None,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="On loopback. 0 picks a free one.")] = 8000,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    host: router.Host = router.DEFAULTS.host,
+    key_file: router.KeyFile = None,
+    allow_no_keys: router.AllowNoKeys = False,
+    separate_caches: router.SeparateCaches = False,
+    max_queued: router.MaxQueued = router.DEFAULTS.max_queued,
+    heartbeat_s: router.Heartbeat = router.DEFAULTS.heartbeat_s,
     served_name: ServedName = None,
     share_gpu: Annotated[
         bool, typer.Option("--share-gpu", help="Put every stage on the first card, to try a pipeline. Slow.")
@@ -43,7 +51,16 @@ def serve(
     from rigserve.embedded import free_port, serving
 
     check_vllm_args(vllm_args or ())
-    port, console = free_port(port), Console(stderr=True, highlight=False)
+    settings = router.router_settings(
+        host=host,
+        key_file=key_file and str(Path(key_file).expanduser().absolute()),
+        allow_no_keys=allow_no_keys,
+        separate_caches=separate_caches,
+        max_queued=max_queued,
+        heartbeat_s=heartbeat_s,
+    )
+    settings.require_keys(Keyring(settings.key_file).required)
+    port, console = free_port(port, host), Console(stderr=True, highlight=False)
     node = _local_node(rig, options, share_gpu)
     proposal, folder = plan_here(node, model, options)
     service = Service(
@@ -51,10 +68,11 @@ def serve(
         model=str(folder),
         layout=proposal.plan.layout,
         vllm_args=tuple(vllm_args or ()),
+        router=settings,
     )
     show_plan(proposal, node, console)
     with serving(service, node, port, console, verbose) as url, suppress(KeyboardInterrupt):
-        print(f"Serving {service.served_name} at {url}/v1. Ctrl-C stops it.", flush=True)
+        print(f"Serving {service.served_name} at {url}/v1. Ctrl-C stops it.\nIts status is at {url}/status", flush=True)
         wait_for_interrupt()
 
 

@@ -7,7 +7,7 @@ from pydantic import Field, field_validator, model_validator
 
 from placement import planner
 from placement.assign import assign, replicas_that_fit
-from placement.errors import UserError
+from placement.errors import PlacementError, UserError
 from placement.model import ModelShape
 from placement.options import PlanOptions
 from placement.plan import Frozen
@@ -15,7 +15,8 @@ from placement.rig import Rig, load_rig
 from placement.yaml_file import check_keys, load_yaml
 from rigserve.configs.write import HOSTS_FOLDER, IMPORT_PATH
 from rigserve.models import is_preset, read_shape
-from serve_apps.service import Service
+from serve_apps.router.keys import KEYS_VARIABLE, load_key_file
+from serve_apps.service import Model, RouterSettings, Service, is_loopback
 
 
 class _Section(Frozen):
@@ -27,18 +28,6 @@ class _Section(Frozen):
         if isinstance(data, dict) and "provider" in data:
             raise ValueError("this is a file for `ray up`; --check takes the one for `serve deploy`")
         return check_keys(data, cls)
-
-
-class _Http(_Section):
-    host: str = "0.0.0.0"
-    port: int = Field(8000, ge=1, le=65535)
-    root_path: Any = None
-    request_timeout_s: Any = None
-    keep_alive_timeout_s: Any = None
-    ssl_keyfile: Any = None
-    ssl_certfile: Any = None
-    ssl_keyfile_password: Any = None
-    ssl_ca_certs: Any = None
 
 
 class _Application(_Section):
@@ -61,7 +50,7 @@ class _Application(_Section):
 class _ServeConfig(_Section):
     applications: tuple[_Application, ...] = Field(min_length=1)
     proxy_location: Literal["HeadOnly", "EveryNode", "Disabled"] = "EveryNode"
-    http_options: _Http = _Http()
+    http_options: Any = None
     grpc_options: Any = None
     controller_options: Any = None
     logging_config: Any = None
@@ -73,32 +62,63 @@ class _ServeConfig(_Section):
 def check_config(path: Path, rig_file: Path | None, model: str | None) -> list[str]:
     """Raises `UserError` at the first mistake. Returns a note on each thing that could not be checked, or is risky."""
     config, notes = load_yaml(path, _ServeConfig), []
-    if config.http_options.host not in ("127.0.0.1", "localhost", "::1"):
-        notes.append(f"The API will listen on {config.http_options.host}, and it checks no keys.")
     if rig_file is None and (beside := path.parent / HOSTS_FOLDER / "rig.yaml").is_file():
         rig_file = beside
     rig = load_rig(rig_file) if rig_file else None
     for application in config.applications:
-        shape = read_shape(model) if model else _shape_at_hand(application.args)
+        service = application.args
         try:
-            _check_service(application.args, rig, shape)
+            notes += _check_router(service.router, config)
+            for index, each in enumerate(service.models):
+                shape = read_shape(model) if model and index == 0 else _shape_at_hand(each)
+                _check_service(each, rig, shape)
+                if shape is None:
+                    fix = "; give --model" if index == 0 else ""
+                    notes.append(f"Layers and memory were not checked, as {each.served_name} is not here{fix}.")
+            if rig and service.more_models:
+                _check_together(service, rig)
         except UserError as error:
             raise UserError(f"{path}: {error}") from None
-        if shape is None:
-            notes.append("Layers and memory were not checked, as the model is not here; give --model.")
     if rig is None:
         notes.append("Cards and memory were not checked; give the rig file too.")
     return notes
 
 
-def _shape_at_hand(service: Service) -> ModelShape | None:
+def _check_router(router: RouterSettings, config: _ServeConfig) -> list[str]:
+    if config.proxy_location != "Disabled":
+        raise UserError("the router has a port of its own, so set `proxy_location: Disabled`")
+    notes = []
+    if router.key_file:
+        if (path := Path(router.key_file).expanduser()).exists():
+            load_key_file(path)
+        else:
+            notes.append(f"The key file was not checked, as {router.key_file} is not here. The head needs it.")
+    elif not is_loopback(router.host):
+        outcome = "is open to anyone" if router.allow_no_keys else "will not start"
+        notes.append(f"The API is on {router.host} with no key file. If the head lacks {KEYS_VARIABLE}, it {outcome}.")
+    return notes
+
+
+def _check_together(service: Service, rig: Rig) -> None:
+    free = {host.name: set(range(host.gpu_count)) for host in rig.hosts}
+    for model in service.models:
+        for _ in range(model.replicas.min):
+            try:
+                seats = assign(model.layout, rig.hosts, free).seats
+            except PlacementError as error:
+                raise UserError(f"{model.served_name} does not fit beside the models before it: {error}") from None
+            for seat in seats:
+                free[seat.host] -= set(seat.gpus)
+
+
+def _shape_at_hand(service: Model) -> ModelShape | None:
     for model in (service.model, *service.model_paths.values()):
         if Path(model, "config.json").is_file():
             return read_shape(model)
     return read_shape(service.served_name) if is_preset(service.served_name) else None
 
 
-def _check_service(service: Service, rig: Rig | None, shape: ModelShape | None) -> None:
+def _check_service(service: Model, rig: Rig | None, shape: ModelShape | None) -> None:
     layout = service.layout
     if shape and sum(layout.split) != shape.layers:
         raise UserError(f"the stages hold {sum(layout.split)} layers, and the model has {shape.layers}")

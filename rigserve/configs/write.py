@@ -1,4 +1,4 @@
-"""`cluster.yaml`, the Serve config, and the folder that `ray up` copies to every host."""
+"""`cluster.yaml`, the Serve config, the firewall rules, and the folder that `ray up` copies to every host."""
 
 import re
 from importlib.resources import files
@@ -10,6 +10,7 @@ import yaml
 
 from placement.errors import UserError
 from placement.rig import Rig, dump_rig
+from rigserve.configs.firewall import firewall_rules
 from rigserve.configs.wheel import WHEEL_NAME, pack_wheel
 from serve_apps.service import Service
 
@@ -66,11 +67,10 @@ def cluster_config(rig: Rig, access: Access, folder: Path) -> dict[str, Any]:
     }
 
 
-def serve_config(service: Service, port: int) -> dict[str, Any]:
-    args = service.model_dump(mode="json", exclude_none=True)
+def serve_config(service: Service) -> dict[str, Any]:
+    args = {"version": service.version} | service.model_dump(mode="json", exclude_none=True)
     return {
-        "proxy_location": "HeadOnly",
-        "http_options": {"host": "127.0.0.1", "port": port},
+        "proxy_location": "Disabled",  # The router has its own port.
         "logging_config": {"enable_access_log": False},
         "applications": [{"name": "rigserve", "route_prefix": "/", "import_path": IMPORT_PATH, "args": args}],
     }
@@ -82,13 +82,15 @@ def serve_config_name(served_name: str) -> str:
     return f"{stem if stem not in ('', 'cluster') else 'serve'}.yaml"
 
 
-def write_configs(folder: Path, rig: Rig, service: Service, access: Access, port: int) -> list[Path]:
+def write_configs(folder: Path, rig: Rig, service: Service, access: Access) -> list[Path]:
     """Returns the two configs. One that was there and differs is kept beside the new one, as `NAME.old`."""
     configs = {
         folder / "cluster.yaml": _text("ray up", cluster_config(rig, access, folder)),
-        folder / serve_config_name(service.served_name): _text("serve deploy", serve_config(service, port)),
+        folder / serve_config_name(service.served_name): _text("serve deploy", serve_config(service)),
     }
+    firewall = firewall_rules(_addresses(rig), service.router).encode()
     for_hosts = {
+        "firewall.nft": firewall,
         "rig.yaml": dump_rig(rig).encode(),
         "install.sh": files("rigserve.configs").joinpath("install.sh").read_bytes(),
         "constraints.txt": files("rigserve").joinpath("constraints.txt").read_bytes(),
@@ -96,8 +98,12 @@ def write_configs(folder: Path, rig: Rig, service: Service, access: Access, port
     }
     try:
         (folder / HOSTS_FOLDER).mkdir(parents=True, exist_ok=True)
-        for path, data in (configs | {folder / HOSTS_FOLDER / name: data for name, data in for_hosts.items()}).items():
-            if path.suffix == ".yaml" and path.is_file() and path.read_bytes() != data:
+        for path, data in (
+            configs
+            | {folder / "firewall.nft": firewall}
+            | {folder / HOSTS_FOLDER / name: data for name, data in for_hosts.items()}
+        ).items():
+            if path.suffix in (".yaml", ".nft") and path.is_file() and path.read_bytes() != data:
                 path.replace(f"{path}.old")
             path.write_bytes(data)
     except OSError as error:

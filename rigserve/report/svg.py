@@ -200,7 +200,7 @@ def draw(rig: Rig, proposal: Proposal, model: str) -> str:
     figures = [f"KV pool {proposal.kv_pool_tokens:,} tokens"] if proposal.memory else []
     if predicted := proposal.predicted:
         figures += [
-            f"one stream {predicted.decode_tok_s[1]:,.0f} tok/s",
+            f"one stream {predicted.plain_tok_s:,.0f} tok/s",
             f"prefill {predicted.prefill_tok_s:,.0f} tok/s",
         ]
     subtitle = f"Predicted: {', '.join(figures)}" if figures else "CPU engine"

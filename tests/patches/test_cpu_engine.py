@@ -17,6 +17,7 @@ from tests.servers import users_env
 STATES, WIDTH, DRAFTS = 6, 40, 2
 
 
+@pytest.mark.engine
 def test_in_a_process_on_the_cpu_platform():
     env = users_env(RIGSERVE_CPU_ENGINE="1", TRITON_INTERPRET="1", VLLM_NO_USAGE_STATS="1", PYTHONPATH=".")
     done = subprocess.run([sys.executable, __file__], env=env, capture_output=True, text=True, timeout=300)

@@ -34,7 +34,7 @@ def test_shipped_files_are_what_the_command_writes_and_what_ray_takes(folder, tm
     shutil.copytree(ROOT / "ray_configs/rigs", tmp_path / "ray_configs/rigs")
     monkeypatch.chdir(tmp_path)
     configs(*COMMANDS[folder].split(), "--out", folder)
-    for name in ("cluster.yaml", "glm53.yaml"):
+    for name in ("cluster.yaml", "glm53.yaml", "firewall.nft"):
         assert Path(folder, name).read_text() == (ROOT / folder / name).read_text(), "run `make configs`"
     assert configs("--check", f"{folder}/glm53.yaml") == f"{folder}/glm53.yaml is valid.\n"
     validate_config(prepare_config(yaml.safe_load(Path(folder, "cluster.yaml").read_text())))
@@ -53,7 +53,8 @@ def test_configs_stored_with_a_release_still_open(stored):
     ("old", "new", "message"),
     [
         ("max_seqs: 8", "max_seq: 8", r"line \d+: .*max_seq"),
-        ("http_options", "http_option", "did you mean http_options"),
+        ("logging_config", "loging_config", "did you mean logging_config"),
+        ("proxy_location: Disabled", "proxy_location: HeadOnly", "a port of its own"),
         ("layers: 30", "layers: 31", "79 layers, and the model has 78"),
         ("kv_cache: fp8", "kv_cache: int8", "only the portable kernels"),
         ("gpu: rtx-pro-6000", "gpu: h100", "stage 0 needs 2 free h100 cards"),
@@ -74,7 +75,7 @@ def test_check_says_what_it_could_not_check(tmp_path):
     path = edited(ROOT / "ray_configs/glm53.yaml", tmp_path / "open.yaml", "127.0.0.1", "0.0.0.0")
     path.write_bytes(path.read_text().replace("glm-5.3", "mine").replace("\n", "\r\n").encode("utf-8-sig"))
     notes = configs("--check", path)
-    assert all(words in notes for words in ("checks no keys", "give --model", "give the rig file"))
+    assert all(words in notes for words in ("no key file", "give --model", "give the rig file"))
 
 
 @pytest.mark.parametrize(

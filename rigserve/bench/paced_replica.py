@@ -1,0 +1,43 @@
+"""A replica for timing the router. It is a real one, and can also repeat a chunk of vLLM's at a fixed rate.
+
+No engine without a GPU writes 3,200 chunks a second, and its own jitter would hide what the router adds.
+"""
+
+import asyncio
+import json
+import time
+from typing import Any
+
+from serve_apps.engine import Engine
+from serve_apps.meter import METER
+
+
+class PacedEngine(Engine):
+    async def _open_link(self, app: Any) -> None:
+        async def paced(scope: Any, receive: Any, send: Any) -> None:
+            unread = [await receive()]
+            if pace := json.loads(unread[0]["body"]).get("pace"):
+                await _repeat(send, **pace)
+                return
+
+            async def again() -> Any:
+                return unread.pop() if unread else await receive()
+
+            await app(scope, again, send)
+
+        await super()._open_link(paced)
+
+
+async def _repeat(send: Any, event: str, count: int, rate: float) -> None:
+    """Each copy says when it was due, on a clock that all of a host's processes share."""
+    meter, start_s = METER.get(), time.monotonic()
+    meter.prompt, meter.started = 1, True
+    meter.on_prompt()
+    await send({"type": "http.response.start", "status": 200})
+    for number in range(0 if meter.rehearsal else count):
+        due_s = start_s + number / rate
+        await asyncio.sleep(due_s - time.monotonic())
+        meter.generated += 1
+        body = event.replace("{", f'{{"due":{due_s:.6f},', 1).encode()
+        await send({"type": "http.response.body", "body": body, "more_body": True})
+    await send({"type": "http.response.body"})

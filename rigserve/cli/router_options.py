@@ -1,0 +1,26 @@
+"""The router's options, which `serve` and `configs` share."""
+
+from typing import Annotated
+
+import typer
+from pydantic import ValidationError
+
+from placement.errors import UserError
+from serve_apps.service import RouterSettings
+
+DEFAULTS = RouterSettings()
+
+Host = Annotated[str, typer.Option("--host", metavar="ADDRESS", help="Where the API listens. 0.0.0.0 is everywhere.")]
+KeyFile = Annotated[str | None, typer.Option(metavar="FILE", help="Keys, with their names, priorities and limits.")]
+AllowNoKeys = Annotated[bool, typer.Option("--allow-no-keys", help="Listen beyond loopback even with no keys.")]
+SeparateCaches = Annotated[bool, typer.Option("--separate-caches", help="Keep each key's prefix cache apart.")]
+MaxQueued = Annotated[int, typer.Option(help="Requests that may wait. Any more get 429.")]
+Heartbeat = Annotated[float, typer.Option("--heartbeat-s", help="The longest silence in a stream.")]
+
+
+def router_settings(**options: object) -> RouterSettings:
+    try:
+        return RouterSettings.model_validate(options)
+    except ValidationError as invalid:
+        first = invalid.errors()[0]
+        raise UserError(f"--{str(first['loc'][0]).replace('_', '-')}: {first['msg']}") from None

@@ -1,0 +1,87 @@
+"""The router as a Serve deployment.
+
+It has a port of its own. Serve's proxy takes in a whole body before anyone has checked its key or its size, and costs
+milliseconds a chunk; Serve's faster modes listen on every interface.
+"""
+
+import asyncio
+import errno
+import resource
+import socket
+import time
+
+import uvicorn
+from ray.serve.handle import DeploymentHandle
+
+from placement.errors import StartError
+from serve_apps.ports import bind_to_node_address, listen
+from serve_apps.router.admission import Admission
+from serve_apps.router.gateway import Gateway
+from serve_apps.router.keys import Keyring
+from serve_apps.router.pool import Pool
+from serve_apps.service import RouterSettings
+
+_RELOAD_S = 1
+_PORT_S = 30
+_KEEP_ALIVE_S = 120
+"""Longer than clients and proxies keep an idle connection, or they would send on one that we are closing."""
+
+
+class Router:
+    async def __init__(self, settings: RouterSettings, engines: dict[str, DeploymentHandle]) -> None:  # type: ignore[misc]
+        bind_to_node_address()
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        self.keyring = Keyring(settings.key_file)
+        settings.require_keys(self.keyring.required)
+        pools = {
+            model: Pool(model, handle, Admission(settings.max_queued, settings.queue_timeout_s))
+            for model, handle in engines.items()
+        }
+        self.gateway = Gateway(settings, self.keyring, pools)
+        self._tasks = [
+            asyncio.create_task(work) for work in (self._reload(), *(pool.watch() for pool in pools.values()))
+        ]
+        config = uvicorn.Config(
+            self.gateway,
+            interface="asgi3",
+            http="h11",  # httptools has no limit on the size of headers.
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=_KEEP_ALIVE_S,
+            backlog=4096,
+        )
+        self.server = uvicorn.Server(config)
+        self._serving = asyncio.create_task(self.server.serve([await _take_port(settings.host, settings.port)]))
+        self._tasks.append(self._serving)
+
+    async def _reload(self) -> None:
+        while True:
+            await asyncio.sleep(_RELOAD_S)
+            await asyncio.to_thread(self.keyring.reload)
+
+    async def check_health(self) -> None:
+        for task in self._tasks:
+            if task.done():
+                raise RuntimeError("a task of the router has ended") from task.exception()
+
+    async def __del__(self) -> None:
+        """Frees the port for the next router at once, and then lets open requests finish."""
+        if hasattr(self, "_serving"):
+            self.server.should_exit = True
+            await self._serving
+
+
+async def _take_port(host: str, port: int) -> socket.socket:
+    """The router that this one replaces may have it for a few seconds more."""
+    deadline = time.monotonic() + _PORT_S
+    while True:
+        try:
+            return listen(host, port)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE or time.monotonic() > deadline:
+                raise StartError(f"the router cannot listen on {host}, port {port}: {error.strerror}") from None
+        await asyncio.sleep(0.2)

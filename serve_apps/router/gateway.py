@@ -1,0 +1,144 @@
+"""The router's ASGI app: its routes, and who may use them."""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from serve_apps.metrics import join_metrics
+from serve_apps.refusal import Refusal, unavailable
+from serve_apps.router import page
+from serve_apps.router.apis import ROUTES, Dialect, model_card, model_list
+from serve_apps.router.ask import read_ask
+from serve_apps.router.bodies import Bodies, Receive, disconnect
+from serve_apps.router.exchange import Exchange
+from serve_apps.router.figures import Figures
+from serve_apps.router.keys import Key, Keyring
+from serve_apps.router.pool import Pool
+from serve_apps.router.reply import JSON, ClientGone, Reply, Send
+from serve_apps.router.sensors import Sensors
+from serve_apps.router.status import status
+from serve_apps.service import RouterSettings
+from serve_apps.tasks import first_of
+
+_MODELS = "/v1/models"
+_READ_IN_THREAD_BYTES = 128 << 10
+_CLIENT_LEFT = 499
+
+
+@dataclass
+class _Call:
+    path: str
+    method: str
+    headers: dict[bytes, bytes]
+    receive: Receive
+    reply: Reply
+    # For the metrics. Each is empty or a name from our own config, so no client can add a series.
+    key: str = ""
+    model: str = ""
+
+
+class Gateway:
+    def __init__(self, settings: RouterSettings, keyring: Keyring, pools: dict[str, Pool]) -> None:
+        self.settings, self.keyring, self.pools = settings, keyring, pools
+        self.bodies, self.sensors, self.figures = Bodies(), Sensors(), Figures(pools, keyring)
+        self._large_bodies = asyncio.Lock()
+
+    async def __call__(self, scope: Any, receive: Receive, send: Send) -> None:
+        path, headers = scope["path"], dict(scope["headers"])
+        call = _Call(path, scope["method"], headers, receive, Reply(send, _dialect(path, headers)))
+        outcome = _CLIENT_LEFT
+        try:
+            with suppress(ClientGone):
+                try:
+                    await self._route(call)
+                    outcome = 200
+                except Refusal as refusal:
+                    outcome = refusal.status
+                    await call.reply.refuse(refusal)
+        finally:
+            if route := ROUTES.get(path):
+                self.figures.answered(call.model, call.key, route.name, outcome)
+
+    async def _route(self, call: _Call) -> None:
+        reading = call.method in ("GET", "HEAD")
+        if reading and call.path == "/health":
+            if not any(pool.ready for pool in self.pools.values()):
+                raise unavailable()
+            return await call.reply.json({"status": "ok"})
+        key = self.keyring.find(_offered_keys(call.headers))
+        if reading and call.path == "/status":
+            # The page holds no figures. It asks for a key, since a browser cannot send one with a link.
+            return await call.reply.whole(page.HTML, page.TYPE, 200 if key else 401, page.HEADERS)
+        if not key:
+            raise Refusal(401, "Send a valid key, as `Authorization: Bearer KEY` or `x-api-key: KEY`.")
+        call.key = key.name
+        if call.path in ROUTES:
+            if call.method != "POST":
+                raise Refusal(405, "This route takes POST.")
+            await self._forward(call, key)
+        elif reading and (call.path == _MODELS or call.path.startswith(f"{_MODELS}/")):
+            await call.reply.json(self._models(call.reply.dialect, call.path[len(_MODELS) + 1 :]))
+        elif reading and call.path == "/metrics":
+            pages, cards = await self._survey()
+            own = self.figures.collect(cards)
+            await call.reply.whole(await asyncio.to_thread(join_metrics, pages, own), CONTENT_TYPE_PLAIN_0_0_4)
+        elif reading and call.path == "/status.json":
+            await call.reply.json(status(self.pools, *await self._survey()))
+        else:
+            raise Refusal(404, f"No such route. There are {', '.join([_MODELS, *ROUTES])}.")
+        return None
+
+    async def _forward(self, call: _Call, key: Key) -> None:
+        route, reply = ROUTES[call.path], call.reply
+        async with self.bodies.read(int(call.headers.get(b"content-length", 0)), call.receive) as body:
+            # A web page can post any other type to loopback without asking.
+            if call.headers.get(b"content-type", b"").partition(b";")[0].strip().lower() != JSON.encode():
+                raise Refusal(400, f"Send `Content-Type: {JSON}`.")
+            owner = key.name if self.settings.separate_caches else None
+            if len(body) < _READ_IN_THREAD_BYTES:
+                ask = read_ask(route, body, owner)
+            else:
+                async with self._large_bodies:  # Parsed, one can take ten times its size.
+                    ask = await asyncio.to_thread(read_ask, route, body, owner)
+            pool = self._pool(ask.model)
+            call.model = pool.model
+            if route.prompt_fields:
+                work = Exchange(pool, self.figures, key, call.path, ask, reply).run()
+            else:
+                work = pool.side_call(call.path, ask.body)
+            beats = [reply.keep_alive(self.settings.heartbeat_s)] if ask.stream else []
+            answer = await first_of(work, disconnect(call.receive), *beats)
+        await (reply.end() if ask.stream else reply.whole(answer))
+
+    def _pool(self, model: str | None) -> Pool:
+        if not model and len(self.pools) == 1:
+            return next(iter(self.pools.values()))
+        if model not in self.pools:
+            problem = f"There is no model {model[:200]!r}" if model else "Name a model"
+            raise Refusal(404 if model else 400, f"{problem}. This router serves {', '.join(self.pools)}.", "model")
+        return self.pools[model]
+
+    def _models(self, dialect: Dialect, name: str) -> dict[str, Any]:
+        pools = [self._pool(name)] if name else self.pools.values()
+        cards = [model_card(dialect, pool.model, pool.ready[0].report.context) for pool in pools if pool.ready]
+        if not cards:
+            raise unavailable()
+        return cards[0] if name else model_list(dialect, cards)
+
+    async def _survey(self) -> tuple[dict[str, str], Any]:
+        cards, *pages = await asyncio.gather(self.sensors.read(), *(pool.scrape() for pool in self.pools.values()))
+        return {name: text for each in pages for name, text in each.items()}, cards  # type: ignore[attr-defined]
+
+
+def _dialect(path: str, headers: dict[bytes, bytes]) -> Dialect:
+    if path in ROUTES:
+        return ROUTES[path].dialect
+    return "anthropic" if b"anthropic-version" in headers or path.startswith("/v1/messages") else "openai"
+
+
+def _offered_keys(headers: dict[bytes, bytes]) -> list[bytes]:
+    scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+    return [headers.get(b"x-api-key", b"").strip(), token.strip() if scheme.lower() == b"bearer" else b""]

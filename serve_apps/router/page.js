@@ -1,0 +1,107 @@
+"use strict";
+
+const PERIOD_MS = 2000;
+const WARM_C = 75, HOT_C = 85;
+const [notice, login, models] = ["notice", "login", "models"].map((id) => document.getElementById(id));
+let previous = null, timer = 0;
+
+// Strings become text nodes, so no name is ever read as markup.
+function make(tag, classes, ...children) {
+  const element = document.createElement(tag);
+  element.className = classes;
+  element.append(...children.filter((child) => child !== null));
+  return element;
+}
+
+const known = (value) => Number.isFinite(value);
+const percent = (share) => (known(share) ? `${Math.round(100 * share)}%` : "–");
+const whole = (value) => (known(value) ? Math.round(value).toLocaleString("en") : "–");
+const rate = (now, before, seconds) => (known(now) && known(before) ? (now - before) / seconds : NaN);
+const row = (classes, label, ...values) => make("div", `row ${classes}`, make("span", "soft", label), ...values);
+
+function gauge(label, share, text = percent(share)) {
+  const fill = make("div", "");
+  fill.style.width = `${known(share) ? 100 * Math.min(share, 1) : 0}%`;
+  return make("div", "gauge", row("", label, text), make("div", "bar", fill));
+}
+
+function drawCard(card) {
+  const degrees = card.temperature_celsius;
+  if (!known(degrees)) return row("card", `GPU ${card.index}`, make("span", "soft", "no reading"));
+  const heat = degrees >= HOT_C ? "hot" : degrees >= WARM_C ? "warm" : "";
+  return row("card", `GPU ${card.index}`, make("span", "", percent(card.utilization_ratio)),
+    make("span", "", `${whole(card.power_watts)} W`), make("span", heat, `${degrees} °C`));
+}
+
+function drawStage(stage, index, first, before, seconds) {
+  const load = Math.min(rate(stage.busy_s, before?.busy_s, seconds), 1);
+  return make("li", "stage",
+    make("div", "row", make("h4", "", `Stage ${index}`), `layers ${first}–${first + stage.layers - 1}`),
+    make("p", "soft", `${stage.host} · ${stage.gpu}`),
+    gauge("Load", load), ...stage.cards.map(drawCard));
+}
+
+function drawReplica(replica, seconds) {
+  const before = previous?.models.flatMap((model) => model.replicas).find((each) => each.name === replica.name);
+  const { tokens, pipespec_chunks: chunks } = replica;
+  let first = 0;
+  const stages = replica.stages.map((stage, index) => {
+    first += stage.layers;
+    return drawStage(stage, index, first - stage.layers, before?.stages[index], seconds);
+  });
+  return make("section", "panel replica",
+    make("div", "title", make("h3", "", `Replica ${replica.name}`), make("span", replica.state, replica.state),
+      make("span", "soft", `${whole(rate(tokens.generated, before?.tokens.generated, seconds))} tokens a second`)),
+    make("div", "gauges",
+      gauge("Sequences", replica.sequences / replica.max_seqs, `${replica.sequences} of ${replica.max_seqs}`),
+      gauge("KV use", replica.kv_use, `${percent(replica.kv_use)} of ${whole(replica.pool_tokens)}`),
+      gauge("Prefix hits", tokens.cached / tokens.prompt),
+      tokens.drafted ? gauge("Drafts accepted", tokens.accepted / tokens.drafted) : null,
+      chunks.stood ? gauge("PipeSpec stood", chunks.stood / (chunks.stood + chunks.dropped)) : null),
+    make("ol", "stages", ...stages));
+}
+
+function drawModel(model, seconds) {
+  const cells = (tag, ...texts) => make("tr", "", ...texts.map((text) => make(tag, "", String(text))));
+  const keys = model.keys.map((key) => cells("td", key.name, key.running, key.queued));
+  const queue = make("section", "panel queue",
+    make("div", "gauges", gauge("Queue", model.queued / model.max_queued, `${model.queued} of ${model.max_queued}`)),
+    keys.length ? make("table", "", cells("th", "Key", "Running", "Queued"), ...keys) : null);
+  const replicas = model.replicas.map((replica) => drawReplica(replica, seconds));
+  return make("article", "", make("h2", "", model.name), queue,
+    ...(replicas.length ? replicas : [make("p", "panel down", "No replica is up. The model may be loading.")]));
+}
+
+async function refresh() {
+  const key = sessionStorage.getItem("key");
+  try {
+    const headers = /^[!-~]+$/.test(key ?? "") ? { "x-api-key": key } : {};
+    const reply = await fetch("status.json", { headers, signal: AbortSignal.timeout(15000) });
+    login.hidden = reply.status !== 401;
+    if (reply.status === 401) {
+      notice.textContent = key ? "That key is not valid." : "This page needs a key.";
+      models.replaceChildren();
+      return;
+    }
+    if (!reply.ok) throw new Error(`status ${reply.status}`);
+    const now = await reply.json();
+    models.replaceChildren(...now.models.map((model) => drawModel(model, now.clock_s - previous?.clock_s)));
+    previous = now;
+    notice.className = "";
+    notice.textContent = `Updated at ${new Date().toLocaleTimeString()}`;
+  } catch (error) {
+    notice.className = "down";
+    notice.textContent = `The router does not answer (${error.message}). These figures are old.`;
+  }
+  clearTimeout(timer);
+  timer = setTimeout(refresh, PERIOD_MS);
+}
+
+login.addEventListener("submit", (event) => {
+  event.preventDefault();
+  const field = document.getElementById("key");
+  sessionStorage.setItem("key", field.value.trim());
+  field.value = "";
+  refresh();
+});
+refresh();

@@ -1,0 +1,75 @@
+import asyncio
+from collections import Counter
+from contextlib import ExitStack
+
+import aiohttp
+import pytest
+
+from tests.router.deployed import AGENT, MAX_QUEUED, MAX_SEQS, SOLO, TWINS, WEB, body_for
+from tests.router.parrot import ENDLESS
+
+pytestmark = pytest.mark.engine
+
+COMPLETE = "/v1/completions"
+
+
+def ask_all(site, bodies, at_once):
+    """Counts the answers by status, and by whether they say when to retry."""
+
+    async def ask(session, body):
+        async with session.post(COMPLETE, json=body) as reply:
+            await reply.read()
+            return reply.status, "retry-after" in reply.headers
+
+    async def run():
+        options = {"connector": aiohttp.TCPConnector(limit=at_once), "timeout": aiohttp.ClientTimeout(800)}
+        async with aiohttp.ClientSession(site.url, headers={"x-api-key": AGENT}, **options) as session:
+            return Counter(await asyncio.gather(*(ask(session, body) for body in bodies)))
+
+    return asyncio.run(run())
+
+
+def test_an_agent_takes_the_next_slot_while_a_lower_key_floods_the_queue(site):
+    with ExitStack() as stack:
+
+        def begin(key):
+            return stack.enter_context(site.begin(COMPLETE, body_for(COMPLETE, ENDLESS, tokens=8000), key))
+
+        running = [begin(WEB) for _ in range(MAX_SEQS)]
+        site.await_load(0, MAX_SEQS, MAX_SEQS)
+        for _ in range(MAX_QUEUED):
+            begin(WEB)
+        site.await_load(MAX_QUEUED, MAX_SEQS, MAX_SEQS)
+        assert begin(WEB).recv(12) == b"HTTP/1.1 429"
+
+        agent = stack.enter_context(site.begin(COMPLETE, body_for(COMPLETE, ENDLESS, tokens=1)))
+        site.post("/tokenize", {"model": SOLO, "prompt": "Hi"}).raise_for_status()
+        assert {"name": "agent", "running": 0, "queued": 1} in site.status()["keys"]
+        running[0].close()
+        assert agent.recv(12) == b"HTTP/1.1 200"
+        assert site.load()[0] >= MAX_QUEUED - 2
+
+
+def test_a_burst_restarts_nothing_and_every_request_gets_an_answer_or_429(site):
+    replicas = [each["name"] for each in site.status()["replicas"]]
+    started = site.total("rigserve_router_process_start_time_seconds")
+    answers = ask_all(site, [body_for(COMPLETE, ENDLESS, tokens=4, stream=bool(n % 2)) for n in range(1280)], 1280)
+    assert set(answers) == {(200, False), (429, True)}
+    assert answers[200, False] >= MAX_SEQS + MAX_QUEUED
+    assert [each["name"] for each in site.status()["replicas"] if each["state"] == "ready"] == replicas
+    assert site.total("rigserve_router_process_start_time_seconds") == started > 0
+
+
+@pytest.mark.long
+def test_memory_is_flat_over_ten_thousand_requests(site):
+    replicas = [site.process_of(each["name"]) for model in (SOLO, TWINS) for each in site.status(model)["replicas"]]
+
+    def megabytes_after(numbers):
+        bodies = [body_for(COMPLETE, f"{n} x", TWINS if n % 3 else SOLO, 1, stream=bool(n % 2)) for n in numbers]
+        assert ask_all(site, bodies, 12) == {(200, False): len(bodies)}
+        router = site.total("rigserve_router_process_resident_memory_bytes")
+        return [size / 1e6 for size in (router, *(replica.memory_info().rss for replica in replicas))]
+
+    before, after = megabytes_after(range(1000)), megabytes_after(range(1000, 11_000))
+    print(f"\nMB of the router and the replicas: {before} before, {after} after")
+    assert all(late - early < 10 for early, late in zip(before, after, strict=True))
