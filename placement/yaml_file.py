@@ -64,12 +64,18 @@ class _Reader(yaml.SafeLoader):
             return None if node.tag.endswith(":null") else node.value
         if isinstance(node, yaml.SequenceNode):
             return [self.plain(item, (*place, index), depth + 1) for index, item in enumerate(node.value)]
+        assert isinstance(node, yaml.MappingNode)
         own: dict[str, Any] = {}
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 raise _refuse("a key must be a plain word", key.start_mark)
             if key.value in own:
                 raise _refuse(f"the key {key.value!r} is given twice; is a '-' missing?", key.start_mark)
+            if node.flow_style and value.tag.endswith(":null") and not value.value:
+                # This is how `limit:6` and the end of `200,000` read between braces.
+                raise _refuse(
+                    f"{key.value!r} has no value; is a space missing after ':', or a ',' astray?", key.start_mark
+                )
             self.lines[(*place, key.value)] = key.start_mark.line + 1
             own[key.value] = self.plain(value, (*place, key.value), depth + 1)
         merged = own.pop("<<", [])

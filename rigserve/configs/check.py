@@ -65,6 +65,8 @@ def check_config(path: Path, rig_file: Path | None, model: str | None) -> list[s
     if rig_file is None and (beside := path.parent / HOSTS_FOLDER / "rig.yaml").is_file():
         rig_file = beside
     rig = load_rig(rig_file) if rig_file else None
+    if len({application.args.router.port for application in config.applications}) < len(config.applications):
+        raise UserError(f"{path}: two applications have one `router.port`; one router serves several as `more_models`")
     for application in config.applications:
         service = application.args
         try:

@@ -11,6 +11,7 @@ def firewall_rules(addresses: Sequence[str], router: RouterSettings) -> str:
     return f"""\
 # For `nft -f` on every host. Written by `rigserve configs`.
 # Other machines can then open no TCP port but those below. Add any that you need, such as SSH on another port.
+# If a host's `interface` has another address than the rig file gives, add that to `hosts`.
 table inet rigserve
 delete table inet rigserve
 table inet rigserve {{

@@ -16,7 +16,7 @@ from serve_apps.router.keys import Key
 from serve_apps.router.room import Room, Ticket
 
 PATIENCE_S = 120
-"""A key that has had no turn for this long gets one, whatever its priority."""
+"""This often, one request that has waited this long goes first, whatever its priority and size."""
 STAY_S = (2, 30)
 """The least and the most that a conversation waits for its own replica while another has room."""
 
@@ -30,6 +30,7 @@ class _Account:
     served: int = 0
     running: int = 0
     last_turn_s: float = float("-inf")
+    rescued_s: float = float("-inf")
     debt: float = 0
     """Tokens that count against `tokens_per_minute`, as of `debt_at_s`."""
     debt_at_s: float = 0
@@ -46,6 +47,8 @@ class Admission:
         self.waiting: list[Ticket] = []
         self._accounts: dict[str, _Account] = defaultdict(_Account)
         self._events = count(1)
+        self._overdue: Ticket | None = None
+        self._rescued_s = float("-inf")
 
     @property
     def demand(self) -> int:
@@ -70,13 +73,14 @@ class Admission:
 
     def update(self, ticket: Ticket, usage: Usage) -> None:
         counted, ticket.usage = usage.prompt != ticket.usage.prompt, usage
-        if ticket.room:
+        if ticket.room and usage.generated:
             self._charge(ticket)
         if counted:
             self._dispatch()
 
     def leave(self, ticket: Ticket) -> None:
         if ticket.room:
+            self._charge(ticket)
             if ticket.usage.generated:
                 ticket.room.prefixes.record(ticket.marks, ticket.charged)
             self._vacate(ticket)
@@ -105,7 +109,13 @@ class Admission:
         if (limit := newest.key.max_queued) and lines[newest.key.name] > limit:
             self._refuse(newest, _too_many(f"This key already has its limit of {limit} requests waiting."))
         elif len(self.waiting) > self.max_queued:
-            last = max(self.waiting, key=lambda each: (-each.key.priority, lines[each.key.name], each.joined))
+
+            def dispensable(ticket: Ticket) -> tuple[int, ...]:
+                line = lines[ticket.key.name]
+                hogs = 2 * line > self.max_queued and not self._may_run(ticket)
+                return hogs, -ticket.key.priority, line, ticket.joined
+
+            last = max(self.waiting, key=dispensable)
             self._refuse(last, _too_many(f"The queue is at its limit of {self.max_queued} requests."))
 
     def _catch_up(self, key: Key) -> None:
@@ -130,7 +140,7 @@ class Admission:
         return _too_many(f"This key is over its {limit:,} tokens a minute.", (account.debt - limit) / limit * 60)
 
     def _charge(self, ticket: Ticket) -> None:
-        """A cached token costs the engine nothing, so it is free."""
+        """A cached token costs the engine nothing, so it is free. How many are cached is known with the first token."""
         account, cost = self._accounts[ticket.key.name], ticket.usage.prompt - ticket.usage.cached
         cost += ticket.usage.generated
         account.served += cost - ticket.charged
@@ -149,9 +159,8 @@ class Admission:
 
     def _may_run(self, ticket: Ticket) -> bool:
         key = ticket.key
-        return not (key.max_running and self._accounts[key.name].running >= key.max_running) and not self._over_rate(
-            key
-        )
+        at_limit = key.max_running and self._accounts[key.name].running >= key.max_running
+        return not (at_limit or self._over_rate(key))
 
     def _dispatch(self) -> None:
         if not self.rooms:
@@ -160,18 +169,28 @@ class Admission:
         while any(room.sequences < room.max_seqs for room in self.rooms) and (chosen := self._choose()):
             self._start(*chosen)
 
-    def _choose(self) -> tuple[Ticket, Room] | None:
-        """A request that does not fit is promised a replica, where those behind it may take only what it can spare."""
-        now = self._clock()
+    def _in_turn(self, now: float) -> list[Ticket]:
+        ready = list(filter(self._may_run, self.waiting))
+        late = [ticket for ticket in ready if now - ticket.arrived_s > PATIENCE_S]
+        if late and self._overdue not in ready and now - self._rescued_s > PATIENCE_S:
+            self._overdue = min(late, key=lambda ticket: (self._accounts[ticket.key.name].rescued_s, ticket.joined))
+            self._rescued_s = self._accounts[self._overdue.key.name].rescued_s = now
+        # A prompt that is not charged yet still counts for the order, or one key would take every free sequence.
+        unpaid = Counter[str]()
+        for running in (ticket for room in self.rooms for ticket in room.running if not ticket.charged):
+            unpaid[running.key.name] += running.usage.prompt
 
         def rank(ticket: Ticket) -> tuple[float, ...]:
             account = self._accounts[ticket.key.name]
-            if now - (since_s := max(account.last_turn_s, ticket.arrived_s)) > PATIENCE_S:
-                return 0, since_s, ticket.joined
-            return 1, -ticket.key.priority, account.served, account.last_turn_s, ticket.joined
+            served = account.served + unpaid[ticket.key.name]
+            return ticket is not self._overdue, -ticket.key.priority, served, account.last_turn_s, ticket.joined
 
-        promises: dict[Room, Ticket] = {}
-        for ticket in sorted(filter(self._may_run, self.waiting), key=rank):
+        return sorted(ready, key=rank)
+
+    def _choose(self) -> tuple[Ticket, Room] | None:
+        """A request that does not fit is promised a replica, where those behind it may take only what it can spare."""
+        now, promises = self._clock(), dict[Room, Ticket]()
+        for ticket in self._in_turn(now):
             rooms = [ticket.home] if ticket.home in self.rooms and now < ticket.stay_until_s else self.rooms
             fitting = [room for room in rooms if room.fits(ticket)]
             if free := [room for room in fitting if room not in promises or room.lets_past(ticket, promises[room])]:
@@ -190,7 +209,6 @@ class Admission:
         ticket.room, account.last_turn_s = room, self._clock()
         ticket.started = room.last_started = next(self._events)
         account.running += 1
-        self._charge(ticket)
         ticket.wake()
 
     def _vacate(self, ticket: Ticket) -> None:

@@ -46,7 +46,7 @@ def error_body(dialect: Dialect, refusal: Refusal) -> dict[str, Any]:
     code = _OPENAI_CODES.get(status)
     if status == 404 and refusal.param == "model":
         code = "model_not_found"
-    elif status == 400 and "maximum context length" in message:
+    elif status == 400 and re.search("maximum (context|model) length", message):
         code = "context_length_exceeded"  # Agents shorten their history when they see it.
     return {"error": {"message": message, "type": kind, "param": refusal.param, "code": code}}
 

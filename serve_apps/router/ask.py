@@ -39,6 +39,8 @@ def read_ask(route: Route, body: bytes, cache_owner: str | None = None) -> Ask:
         for name in ("previous_response_id", "conversation", "background"):
             if data.get(name):
                 raise Refusal(400, f"Responses are not stored, so `{name}` cannot work. Send the whole history.", name)
+    if data.get("use_beam_search"):
+        raise Refusal(400, "Beam search is not offered, as the queue cannot tell what it needs.", "use_beam_search")
     salt = _field(data, "cache_salt", str) or ""
     bound = len(body) + _TEMPLATE_TOKENS
     if cache_owner is not None:

@@ -71,6 +71,8 @@ class Router:
     async def __del__(self) -> None:
         """Frees the port for the next router at once, and then lets open requests finish."""
         if hasattr(self, "_serving"):
+            for pool in self.gateway.pools.values():
+                pool.close()
             self.server.should_exit = True
             await self._serving
 

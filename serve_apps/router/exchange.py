@@ -10,7 +10,7 @@ from serve_apps.refusal import Refusal
 from serve_apps.router.ask import Ask
 from serve_apps.router.figures import Figures
 from serve_apps.router.keys import Key
-from serve_apps.router.pool import Pool, Replica
+from serve_apps.router.pool import POLL_S, Pool, Replica
 from serve_apps.router.reply import Reply
 from serve_apps.router.room import Ticket
 from serve_apps.tasks import first_of
@@ -60,8 +60,11 @@ class Exchange:
 
     async def _count(self) -> None:
         """A request that has to wait does so at its true size, and one that vLLM would refuse is told now."""
-        if not self._counted and (usage := await self.pool.count(self.path, self.ask.body)):
-            self._update(usage)
+        while not self._counted:
+            if usage := await self.pool.count(self.path, self.ask.body):
+                self._update(usage)
+            else:
+                await asyncio.sleep(POLL_S)
         await self._decided.wait()
 
     def _update(self, usage: Usage) -> None:

@@ -3,9 +3,10 @@
 import asyncio
 import json
 import logging
+from collections.abc import Coroutine
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
@@ -27,6 +28,8 @@ _TOKENISING_CALLS = 2
 _TOKENISE_S = 120
 _log = logging.getLogger("ray.serve")
 
+Result = TypeVar("Result")
+
 
 @dataclass(eq=False)
 class Replica:
@@ -41,14 +44,15 @@ class Replica:
     def ready(self) -> bool:
         return not (self.suspect or self.down.is_set() or self.report.draining)
 
-    async def unless_down(self, work: Any) -> Any:
+    async def unless_down(self, work: Coroutine[Any, Any, Result]) -> Result:
         """A frozen replica keeps its connections open, so only its reports can end a call."""
 
         async def fail() -> None:
             await self.down.wait()
             raise LinkError(f"replica {self.address.replica} cannot generate")
 
-        return await first_of(work, fail())
+        result: Result = await first_of(work, fail())
+        return result
 
 
 class Pool:
@@ -57,11 +61,11 @@ class Pool:
         self.replicas: dict[str, Replica] = {}
         self._followers: dict[str, asyncio.Task[None]] = {}
         self._tokenisers = asyncio.Semaphore(_TOKENISING_CALLS)
-        self._side_calls = 0
+        self._side_calls, self._closed = 0, False
 
     @property
     def ready(self) -> list[Replica]:
-        return [replica for replica in self.replicas.values() if replica.ready]
+        return [replica for replica in self.replicas.values() if replica.ready and not self._closed]
 
     async def watch(self) -> None:
         while True:
@@ -113,6 +117,11 @@ class Pool:
         self.admission.rooms = [replica.room for replica in self.ready]
         self.admission.tick()
 
+    def close(self) -> None:
+        """Turn away those who wait. The next router knows nothing of what this one would go on to admit."""
+        self._closed = True
+        self._refresh()
+
     def suspect(self, replica: Replica) -> None:
         replica.suspect = True
         self._refresh()
@@ -129,7 +138,8 @@ class Pool:
         async with self._tokenisers:
             with suppress(LinkError, TimeoutError):
                 async with asyncio.timeout(_TOKENISE_S):
-                    return await rehearse(self._calmest())
+                    replica = self._calmest()
+                    return await replica.unless_down(rehearse(replica))
         return None
 
     async def side_call(self, path: str, body: bytes) -> bytes:
@@ -139,7 +149,8 @@ class Pool:
         self._side_calls += 1
         try:
             async with asyncio.timeout(_TOKENISE_S), self._tokenisers:
-                return await link.fetch(self._calmest().address, path, body)
+                replica = self._calmest()
+                return await replica.unless_down(link.fetch(replica.address, path, body))
         except (LinkError, TimeoutError):
             raise unavailable() from None
         finally:

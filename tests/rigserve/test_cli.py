@@ -31,6 +31,8 @@ def refusal(*args):
         ("serve glm-5.3 --port 0", "is a preset, with no weights"),
         ("serve MODEL --port 0 --layers 4,5", "8"),
         ("serve MODEL --port 0 --tp 3", "heads"),
+        ("serve MODEL --port 0 --host 0.0.0.0", "--allow-no-keys"),
+        ("serve MODEL --port 0 --key-file /no/keys.yaml", "/no/keys.yaml"),
         ("serve MODEL -- --max-model-len 5", "use --context"),
         (f"serve MODEL --port 0 --rig {TWO_HOSTS}", "see `rigserve configs`"),
         (f"dry-run {TWO_HOSTS} --model glm-5.3 --replicas 2", "holds 1 replica(s)"),

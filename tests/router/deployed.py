@@ -23,8 +23,10 @@ KEYS = [
     {"name": "agent", "key": "secret-agent", "priority": 1},
     {"name": "<img src=x>", "key": "secret-web", "priority": -1},
     {"name": "metered", "key": "secret-metered", "tokens_per_minute": 100},
+    {"name": "heavy", "key": "secret-heavy"},
+    {"name": "light", "key": "secret-light"},
 ]
-AGENT, WEB, METERED = (entry["key"] for entry in KEYS)
+AGENT, WEB, METERED, HEAVY, LIGHT = (entry["key"] for entry in KEYS)
 PATHS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
 
 
@@ -105,7 +107,8 @@ def serve(model, key_file):
     from serve_apps.service import Service
 
     layout = Layout(tp=1, stages=[Stage(gpu="cpu", layers=1)], context=CONTEXT, max_seqs=MAX_SEQS, mtp=2)
-    common = {"model": model, "layout": layout, "vllm_args": ["--middleware=tests.router.parrot.SlowStart"]}
+    flags = ["--middleware=tests.router.parrot.SlowStart", f"--num-gpu-blocks-override={CONTEXT // 64 + 12}"]
+    common = {"model": model, "layout": layout, "vllm_args": flags}
     twins = common | {"served_name": TWINS, "replicas": {"min": 2, "max": 2}}
     router = {"key_file": key_file, "separate_caches": True, "max_queued": MAX_QUEUED, "heartbeat_s": HEARTBEAT_S}
     service = Service(served_name=SOLO, **common, router=router, more_models=[twins])

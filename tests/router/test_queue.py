@@ -1,12 +1,14 @@
 import asyncio
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack
 
 import aiohttp
 import pytest
 
-from tests.router.deployed import AGENT, MAX_QUEUED, MAX_SEQS, SOLO, TWINS, WEB, body_for
+from tests.router.deployed import AGENT, HEAVY, LIGHT, MAX_QUEUED, MAX_SEQS, SOLO, TWINS, WEB, body_for
 from tests.router.parrot import ENDLESS
+from tests.servers import wait_for
 
 pytestmark = pytest.mark.engine
 
@@ -48,6 +50,38 @@ def test_an_agent_takes_the_next_slot_while_a_lower_key_floods_the_queue(site):
         running[0].close()
         assert agent.recv(12) == b"HTTP/1.1 200"
         assert site.load()[0] >= MAX_QUEUED - 2
+
+
+def test_keys_of_one_priority_take_turns_by_tokens(site):
+    asked = {}
+    with ThreadPoolExecutor(10) as pool:
+        with site.stalled():
+            for key, size, queued in ((HEAVY, 600, 5 - MAX_SEQS), (LIGHT, 5, 10 - MAX_SEQS)):
+                for number in range(5):
+                    body = body_for(COMPLETE, str(number) * size, tokens=1)
+                    asked[pool.submit(site.post, COMPLETE, body, key)] = key
+                site.await_load(queued, MAX_SEQS, MAX_SEQS)
+        order = [asked[done] for done in as_completed(asked) if done.result().is_success]
+    # By arrival the light key would be last, and by turns of one request it would be last or next to last.
+    assert order[-2:] == [HEAVY] * 2
+    assert len(order) == 10
+
+
+def test_a_prompt_that_needs_most_of_the_pool_waits_for_room_and_then_goes_first(site):
+    with site.stalled(), ExitStack() as stack:
+
+        def begin(size, key):
+            return stack.enter_context(site.begin(COMPLETE, body_for(COMPLETE, "k" * size, tokens=1), key))
+
+        first = begin(3000, HEAVY)
+        site.await_load(0, 1, 1)
+        begin(7000, HEAVY)
+        site.await_load(1, 1, 1)
+        begin(3000, HEAVY)  # It would fit now, but would then keep the large one out.
+        site.await_load(2, 1, 1)
+        first.close()
+        wait_for(lambda: site.total("rigserve_kv_reserved_ratio", model=SOLO) > 0.75, 10, "the large prompt's turn")
+        assert site.load()[:2] == (1, 1)
 
 
 def test_a_burst_restarts_nothing_and_every_request_gets_an_answer_or_429(site):

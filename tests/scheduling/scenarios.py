@@ -5,6 +5,7 @@ from collections import Counter
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
+from unittest import mock
 
 from placement.plan import Layout, Stage
 from placement.speed import Load, Work
@@ -116,6 +117,17 @@ def bets_by_text(model):
     right[0] = True
     bets_in(170)
     return [*counts, bets_in(150)]
+
+
+def warnings_by_acceptance(model, share):
+    rig = _rig(_config(model, 4, 2, context=4096), pages=100, right=lambda: random.random() < share)
+    from patches.scheduler.acceptance import WINDOW_STEPS, logger
+
+    random.seed(0)
+    rig.add("lone", [1], 4000)
+    with mock.patch.object(logger, "warning") as warn:
+        rig.run_until(lambda: len(rig.times["lone"]) > 2 * WINDOW_STEPS + 10)
+    return [text % tuple(values) for (text, *values), _ in warn.call_args_list]
 
 
 def long_prompt(model, layout_name, stock, neighbour):

@@ -40,6 +40,12 @@ def test_pipespec_rests_while_its_bets_are_lost_and_then_tries_again(run):
     assert (lost, won) == (0, 150)
 
 
+def test_low_acceptance_is_warned_of_once_with_its_usual_cause(run):
+    (warning,) = run(scenarios.warnings_by_acceptance, 0.2)
+    assert "without its embedding" in warning
+    assert run(scenarios.warnings_by_acceptance, 0.6) == []
+
+
 @pytest.mark.parametrize("rig", RIGS)
 def test_a_long_prompt_leaves_room_for_others_and_loses_nothing_alone(run, rig):
     ours, stock = (

@@ -200,3 +200,44 @@ def test_a_conversation_waits_a_little_for_its_full_replica_and_then_moves():
     assert not turn.room
     queue.wait(STAY_S[0])
     assert turn.room not in (None, home)
+
+
+def test_a_keys_own_small_requests_do_not_keep_its_large_one_waiting():
+    queue = Queue(replicas=2, max_seqs=4)
+    for _ in range(12):
+        queue.ask(A, 200)
+    large = queue.ask(LOW, 950)
+    while not large.room:
+        assert queue.now < 3 * PATIENCE_S
+        if queue.finish_oldest().key is A:
+            queue.ask(A, 200)
+        if not queue.now % 20:
+            queue.ask(LOW, 5)
+        queue.wait(5)
+
+
+def test_many_low_keys_do_not_add_up_to_a_high_one():
+    queue, turns = Queue(max_seqs=1), Counter()
+    for each in [A, *(key(f"low-{number}", priority=-1) for number in range(5))] * 60:
+        queue.ask(each)
+    for _ in range(40):
+        turns[queue.finish_oldest().key.name] += 1
+        queue.wait(30)
+    assert (turns["a"] >= 30, len(turns)) == (True, 6)
+
+
+def test_a_prompt_that_turns_out_to_be_cached_costs_neither_its_key_nor_a_newcomer():
+    queue, metered = Queue(max_seqs=1), key("a", tokens_per_minute=500)
+    assert not any(queue.ask(each, 900).refusal for each in [metered] * 6 + [B] * 6)
+    order = []
+    for _ in range(8):
+        queue.update(queue.running[0], Usage(900, 896, 1))
+        order.append(queue.finish_oldest().key.name)
+    assert order == ["a", "b"] * 4
+
+
+def test_a_key_held_back_by_its_own_limit_does_not_fill_the_queue_for_lower_ones():
+    queue, capped = Queue(max_seqs=2, max_queued=4), key("capped", priority=1, max_running=1)
+    for _ in range(5):
+        queue.ask(capped)
+    assert [queue.ask(LOW).refusal for _ in range(2)] == [None, None]
