@@ -48,7 +48,9 @@ class Node(Frozen):
     def raylet_env(self) -> dict[str, str]:
         # Given UUIDs, Ray hands every job on the host the card that it books, whatever order CUDA counts them in.
         cards = self.host.uuids if self._names_cards else map(str, range(self.host.gpu_count))
-        return {RECORD_VARIABLE: self.model_dump_json(), "CUDA_VISIBLE_DEVICES": ",".join(cards)}
+        # Ray starts each worker through bash. As the first shell under SSH, bash would read ~/.bashrc, whose old
+        # exports would then replace the rank's settings.
+        return {RECORD_VARIABLE: self.model_dump_json(), "CUDA_VISIBLE_DEVICES": ",".join(cards), "SHLVL": "2"}
 
     def raylet_options(self) -> dict[str, Any]:
         kinds = set(self.host.gpu_types)
