@@ -9,6 +9,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from cluster.installed import installed
 from cluster.node import HOST_LABEL, RECORD_VARIABLE, Node
 from placement.errors import UserError
 from placement.launch import Launch
@@ -65,6 +66,11 @@ def require_shards(launch: Launch, nodes: Mapping[str, Node], vllm_args: Sequenc
     found = {host: answers.get(host, [f"it did not list its shards within {_SHARDS_S} s"]) for host in asked}
     if reports := [f"Host {host} cannot load its stages: {summary(each)}." for host, each in found.items() if each]:
         raise UserError(" ".join([*reports, "`rigserve checkpoint shards` lists the files that each host needs."]))
+
+
+def installed_on(launch: Launch, nodes: Mapping[str, Node]) -> list[dict[str, Any]]:
+    asked = {host: _ask(nodes[host].id, installed, site.model_path) for host, site in launch.sites.items()}
+    return [{"host": host, **answer} for host, answer in _answers(asked, _SHARDS_S).items()]
 
 
 def _answers(asked: dict[str, ray.ObjectRef], limit_s: float = _ANSWER_S) -> dict[str, Any]:

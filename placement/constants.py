@@ -45,6 +45,8 @@ class Constants:
     """The same when the whole group, of three or more cards, shares one switch."""
     staged_share: float
     """Of the PCIe line rate, for a pair that goes through host memory."""
+    acceptance: float = 0.79
+    """How often the first draft is accepted. It is quoted, from cebeuq's 1.79 tokens a step, and not fitted."""
 
 
 _FIT = json.loads(files(__package__).joinpath("fitted.json").read_text(encoding="utf-8"))

@@ -52,10 +52,10 @@ class Costs:
 
     def _speed(self, drafts: int) -> SpeedModel:
         engine = Engine(drafts, self._options.max_seqs or DEFAULT_MAX_SEQS, pipespec=self._options.pipespec)
-        return SpeedModel(self._shape, engine, self._network)
+        return SpeedModel(self._shape, engine, self._network, self._options.constants)
 
     def _capacity(self, station: int, drafts: int, need: float) -> Capacity:
-        memory = MemoryModel(self._shape, self.stations[station], self.speed(drafts).engine)
+        memory = MemoryModel(self._shape, self.stations[station], self.speed(drafts).engine, self._options.constants)
         return Capacity(memory, self._shape.layers, self._options.context, need)
 
     def _make_each(self, station: int, drafts: int, work: Work | None) -> list[int]:

@@ -105,7 +105,8 @@ def reasons(
         yield f"Kernels {_listed(station.kernels for station in stations)}", why
     if shape.mtp:
         why = "as given" if options.mtp is not None else f"best for {aim}"
-        yield f"Drafts {drafts}", f"{why}; assumes {tokens_per_step(drafts):.2f} tokens a step" if drafts else why
+        tokens = tokens_per_step(drafts, pipeline.constants.acceptance)
+        yield f"Drafts {drafts}", f"{why}; assumes {tokens:.2f} tokens a step" if drafts else why
     if drafts and len(stations) > 1:
         gains = "a lone request's next drafts fill the idle stages"
         why = gains if pipeline.pipespec else "it is known to gain only from three stages and two drafts up"

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from placement.constants import FITTED, Constants
 from placement.plan import AllReduce, Frozen, Kernels, KvCache
 
 Goal = Literal["latency", "throughput", "prefill", "context"]
@@ -28,6 +29,7 @@ class PlanOptions(Frozen):
     max_seqs: int | None = Field(None, ge=1, le=1024)
     prompt_tokens: Tokens | None = None
     optimize: Goal | None = None
+    constants: Constants = Field(FITTED, exclude=True)
 
     @property
     def stages(self) -> int | None:

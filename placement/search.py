@@ -160,7 +160,9 @@ class Search:
                     *(crossing == "socket" for crossing in course.crossings),
                     *(group.crowd for group in route),
                 )
-                pipeline = Pipeline(self._shape, self._rig.network, speed.engine, route, stations, split.cuts)
+                pipeline = Pipeline(
+                    speed.shape, speed.network, speed.engine, route, stations, split.cuts, speed.constants
+                )
                 results.append(Found(rank, pipeline, int(-split.shortfall)))
         return results, effort
 

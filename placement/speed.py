@@ -1,5 +1,6 @@
 """The time that a stage takes, as a sum of physical terms. docs/cost-model.md explains each."""
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -21,7 +22,6 @@ LAUNCHES = {"latent attention": 18, "plain attention": 7, "indexer": 8, "experts
 
 # cebeuq's sweep gave 1.79 and 2.29 tokens a step, so the second draft is accepted 0.8 times as often as the first,
 # given its turn. Carrying that factor on agrees with both recipes' finding that a third draft does not help.
-FIRST_DRAFT_ACCEPTED = 0.79
 ACCEPTANCE_DECAY = 0.8
 
 NOMINAL_GB_S, NOMINAL_TFLOPS = 1000, 100
@@ -63,8 +63,13 @@ class Terms(NamedTuple):
         return cls(*map(sum, zip(*parts, strict=True)))
 
 
-def tokens_per_step(drafts: int) -> float:
-    return 1 + sum(accumulate((FIRST_DRAFT_ACCEPTED * ACCEPTANCE_DECAY**draft for draft in range(drafts)), mul))
+def tokens_per_step(drafts: int, first: float = FITTED.acceptance) -> float:
+    return 1 + sum(accumulate((min(1, first * ACCEPTANCE_DECAY**draft) for draft in range(drafts)), mul))
+
+
+def first_draft_share(drafts: int, tokens: float) -> float:
+    """The inverse of `tokens_per_step`. Above 1, it stands for later drafts that fare better than is usual."""
+    return bisect_left(range(5000), tokens, key=lambda share: tokens_per_step(drafts, share / 1000)) / 1000
 
 
 @dataclass(frozen=True)
@@ -92,16 +97,16 @@ class SpeedModel:
     def decode(self, streams: int, stages: int) -> Load:
         """Several streams overlap as little as they were measured to under vLLM's own scheduler."""
         if streams == 1 and self.engine.pipespec_on(stages):
-            drafts = self.engine.mtp
-            stands = tokens_per_step(drafts + 1) - tokens_per_step(drafts)
-            return Load(self.in_batches(1, 1).work, 1 + stands, tokens_per_step(2 * drafts + 1))
+            drafts, first = self.engine.mtp, self.constants.acceptance
+            stands = tokens_per_step(drafts + 1, first) - tokens_per_step(drafts, first)
+            return Load(self.in_batches(1, 1).work, 1 + stands, tokens_per_step(2 * drafts + 1, first))
         return self.in_batches(streams, min(streams, 1 + self.constants.overlap * (stages - 1)))
 
     def in_batches(self, streams: int, batches: float) -> Load:
         work = Work(
             streams / batches, self.engine.mtp + 1, min(SHORT_CONTEXT, self.shape.max_context), heavy=streams > 1
         )
-        return Load(work, batches, streams * tokens_per_step(self.engine.mtp))
+        return Load(work, batches, streams * tokens_per_step(self.engine.mtp, self.constants.acceptance))
 
     def prefill(self, prompt_tokens: int) -> Load:
         chunk = min(prompt_tokens, self.engine.batched_tokens)

@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from placement.constants import Constants
+from placement.fitting import least_squares
 from scripts.published import Figure, figures, kernel_figures
 
 ROOT = Path(__file__).parents[1]
@@ -73,7 +74,7 @@ def _noise(figure: Figure, alike: int) -> float:
 
 
 def fit(data: Sequence[Figure], logs: np.ndarray = START) -> np.ndarray:
-    """Damped Gauss-Newton on log errors, over the constants' logarithms."""
+    """The constants' logarithms that make the log errors least."""
     data = [figure for figure in data if figure.layout.get("score_only") != figure.quantity]
     alike = Counter((figure.layout["name"], figure.quantity) for figure in data)
     noise = np.array([_noise(figure, alike[figure.layout["name"], figure.quantity]) for figure in data])
@@ -83,17 +84,7 @@ def fit(data: Sequence[Figure], logs: np.ndarray = START) -> np.ndarray:
         errors = np.log([figure.predict(constants) / figure.quoted for figure in data])
         return np.concatenate([errors / noise, (at - START) / SPREAD])
 
-    for _ in range(40):
-        here = residuals(logs)
-        slopes = np.stack([(residuals(logs + 1e-4 * unit) - here) / 1e-4 for unit in np.eye(len(logs))], axis=1)
-        step = np.linalg.lstsq(slopes, -here, rcond=None)[0]
-        step /= max(1, 2 * np.abs(step).max())
-        while np.abs(step).max() > 1e-3 and np.sum(residuals(logs + step) ** 2) > np.sum(here**2):
-            step /= 2
-        logs = logs + step
-        if np.abs(step).max() <= 1e-3:
-            return logs
-    raise RuntimeError("the fit did not converge")
+    return least_squares(residuals, logs)
 
 
 def left_out(data: Sequence[Figure], logs: np.ndarray) -> list[tuple[Figure, float]]:
@@ -150,7 +141,7 @@ def main() -> None:
     logs = fit(data)
     fitted, scores = _constants(logs), left_out(data, logs)
     hybrid = [score for score in scores if score[0].hybrid]
-    values = {name: float(f"{value:.4g}") for name, value in asdict(fitted).items()}
+    values = {name: float(f"{value:.4g}") for name, value in asdict(fitted).items() if name in PRIORS}
     blocks = {
         "constants": ["| Constant | Fitted |", "|---|--:|", *(f"| `{name}` | {v:.3g} |" for name, v in values.items())],
         "summary": _summary(hybrid),

@@ -14,10 +14,12 @@ from ray import serve
 from cluster.claim import Claim, claim
 from cluster.node import Node
 from cluster.progress import Reporter, read_progress
-from cluster.survey import require_shards
+from cluster.survey import installed_on, require_shards
 from placement.assign import replicas_that_fit
+from placement.deployed import Deployed
 from placement.errors import PlacementError, StartError, UserError
 from placement.launch import Launch
+from placement.rig import Network, Rig
 from serve_apps import link
 from serve_apps.launching import launch_for, usable_nodes
 from serve_apps.link_server import LinkServer
@@ -63,6 +65,7 @@ class Engine:
         self.progress.phase("starting the engine")
         launch = launch_for(self.service, self.claim, self.progress.key)
         await asyncio.to_thread(require_shards, launch, self.claim.nodes, self.service.vllm_args)
+        self._installed = await asyncio.to_thread(installed_on, launch, self.claim.nodes)
         try:
             async with asyncio.timeout(self.service.start_deadline_s) as deadline:
                 self.server = await asyncio.to_thread(self._load, launch, self.claim)
@@ -104,7 +107,11 @@ class Engine:
             self.claim = None
 
     async def _open_link(self, app: Any) -> None:
-        own = {link.REPORT: self._report, link.METRICS: lambda body: self.server.metrics().encode()}
+        own = {
+            link.REPORT: self._report,
+            link.METRICS: lambda body: self.server.metrics().encode(),
+            link.PROVENANCE: lambda body: self._provenance(),
+        }
         self._link = LinkServer(app, own, lambda: self.server.llm.errored)
         host = ray.util.get_node_ip_address()
         port = await self._link.listen(host)
@@ -132,6 +139,13 @@ class Engine:
             stages=stages,
         )
         return json.dumps(report).encode()
+
+    def _provenance(self) -> bytes:
+        assert self.claim
+        network = Network(gbit_s=self.service.network_gbit_s, rdma=self.service.rdma)
+        rig = Rig(hosts=tuple(node.host for node in self.claim.nodes.values()), network=network)
+        deployed = Deployed.of(self.claim.plan, rig, self.server.config, self.server.pool_tokens)
+        return json.dumps({"deployed": deployed.model_dump(mode="json"), "hosts": self._installed}).encode()
 
     @property
     def _can_generate(self) -> bool:

@@ -15,7 +15,7 @@ from serve_apps.refusal import Refusal
 
 SECRET_BYTES = 32
 OPEN_S = 10
-REPORT, METRICS = "report", "metrics"
+REPORT, METRICS, PROVENANCE = "report", "metrics", "provenance"
 """Calls that the replica answers itself. Every other is a path of vLLM's app."""
 
 _HEADER = struct.Struct("!BIIII")

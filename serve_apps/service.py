@@ -61,6 +61,8 @@ class Model(Frozen):
     model_paths: dict[str, str] = Field(default_factory=dict)
     layout: Layout
     rdma: bool = False
+    network_gbit_s: float = Field(10, ge=0.01, le=1e5)
+    """Only for the predictions in a validation report."""
     vllm_args: tuple[str, ...] = ()
     replicas: Replicas = Replicas()
     start_deadline_s: PositiveFloat = 7200

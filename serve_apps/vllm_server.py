@@ -47,8 +47,7 @@ class _LatestStats(StatLoggerBase):
         """There is nothing to say."""
 
 
-def parse_args(service: Model, launch: Launch, model: str) -> argparse.Namespace:
-    model_type = PreTrainedConfig.get_config_dict(model)[0].get("model_type", "")
+def parse_args(service: Model, launch: Launch, model: str, model_type: str) -> argparse.Namespace:
     ours = [f"--model={model}", "--enable-prompt-tokens-details", *launch.vllm_args(model_type)]
     args: argparse.Namespace = make_arg_parser(_Parser()).parse_args([*ours, *service.vllm_args])
     if args.model_tag:
@@ -63,7 +62,8 @@ def parse_args(service: Model, launch: Launch, model: str) -> argparse.Namespace
 class VllmServer:
     def __init__(self, service: Model, launch: Launch, model: str, group: PlacementGroup) -> None:
         """Blocks until the ranks have loaded."""
-        self.args = parse_args(service, launch, model)
+        self.config: dict[str, Any] = PreTrainedConfig.get_config_dict(model)[0]
+        self.args = parse_args(service, launch, model, self.config.get("model_type", ""))
         try:
             validate_parsed_serve_args(self.args)
             init_parser_plugin(self.args)

@@ -22,6 +22,7 @@ class FakeGpu:
     pcie: tuple[int, int] = (2, 16)
     power_cap_w: int = 160
     celsius: int = 40
+    slowdowns: int = 0
     nvlinks: Sequence[int | None] = field(default_factory=tuple)
     """The bus at the far end of each live lane, or None for an NVSwitch."""
 
@@ -63,6 +64,8 @@ class FakeLibrary:
             "HandleByUUID": lambda uuid, out: handle(ctypes.c_uint(buses.index(int(uuid.value[4:], 16))), out),
             "Temperature": lambda gpu, sensor, out: _set(out, value=gpu.celsius),
             "PowerUsage": lambda gpu, out: _set(out, value=gpu.power_cap_w * 900),
+            "CurrentClocksEventReasons": lambda gpu, out: _set(out, value=gpu.slowdowns),
+            "SystemGetDriverVersion": lambda out, size: _set(out, value=b"580.65.06"),
             "UtilizationRates": lambda gpu, out: _set(out, gpu=70),
             "Name": lambda gpu, out, size: _set(out, value=gpu.name.encode()),
             "UUID": lambda gpu, out, size: _set(out, value=f"GPU-{gpu.bus:08x}".encode()),

@@ -85,6 +85,7 @@ def configs(
         model_paths=paths,
         layout=layout,
         rdma=rig.network.rdma,
+        network_gbit_s=rig.network.gbit_s,
         vllm_args=tuple(vllm_args or ()),
         replicas=Replicas(min=min_replicas, max=max_replicas or min_replicas),
         router=settings,

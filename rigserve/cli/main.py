@@ -5,7 +5,7 @@ import sys
 import typer
 
 from placement.errors import StartError, UserError
-from rigserve.cli import bench, checkpoint, configs, demo, dry_run, node, plan, probe, serve
+from rigserve.cli import bench, checkpoint, configs, demo, dry_run, node, plan, probe, serve, validate
 
 app = typer.Typer(
     help="Serve very large mixture-of-experts models on PCIe and Ethernet rigs.",
@@ -19,6 +19,7 @@ for command in (demo.demo, serve.serve, probe.probe, plan.plan, dry_run.dry_run,
 app.add_typer(node.app, name="node")
 app.add_typer(bench.app, name="bench")
 app.add_typer(checkpoint.app, name="checkpoint")
+app.add_typer(validate.app, name="validate")
 
 
 def main() -> None:

@@ -17,7 +17,7 @@ def _option(text: str, metavar: str | None = None) -> Any:
     return typer.Option(help=text, metavar=metavar, show_default=False)
 
 
-def _tokens(flag: str, text: str | None) -> int | None:
+def tokens(flag: str, text: str | None) -> int | None:
     if text is None:
         return None
     match = re.fullmatch(r"(\d{1,12}|\d{1,3}(?:[,_]\d{3}){1,3})([km]?)", text.strip().lower(), re.ASCII)
@@ -26,7 +26,7 @@ def _tokens(flag: str, text: str | None) -> int | None:
     return int(match[1].replace(",", "")) * {"": 1, "k": 1024, "m": 1024**2}[match[2]]
 
 
-def _items(text: str | None) -> list[str] | None:
+def items(text: str | None) -> list[str] | None:
     return None if text is None else re.split(r"\s*,\s*|\s+", text.strip())
 
 
@@ -61,17 +61,17 @@ def _parse(
             raise UserError(f"{flag} is not built yet; use {instead}")
     values = {
         "tp": tp,
-        "layers": _items(layers),
-        "hosts": _items(hosts),
+        "layers": items(layers),
+        "hosts": items(hosts),
         "kv_cache": kv_cache,
         "mtp": mtp,
         "pipespec": pipespec,
-        "host_cache": _tokens("--host-cache", host_cache),
+        "host_cache": tokens("--host-cache", host_cache),
         "all_reduce": all_reduce,
         "kernels": kernels,
-        "context": _tokens("--context", context),
+        "context": tokens("--context", context),
         "max_seqs": max_seqs,
-        "prompt_tokens": _tokens("--prompt-tokens", prompt_tokens),
+        "prompt_tokens": tokens("--prompt-tokens", prompt_tokens),
         "optimize": optimize,
     }
     try:

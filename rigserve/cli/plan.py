@@ -8,6 +8,7 @@ import typer
 from rich.console import Console
 
 from placement import planner
+from placement.deployed import pipeline_of
 from placement.errors import UserError
 from placement.options import PlanOptions
 from placement.rig import load_rig
@@ -16,7 +17,7 @@ from rigserve.cli.options import with_plan_options
 from rigserve.models import read_shape
 from rigserve.report.data import proposal_data
 from rigserve.report.svg import draw
-from rigserve.report.table import proposal_report
+from rigserve.report.table import calibration_report, proposal_report
 
 
 @with_plan_options
@@ -26,16 +27,31 @@ def plan(
     options: PlanOptions,
     as_json: AsJson = False,
     svg: Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw the rig and the route.")] = None,
+    calibrate: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Fit the cost model to this run of `rigserve validate`.")
+    ] = None,
 ) -> None:
     """Print the best plan for a rig, or check the one you spell out."""
-    rig = load_rig(rig_file)
-    proposal = planner.plan(rig, read_shape(model), options)
+    rig, shape, calibration = load_rig(rig_file), read_shape(model), None
+    if calibrate:
+        from rigserve.validate.calibrate import calibration_from
+        from rigserve.validate.folder import Folder
+
+        calibration = calibration_from(
+            Folder.finished(calibrate), lambda: pipeline_of(planner.plan(rig, shape, options).plan, rig, shape)
+        )
+        options = options.model_copy(update={"constants": calibration.constants})
+    proposal = planner.plan(rig, shape, options)
     if svg:
         try:
             svg.write_text(draw(rig, proposal, model), encoding="utf-8")
         except OSError as error:
             raise UserError(f"cannot write {svg}: {error.strerror}") from None
     if as_json:
-        print(json.dumps(proposal_data(proposal), indent=2))
+        print(
+            json.dumps(proposal_data(proposal) | ({"calibration": calibration.data()} if calibration else {}), indent=2)
+        )
     else:
         Console().print(proposal_report(proposal))
+        if calibration:
+            Console().print(calibration_report(calibration.fits, calibration.notes))

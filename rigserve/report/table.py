@@ -104,6 +104,13 @@ def _runners_up(proposal: Proposal) -> Table:
     return table
 
 
+def calibration_report(fits: Iterable[tuple[str, float, float, float]], notes: Iterable[str]) -> RenderableType:
+    table = _table("The run's own layout", ">Measured", ">Predicted before", ">After")
+    for name, *values in fits:
+        _add(table, name, *(f"{value:,.1f}".removesuffix(".0") for value in values))
+    return Group(Text(), Text("Calibration (pool in tokens, speeds in tok/s)", "bold"), table, *map(Text, notes))
+
+
 def headline(plan: Plan) -> str:
     layout = plan.layout
     return f"TP{layout.tp} x PP{len(layout.stages)} on {layout.ranks} GPU(s), context {layout.context:,}"

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
 
+from cluster.readings import READINGS, Card
 from serve_apps.router.keys import Keyring
 from serve_apps.router.pool import Pool
 from serve_apps.router.room import Ticket
-from serve_apps.router.sensors import READINGS, Card
 
 _WAITS_S = (0.01, 0.1, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600, 1800)
 

@@ -87,6 +87,9 @@ class Gateway:
             await call.reply.whole(await asyncio.to_thread(join_metrics, pages, own), CONTENT_TYPE_PLAIN_0_0_4)
         elif reading and call.path == "/status.json":
             await call.reply.json(status(self.pools, *await self._survey()))
+        elif reading and call.path == "/provenance.json":
+            models = {name: await pool.provenance() for name, pool in self.pools.items() if pool.ready}
+            await call.reply.json({"models": models})
         else:
             raise Refusal(404, f"No such route. There are {', '.join([_MODELS, *ROUTES])}.")
         return None

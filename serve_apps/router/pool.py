@@ -156,6 +156,15 @@ class Pool:
         finally:
             self._side_calls -= 1
 
+    async def provenance(self) -> dict[str, Any]:
+        """One replica's. All have the same layout."""
+        try:
+            async with asyncio.timeout(_ANSWER_S):
+                described = json.loads(await link.fetch(self._calmest().address, link.PROVENANCE))
+        except (LinkError, TimeoutError):
+            raise unavailable() from None
+        return {"replicas": len(self.ready), **described}
+
     def _calmest(self) -> Replica:
         if not self.ready:
             raise unavailable()

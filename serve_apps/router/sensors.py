@@ -2,48 +2,16 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import NamedTuple
 
-import pynvml
 import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from cluster.node import HOST_LABEL, Node
+from cluster.readings import Card, read_cards
 
 _FRESH_S = 2
 _ANSWER_S = 4
-
-_READERS: dict[str, Callable[[object], float]] = {
-    "temperature_celsius": lambda gpu: pynvml.nvmlDeviceGetTemperature(gpu, pynvml.NVML_TEMPERATURE_GPU),
-    "power_watts": lambda gpu: pynvml.nvmlDeviceGetPowerUsage(gpu) / 1000,
-    "power_limit_watts": lambda gpu: pynvml.nvmlDeviceGetEnforcedPowerLimit(gpu) / 1000,
-    "utilization_ratio": lambda gpu: pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu / 100,
-    "memory_used_bytes": lambda gpu: pynvml.nvmlDeviceGetMemoryInfo(gpu).used,
-    "memory_total_bytes": lambda gpu: pynvml.nvmlDeviceGetMemoryInfo(gpu).total,
-}
-READINGS = tuple(_READERS)
-
-
-class Card(NamedTuple):
-    host: str
-    gpu: int
-    readings: dict[str, float]
-    """Those that the card gives. One that has fallen off the bus gives none."""
-
-
-def read_cards(host: str, uuids: Sequence[str]) -> list[Card]:
-    cards = [Card(host, index, {}) for index in range(len(uuids))]
-    with suppress(pynvml.NVMLError):
-        pynvml.nvmlInit()
-        for card, uuid in zip(cards, uuids, strict=True):
-            for name, reader in _READERS.items():
-                with suppress(pynvml.NVMLError):
-                    card.readings[name] = reader(pynvml.nvmlDeviceGetHandleByUUID(uuid))
-        pynvml.nvmlShutdown()
-    return cards
 
 
 @ray.remote(num_cpus=0, max_retries=0)

@@ -7,8 +7,8 @@ from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from cluster.readings import Card
 from serve_apps.router.pool import Pool, Replica
-from serve_apps.router.sensors import Card
 
 _BUSY = "rigserve_stage_busy_seconds_total"
 _CHUNKS = "rigserve_pipespec_chunks_total"

@@ -1,0 +1,38 @@
+"""What is really on this host: the packages, the driver and the checkpoint."""
+
+import hashlib
+import platform
+from importlib.metadata import distributions
+from pathlib import Path
+from typing import Any
+
+from cluster.readings import driver_version
+
+_PACKAGES = ("rigserve", "vllm", "ray", "torch", "triton", "transformers", "nvidia-nccl")
+_SAMPLES, _SAMPLE_BYTES = 4, 64 << 10
+
+
+def versions() -> dict[str, str]:
+    found = {each.name.lower().replace("_", "-"): each.version for each in distributions()}
+    ours = {name: found[name] for name in sorted(found) if name.partition("-cu")[0] in _PACKAGES}
+    return {"python": platform.python_version(), **ours}
+
+
+def checkpoint_hash(folder: Path) -> str | None:
+    """Tells checkpoints apart without reading hundreds of gigabytes. It does not show that one is intact."""
+    if not (shards := sorted(folder.glob("*.safetensors"))):
+        return None
+    digest = hashlib.sha256((folder / "config.json").read_bytes())
+    for shard in filter(Path.is_file, shards):
+        size = shard.stat().st_size
+        digest.update(f"{shard.name} {size}".encode())
+        with shard.open("rb") as file:
+            for sample in range(_SAMPLES):
+                file.seek(sample * max(0, size - _SAMPLE_BYTES) // (_SAMPLES - 1))
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()
+
+
+def installed(model_path: str) -> dict[str, Any]:
+    folder = Path(model_path).expanduser()
+    return {"versions": versions(), "driver": driver_version(), "checkpoint_sha256": checkpoint_hash(folder)}

@@ -1,0 +1,52 @@
+"""A running replica, described well enough to predict it without its rig file. It holds no address, path or UUID."""
+
+from itertools import accumulate
+from typing import Any, Self
+
+from pydantic import BaseModel, PositiveInt
+
+from placement.cards import CPU
+from placement.groups import group_of
+from placement.memory import Engine
+from placement.model import ModelShape
+from placement.model_config import shape_from_config
+from placement.options import PlanOptions
+from placement.pipeline import Pipeline
+from placement.plan import Plan
+from placement.rig import Rig
+from placement.station import station_for
+
+_PRIVATE: dict[str, Any] = {"address": None, "interface": None, "uuids": (), "model_path": None, "env": {}}
+
+
+class Deployed(BaseModel):
+    plan: Plan
+    rig: Rig
+    config: dict[str, Any]
+    """The model's."""
+    kv_pool_tokens: PositiveInt
+
+    @classmethod
+    def of(cls, plan: Plan, rig: Rig, config: dict[str, Any], kv_pool_tokens: int) -> Self:
+        seats = tuple(seat.model_copy(update={"uuids": ()}) for seat in plan.assignment.seats)
+        return cls(
+            plan=Plan(layout=plan.layout, assignment=plan.assignment.model_copy(update={"seats": seats})),
+            rig=Rig(hosts=tuple(host.model_copy(update=_PRIVATE) for host in rig.hosts), network=rig.network),
+            config={key: value for key, value in config.items() if not key.startswith("_")},
+            kv_pool_tokens=kv_pool_tokens,
+        )
+
+    def pipeline(self) -> Pipeline | None:
+        return pipeline_of(self.plan, self.rig, shape_from_config(self.config))
+
+
+def pipeline_of(plan: Plan, rig: Rig, shape: ModelShape) -> Pipeline | None:
+    """None where nothing can be predicted: on the CPU engine, and for a card without speed figures."""
+    layout = plan.layout
+    groups = tuple(group_of(rig.host(seat.host), seat.gpus) for seat in plan.assignment.seats)
+    if any(group.card.name == CPU or not group.card.has_speed for group in groups):
+        return None
+    settings = (PlanOptions(kv_cache=s.kv_cache, kernels=s.kernels, all_reduce=s.all_reduce) for s in layout.stages)
+    stations = tuple(station_for(group, shape, each, False) for group, each in zip(groups, settings, strict=True))
+    engine = Engine(layout.mtp, layout.max_seqs, layout.max_batched_tokens, pipespec=layout.pipespec)
+    return Pipeline(shape, rig.network, engine, groups, stations, (0, *accumulate(layout.split)))

@@ -1,0 +1,203 @@
+"""`rigserve validate`. Its work is imported late, so that every other command starts at once."""
+
+import asyncio
+import json
+import os
+import re
+import signal
+import sys
+import time
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+from typer.core import TyperGroup
+
+from placement.errors import UserError
+from rigserve.cli.common import AsJson
+from rigserve.cli.options import items, tokens
+
+if TYPE_CHECKING:
+    from rigserve.validate.endpoint import Endpoint
+
+MAX_STREAMS, MAX_CELLS = 1024, 32
+CONTEXTS = range(256, 2**22 + 1)
+INTERRUPTED = 130
+
+
+class _RunByDefault(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> Any:
+        return super().parse_args(ctx, args if not args or args[0] in (*self.commands, "--help") else ["run", *args])
+
+
+app = typer.Typer(
+    cls=_RunByDefault,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    help="Measure any OpenAI endpoint and write its report: rigserve validate URL --out DIR [--only SECTIONS] "
+    "[--concurrency LIST] [--seconds N] [--contexts LIST]. `run --help` lists every option.",
+)
+
+Url = Annotated[str, typer.Argument(metavar="URL", help="The server, such as http://localhost:8000.")]
+Model = Annotated[str | None, typer.Option(help="By default, the first in /v1/models.")]
+ApiKey = Annotated[str | None, typer.Option(help="By default, the first of RIGSERVE_API_KEYS, or OPENAI_API_KEY.")]
+Timeout = Annotated[float, typer.Option(min=1, max=86_400, help="The most seconds that one request may take.")]
+
+
+def _numbers(flag: str, text: str, allowed: range) -> tuple[int, ...]:
+    words = items(text.strip(", ")) or []
+    values = [int(word) if re.fullmatch(r"\d{1,9}", word, re.ASCII) else tokens(flag, word) or 0 for word in words]
+    if len(values) > MAX_CELLS or any(value not in allowed for value in values):
+        raise UserError(
+            f"{flag} takes up to {MAX_CELLS} numbers from {allowed[0]} to {allowed[-1]}, with commas between"
+        )
+    return tuple(sorted(set(values)))
+
+
+def _progress() -> Callable[[str, str], None]:
+    start = time.monotonic()
+    return lambda name, text: print(f"[{time.monotonic() - start:4.0f} s] {name}: {text}", file=sys.stderr, flush=True)
+
+
+def _with_server(
+    url: str, model: str | None, key: str | None, timeout_s: float, work: Callable[["Endpoint"], Awaitable[None]]
+) -> bool:
+    """Returns whether the work ran to its end."""
+    from rigserve.validate.endpoint import Endpoint
+
+    key = key or os.environ.get("RIGSERVE_API_KEYS", "").strip(", ").partition(",")[0] or os.getenv("OPENAI_API_KEY")
+
+    async def main() -> None:
+        endpoint, task = Endpoint(url, key, timeout_s), asyncio.current_task()
+        assert task
+        signal.signal(signal.SIGTERM, lambda *_: task.get_loop().call_soon_threadsafe(task.cancel))
+        try:
+            await endpoint.open(model)
+            await work(endpoint)
+        finally:
+            await endpoint.close()
+
+    try:
+        asyncio.run(main())
+    except (KeyboardInterrupt, asyncio.CancelledError):
+        return False
+    return True
+
+
+@app.command()
+def run(
+    url: Url,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="For each section's JSON, and report.md.")],
+    only: Annotated[str | None, typer.Option(metavar="SECTIONS", help="Such as decode,prefill. Default: all.")] = None,
+    concurrency: Annotated[str, typer.Option(metavar="LIST", help="Streams in each decode cell.")] = "1,2,4,8",
+    seconds: Annotated[float, typer.Option(min=0.5, max=600, help="The length of a decode cell.")] = 20,
+    contexts: Annotated[str, typer.Option(metavar="LIST", help="Prompts for prefill and recall.")] = "8192,65536",
+    repeats: Annotated[int, typer.Option(min=1, max=100, help="Prompts a prefill cell, and runs of quality.")] = 3,
+    max_tokens: Annotated[int, typer.Option(min=1, max=2**20, help="The cap on an answer.")] = 4096,
+    tasks: Annotated[Path | None, typer.Option(metavar="FILE", help="Your own questions and answers.")] = None,
+    reference: Annotated[Path | None, typer.Option(metavar="FILE", help="From `validate record`.")] = None,
+    baseline: Annotated[Path | None, typer.Option(metavar="DIR", help="Take thresholds from this good run.")] = None,
+    published: Annotated[
+        Literal["cmp8", "cmp8-blackwell2", "blackwell4"] | None,
+        typer.Option(help="The rig to quote, for a server that does not name its cards."),
+    ] = None,
+    local_cards: Annotated[bool, typer.Option("--local-cards", help="Watch this machine's cards.")] = False,
+    model: Model = None,
+    api_key: ApiKey = None,
+    timeout: Timeout = 1800,
+) -> None:
+    """Measure a server. The word `run` may be left out. A failed gate gives status 1."""
+    from placement.yaml_file import suggest
+    from rigserve.validate import run as runner
+    from rigserve.validate.folder import REPORT, Folder
+    from rigserve.validate.job import Settings
+    from rigserve.validate.reference import read_reference
+    from rigserve.validate.report import gate_text
+    from rigserve.validate.results import SECTIONS, Quality
+    from rigserve.validate.tasks import read_tasks
+
+    sections = tuple(SECTIONS if only is None else items(only.lower().strip(", ")) or ())
+    if unknown := [name for name in sections if name not in SECTIONS]:
+        raise UserError(f"there is no section {unknown[0][:40]!r}; {suggest(unknown[0], SECTIONS)}")
+    if not 0 < seconds + timeout < float("inf"):
+        raise UserError("--seconds and --timeout take numbers")
+    settings = Settings(
+        sections=sections,
+        concurrency=_numbers("--concurrency", concurrency, range(1, MAX_STREAMS + 1)),
+        seconds=seconds,
+        contexts=_numbers("--contexts", contexts, CONTEXTS),
+        repeats=repeats,
+        max_tokens=max_tokens,
+        tasks=read_tasks(tasks) if tasks else (),
+        reference=read_reference(reference) if reference else None,
+        baseline=Folder.finished(baseline) if baseline else None,
+        published=published,
+        local_cards=local_cards,
+    )
+    if baseline and baseline.resolve() == out.resolve():
+        raise UserError("--out would replace the --baseline run; choose another folder")
+    good = settings.baseline and settings.baseline.get(Quality).reference_sha256
+    if settings.baseline and settings.reference and "quality" in sections and good != settings.reference.sha256:
+        raise UserError(f"{baseline} was not scored against this reference, so its thresholds do not carry over")
+    folder = Folder(out)
+    earlier = dict(folder.sections)
+    whole = _with_server(url, model, api_key, timeout, lambda server: runner.run(server, settings, folder, _progress()))
+    fresh = {name: each for name, each in folder.sections.items() if each is not earlier.get(name)}
+    for name, section in fresh.items():
+        failed = [gate_text(gate) for gate in section.gates if not gate.passed]
+        why = failed or section.notes[:1] * (section.status == "not measured")
+        print(f"{name:<12} {section.status:<13} {'; '.join(why)}".rstrip())
+    if fresh:
+        print(f"The report is {out / REPORT}")
+    if not whole:
+        left = ",".join(name for name in sections if name not in fresh)
+        print(f"Interrupted. Finished sections are kept{left and f'; go on with --only {left}'}", file=sys.stderr)
+        raise typer.Exit(INTERRUPTED)
+    raise typer.Exit(int(any(section.status == "failed" for section in fresh.values())))
+
+
+@app.command()
+def record(
+    url: Url,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The reference to write.")],
+    samples: Annotated[int, typer.Option(min=1, max=128, help="Prompts to continue.")] = 32,
+    max_tokens: Annotated[int, typer.Option(min=1, max=512, help="Tokens after each.")] = 128,
+    model: Model = None,
+    api_key: ApiKey = None,
+    timeout: Timeout = 1800,
+) -> None:
+    """Record a trusted server's text and log-probabilities, as the reference for the quality section."""
+    from rigserve.validate import reference
+    from rigserve.validate.endpoint import RequestError
+    from rigserve.validate.folder import write_whole
+    from rigserve.validate.streams import Unsupported
+
+    if out.exists() or not os.access(out.parent, os.W_OK):
+        raise UserError(f"{out} exists already" if out.exists() else f"cannot write in {out.parent}")
+    say = _progress()
+
+    async def work(server: "Endpoint") -> None:
+        try:
+            recorded = await reference.record(server, samples, max_tokens, lambda text: say("record", text))
+        except (Unsupported, RequestError) as error:
+            raise UserError(f"cannot record a reference: {error}") from None
+        write_whole(out, json.dumps(recorded.model_dump()) + "\n")
+        print(f"{out} holds {len(recorded.samples)} texts. Its hash is {recorded.sha256}")
+
+    if not _with_server(url, model, api_key, timeout, work):
+        raise typer.Exit(INTERRUPTED)
+
+
+@app.command()
+def compare(
+    first: Annotated[Path, typer.Argument(metavar="A", help="A run's folder.")],
+    second: Annotated[Path, typer.Argument(metavar="B", help="Another.")],
+    as_json: AsJson = False,
+) -> None:
+    """Set two runs side by side, as Markdown, and mark the differences that are within noise."""
+    from rigserve.validate.compare import as_markdown, compare
+    from rigserve.validate.folder import Folder
+
+    result = compare(Folder.finished(first), Folder.finished(second))
+    print(json.dumps(result, indent=2) if as_json else as_markdown(result))

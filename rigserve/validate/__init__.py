@@ -1,0 +1,1 @@
+"""`rigserve validate`: measures any OpenAI endpoint and writes its report. It needs only the base install."""

@@ -1,0 +1,76 @@
+"""From a validation run to the cost model's constants."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from pydantic import ValidationError
+
+from placement.calibration import Measurement, calibrate
+from placement.constants import Constants
+from placement.deployed import Deployed
+from placement.errors import UserError
+from placement.pipeline import Pipeline
+from placement.speed import first_draft_share
+from rigserve.validate.folder import Folder
+from rigserve.validate.results import Chat, Decode, Prefill, Provenance
+
+_FAR = 2
+
+
+class Fit(NamedTuple):
+    figure: str
+    measured: float
+    before: float
+    after: float
+
+
+class Calibration(NamedTuple):
+    constants: Constants
+    fits: list[Fit]
+    notes: list[str]
+
+    def data(self) -> dict[str, Any]:
+        return {"fits": [fit._asdict() for fit in self.fits], "notes": self.notes}
+
+
+def _speeds(run: Folder) -> Iterator[Measurement]:
+    """A flagged cell does not show what the hardware can do."""
+    for cell in run.get(Decode).cells:
+        streams = cell.concurrency
+        if cell.aggregate_tok_s > 0 and not cell.flags and (streams == 1 or (run.get(Provenance).replicas or 1) == 1):
+            yield Measurement(
+                "streams" if streams > 1 else "decode", streams, cell.aggregate_tok_s, cell.tokens_per_step
+            )
+    for shot in run.get(Prefill).cells:
+        if shot.client_tok_s > 0 and not shot.flags:
+            yield Measurement("prefill", shot.prompt_tokens, shot.client_tok_s)
+
+
+def calibration_from(run: Folder, assumed: Callable[[], Pipeline | None]) -> Calibration:
+    """`assumed` gives the pipeline of a run whose server did not describe itself."""
+    measurements, notes = list(_speeds(run)), []
+    if not measurements:
+        raise UserError(f"{run.path} has no decode or prefill cell without flags, so there is nothing to fit")
+    if described := run.get(Provenance).deployed:
+        try:
+            deployed = Deployed.model_validate(described)
+        except ValidationError:
+            raise UserError(f"the plan in {run.path / 'provenance.json'} is damaged, or from a later release") from None
+        pipeline = deployed.pipeline()
+        measurements.insert(0, Measurement("pool", deployed.plan.layout.context, deployed.kv_pool_tokens))
+    else:
+        pipeline = assumed()
+        notes.append("The run does not say its plan, so it is taken to be this command's plan without --calibrate.")
+    if pipeline is None:
+        raise UserError("the cost model does not cover the CPU engine, or a card without speed figures")
+    constants = calibrate(pipeline, measurements)
+    steps = [each.tokens_per_step for each in run.get(Chat).workloads if each.tokens_per_step]
+    fits = [Fit(m.label, m.value, m.predict(pipeline), m.predict(pipeline, constants)) for m in measurements]
+    if steps and pipeline.engine.mtp:
+        constants = replace(constants, acceptance=first_draft_share(pipeline.engine.mtp, fmean(steps)))
+        notes.append(f"Drafting is taken to go as in the run's chat section, at {fmean(steps):.2f} tokens a step.")
+    if any(not 1 / _FAR < fit.measured / fit.before < _FAR for fit in fits):
+        notes.append("The run is over twice or under half the prediction. Look for a fault before trusting this fit.")
+    return Calibration(constants, fits, notes)

@@ -1,0 +1,81 @@
+"""A run's folder: one JSON file a section, and what is drawn from them."""
+
+import json
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from placement.errors import UserError
+from placement.files import parse_json, read_text
+from rigserve.validate.results import SECTIONS, VERSION, Section
+
+MAX_FILE_BYTES = 64 << 20
+REPORT = "report.md"
+PLOTS = ("decode.svg", "prefill.svg")
+MARK = "<!-- Written by rigserve validate. -->"
+
+Stored = TypeVar("Stored", bound=BaseModel)
+Kind = TypeVar("Kind", bound=Section)
+
+
+def read_stored(path: Path, kind: type[Stored], what: str) -> Stored:
+    data = parse_json(read_text(path, MAX_FILE_BYTES).encode(), path)
+    if isinstance(version := data.get("version"), int) and version > VERSION:
+        raise UserError(f"{path} has version {version}, and this release reads up to {VERSION}; upgrade rigserve")
+    try:
+        return kind.model_validate(data)
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        raise UserError(f"{path} is not {what}: at {'.'.join(map(str, error['loc']))}, {error['msg']}") from None
+
+
+def write_whole(path: Path, text: str) -> None:
+    """An interruption leaves the old file or the new one."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        partial.write_text(text, encoding="utf-8", errors="replace")
+        partial.replace(path)
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}") from None
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.sections: dict[str, Section] = {}
+        for name, kind in SECTIONS.items():
+            if (file := path / f"{name}.json").exists():
+                self.sections[name] = read_stored(file, kind, "a section of a validation run")
+                if self.sections[name].section != name:
+                    raise UserError(f"{file} was not written by `rigserve validate`")
+
+    @classmethod
+    def finished(cls, path: Path) -> "Folder":
+        if not (folder := cls(path)).sections:
+            raise UserError(f"{path} holds no validation run; give the folder that was `--out`")
+        return folder
+
+    def get(self, kind: type[Kind]) -> Kind:
+        """An empty one, if it has not been run."""
+        section = self.sections.get(kind.__name__.lower())
+        return section if isinstance(section, kind) else kind(status="not measured")
+
+    def prepare(self, model: str) -> None:
+        """Makes sure that only this model's earlier results can be replaced."""
+        for name in (REPORT, *PLOTS):
+            if (file := self.path / name).exists() and MARK not in read_text(file, MAX_FILE_BYTES):
+                raise UserError(f"{file} was not written by `rigserve validate`; choose another --out")
+        if others := {section.model for section in self.sections.values()} - {model}:
+            raise UserError(f"{self.path} holds a run of {min(others)!r}; choose another --out")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UserError(f"cannot make the folder {self.path}: {error.strerror}") from None
+
+    def keep(self, section: Section) -> None:
+        data = section.model_dump(mode="json")
+        for gate, stored in zip(section.gates, data["gates"], strict=True):
+            stored["passed"] = gate.passed
+        write_whole(self.path / f"{section.section}.json", json.dumps(data, indent=2) + "\n")
+        self.sections[section.section] = section

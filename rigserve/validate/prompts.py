@@ -1,0 +1,62 @@
+"""Our own prompts. They were written for this project, and the filler is generated."""
+
+import random
+import secrets
+
+_WHO = ("baker", "pilot", "surveyor", "nurse", "miller", "tailor", "keeper", "driver", "student", "farmer")
+_DID = ("mended", "counted", "painted", "carried", "weighed", "borrowed", "packed", "inspected", "sold", "cleaned")
+_WHAT = ("ladders", "lamps", "barrels", "maps", "wheels", "blankets", "kettles", "crates", "ropes", "windows")
+_WHERE = ("harbour", "market", "orchard", "station", "workshop", "library", "bridge", "valley", "school", "tower")
+_WHEN = ("at dawn", "before noon", "after the rain", "in the spring", "late at night", "on market day")
+
+
+def filler(sentences: int, dice: random.Random) -> list[str]:
+    pick = dice.choice
+    return [
+        f"The {pick(_WHO)} {pick(_DID)} the {pick(_WHAT)} near the {pick(_WHERE)} {pick(_WHEN)}."
+        for _ in range(sentences)
+    ]
+
+
+def cold(text: str) -> str:
+    """No prefix cache holds it. Decimal digits make the same number of tokens each time, or nearly."""
+    return f"Note {secrets.randbelow(9 * 10**11) + 10**11}. {text}"
+
+
+def story() -> str:
+    """Streams that write the same text share experts, and so run faster than real ones."""
+    pick = secrets.choice
+    return cold(
+        f"Write a long story about a {pick(_WHO)} who {pick(_DID)} the {pick(_WHAT)} at the {pick(_WHERE)}.\n\n"
+    )
+
+
+_AGENT = "You are an agent in a repository. You may run shell commands, and read and edit files. "
+
+WORKLOADS = {
+    "coding": (
+        "Write a Python class for a cache that drops the least recently used entry and lets entries expire. Add tests.",
+        "Write a Go function that merges overlapping time ranges, with table-driven tests.",
+        "Write SQL that gives each customer's longest run of consecutive days with an order, and explain it.",
+        "This Rust does not compile. Say why and mend it.\n\nfn longest(a: &str, b: &str) -> &str {\n"
+        "    if a.len() > b.len() { a } else { b }\n}",
+    ),
+    "agent": (
+        _AGENT + "`pytest -x` printed:\n\nFAILED tests/test_cart.py::test_total - assert 29.999999999999996 == 30.0\n\n"
+        "cart.py holds:\n\ndef total(items):\n    return sum(item.price * item.count for item in items)\n\n"
+        "Plan your next steps, and give the edit as a unified diff.",
+        _AGENT + "`df -h` shows /var at 98%, and `du` puts 41G in /var/log/app. The service must stay up. "
+        'List your commands as a JSON array of objects with "command", "reason" and "risk".',
+        _AGENT + "`grep -rn fetch_user src` printed:\n\nsrc/api.py:14:def fetch_user(id):\n"
+        "src/views.py:52:    user = fetch_user(request.id)\nsrc/jobs.py:9:from api import fetch_user\n\n"
+        "Rename it to load_user and keep the old name working with a warning. Show each edit.",
+        _AGENT + "The build began to fail with `ERESOLVE unable to resolve dependency tree` after a merge. "
+        "Say how you would find the cause, command by command, and then write the pull request's description.",
+    ),
+    "prose": (
+        "Write an essay on why towns grew where rivers meet the sea.",
+        "Write a short story about a night guard who finds one painting too many in the museum.",
+        "Explain to a twelve-year-old why the Moon always shows us the same face.",
+        "Write a letter to a friend about a week of walking in the mountains in bad weather.",
+    ),
+}

@@ -1,0 +1,194 @@
+"""What each section writes. Owners keep these files, so a field may be added with a default but never changed."""
+
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+
+from rigserve import __version__
+
+VERSION = 1
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False, protected_namespaces=())
+
+
+class Gate(Record):
+    name: str
+    value: float
+    at_least: float | None = None
+    at_most: float | None = None
+
+    @property
+    def passed(self) -> bool:
+        low, high = self.at_least, self.at_most
+        return (low is None or self.value >= low) and (high is None or self.value <= high)
+
+
+def no_errors(count: int) -> Gate:
+    return Gate(name="Failed requests", value=count, at_most=0)
+
+
+class Section(Record):
+    version: int = VERSION
+    section: str = ""
+    status: Literal["passed", "failed", "measured", "not measured"] = "measured"
+    """`measured` is for a section with no gate."""
+    model: str = ""
+    date: str = Field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
+    rigserve: str = __version__
+    notes: list[str] = []
+    """Why something was not measured, and what went wrong."""
+    gates: list[Gate] = []
+
+
+class Quoted(Record):
+    source: str
+    setting: str
+    size: PositiveInt
+    """Streams, or a prompt's tokens."""
+    tok_s: float
+
+
+class HostRecord(Record):
+    host: str
+    versions: dict[str, str] = {}
+    driver: str | None = None
+    checkpoint_sha256: str | None = None
+    power_caps_w: list[float] = []
+
+
+class Provenance(Section):
+    engine: str | None = None
+    context: int | None = None
+    replicas: int | None = None
+    hosts: list[HostRecord] = []
+    deployed: dict[str, Any] | None = None
+    """A `placement.deployed.Deployed`."""
+    predicted_pool_tokens: int | None = None
+
+
+class DecodeCell(Record):
+    concurrency: PositiveInt
+    aggregate_tok_s: float
+    standard_error_tok_s: float = 0
+    mean_streams: float = 0
+    seconds: float = 0
+    errors: int = 0
+    flags: list[str] = []
+    tokens_per_step: float | None = None
+    predicted_tok_s: float | None = None
+
+
+class Decode(Section):
+    cells: list[DecodeCell] = []
+    published: list[Quoted] = []
+
+
+class PrefillCell(Record):
+    prompt_tokens: PositiveInt
+    ttft_s: float
+    client_tok_s: float
+    asked_tokens: int = 0
+    standard_error_tok_s: float = 0
+    server_tok_s: float | None = None
+    server_prompt_tokens: int | None = None
+    flags: list[str] = []
+    predicted_tok_s: float | None = None
+
+
+class Prefill(Section):
+    cells: list[PrefillCell] = []
+    published: list[Quoted] = []
+
+
+class Workload(Record):
+    name: str
+    prompts: int
+    tokens: int
+    tok_s: float
+    standard_error_tok_s: float
+    ttft_s: float
+    acceptance: float | None = None
+    tokens_per_step: float | None = None
+    predicted_tok_s: float | None = None
+
+
+class Chat(Section):
+    workloads: list[Workload] = []
+
+
+class Miss(Record):
+    task: int
+    wanted: str
+    got: str
+
+
+class Score(Record):
+    name: str
+    tasks_sha256: str
+    asked: PositiveInt
+    right: int
+    capped: int
+    errors: int
+    misses: list[Miss] = []
+
+    @property
+    def share(self) -> float:
+        return self.right / self.asked
+
+    @property
+    def standard_error(self) -> float:
+        """Binomial, with one hit and one miss added so that a full score has some."""
+        share = (self.right + 1) / (self.asked + 2)
+        return float((share * (1 - share) / (self.asked + 2)) ** 0.5)
+
+
+class Correctness(Section):
+    concurrency: int = 0
+    max_tokens: int = 0
+    scores: list[Score] = []
+
+
+class Spread(Record):
+    """Over runs."""
+
+    mean: float
+    sd: float
+    min: float
+    max: float
+
+
+class Quality(Section):
+    reference_sha256: str = ""
+    reference_model: str = ""
+    positions: int = 0
+    runs: int = 0
+    kl_top_k: int = 0
+    figures: dict[Literal["top1_agreement", "nll", "nll_ratio", "kl"], Spread] = {}
+
+
+class CardRecord(Record):
+    host: str
+    gpu: int
+    hottest_celsius: float | None = None
+    mean_w: float | None = None
+    peak_w: float | None = None
+    cap_w: float | None = None
+    slowdowns: list[str] | None = None
+    """None if the card does not say."""
+
+
+class Thermals(Section):
+    samples: int = 0
+    during: list[str] = []
+    hottest_celsius: float | None = None
+    mean_w: float | None = None
+    peak_w: float | None = None
+    cards: list[CardRecord] = []
+
+
+SECTIONS: dict[str, type[Section]] = {
+    kind.__name__.lower(): kind for kind in (Provenance, Decode, Prefill, Chat, Correctness, Quality, Thermals)
+}
