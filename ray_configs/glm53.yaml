@@ -52,6 +52,7 @@ applications:
       pipespec: true
       host_cache_tokens: 0
     rdma: true
+    network_gbit_s: 100.0
     vllm_args: []
     replicas:
       min: 1

@@ -46,6 +46,7 @@ applications:
       pipespec: true
       host_cache_tokens: 0
     rdma: false
+    network_gbit_s: 10.0
     vllm_args: []
     replicas:
       min: 1

@@ -120,8 +120,6 @@ def run(
     sections = tuple(SECTIONS if only is None else items(only.lower().strip(", ")) or ())
     if unknown := [name for name in sections if name not in SECTIONS]:
         raise UserError(f"there is no section {unknown[0][:40]!r}; {suggest(unknown[0], SECTIONS)}")
-    if not 0 < seconds + timeout < float("inf"):
-        raise UserError("--seconds and --timeout take numbers")
     settings = Settings(
         sections=sections,
         concurrency=_numbers("--concurrency", concurrency, range(1, MAX_STREAMS + 1)),

@@ -11,8 +11,9 @@ import yaml
 from playwright.sync_api import expect, sync_playwright
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.router.deployed import AGENT, KEYS, MAX_QUEUED, PATHS, TWINS, WEB, body_for
+from tests.router.deployed import AGENT, KEYS, MAX_QUEUED, PATHS, SOLO, TWINS, WEB, body_for
 from tests.router.parrot import ENDLESS
+from tests.servers import rigserve
 
 pytestmark = pytest.mark.engine
 
@@ -36,6 +37,21 @@ def test_every_query_and_alert_names_real_metrics_and_labels(site):
         used |= {*re.findall(r"\{(\w+)[=!]", query), *re.findall(r"\{\{(?: \$labels\.)?(\w+) ?\}\}", caption)}
         assert all(used <= labels[name] for name in names if "scalar" not in query), query
     assert site.total("rigserve_gpu_temperature_celsius", host="desk", gpu="2") == 88
+
+
+def test_validate_reads_the_plan_the_cards_and_the_engines_counters(site, tmp_path):
+    assert site.http.get("/provenance.json", headers={"x-api-key": "wrong"}).status_code == 401
+    options = ("--only", "provenance,decode,prefill,thermals", "--seconds", 2, "--concurrency", 2, "--contexts", 512)
+    done = rigserve("validate", site.url, "--out", tmp_path, "--model", SOLO, *options, RIGSERVE_API_KEYS=AGENT)
+    assert done.returncode == 0, done.stdout + done.stderr
+    run = {file.stem: json.loads(file.read_text()) for file in tmp_path.glob("*.json")}
+    (host,), (decode,), (prefill,) = run["provenance"]["hosts"], run["decode"]["cells"], run["prefill"]["cells"]
+    assert (host["versions"]["vllm"], host["driver"], host["power_caps_w"]) == ("0.35.0", "580.65.06", [160] * 3)
+    assert (run["provenance"]["deployed"]["plan"]["layout"]["mtp"], len(host["checkpoint_sha256"])) == (2, 64)
+    assert 1 <= decode["tokens_per_step"] <= 3
+    assert (prefill["server_prompt_tokens"], prefill["flags"]) == (prefill["prompt_tokens"], [])
+    assert (run["thermals"]["hottest_celsius"], run["thermals"]["cards"][0]["slowdowns"]) == (88, [])
+    assert not re.search(rf"{AGENT}|127\.0\.0\.1|desk|GPU-0|{site.key_file.parent}", json.dumps(run))
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")

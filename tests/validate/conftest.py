@@ -1,0 +1,33 @@
+import json
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from rigserve.cli.main import main
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """In this process, to save each test the start-up."""
+
+    def run(*args):
+        monkeypatch.setattr(sys, "argv", ["rigserve", *map(str, args)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=ended.value.code, out=out, err=err)
+
+    return run
+
+
+@pytest.fixture
+def validate(cli, tmp_path):
+    def run(server, only, *args, out="run"):
+        done = cli("validate", server.url, "--out", tmp_path / out, "--only", only, *args)
+        done.folder = tmp_path / out
+        for file in done.folder.glob("*.json"):
+            setattr(done, file.stem, json.loads(file.read_text()))
+        return done
+
+    return run
