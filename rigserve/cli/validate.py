@@ -113,7 +113,7 @@ def run(
     from rigserve.validate.folder import REPORT, Folder
     from rigserve.validate.job import Settings
     from rigserve.validate.reference import read_reference
-    from rigserve.validate.report import gate_text
+    from rigserve.validate.report import gaps, gate_text
     from rigserve.validate.results import SECTIONS, Quality
     from rigserve.validate.tasks import read_tasks
 
@@ -139,17 +139,19 @@ def run(
     if settings.baseline and settings.reference and "quality" in sections and good != settings.reference.sha256:
         raise UserError(f"{baseline} was not scored against this reference, so its thresholds do not carry over")
     folder = Folder(out)
+    if "quality" in sections and not reference and folder.get(Quality).figures:
+        raise UserError(f"{out} holds quality figures that would be lost; give --reference, --only or another --out")
     earlier = dict(folder.sections)
     whole = _with_server(url, model, api_key, timeout, lambda server: runner.run(server, settings, folder, _progress()))
     fresh = {name: each for name, each in folder.sections.items() if each is not earlier.get(name)}
     for name, section in fresh.items():
         failed = [gate_text(gate) for gate in section.gates if not gate.passed]
-        why = failed or section.notes[:1] * (section.status == "not measured")
+        why = failed or gaps(section) or section.notes[:1] * (section.status == "not measured")
         print(f"{name:<12} {section.status:<13} {'; '.join(why)}".rstrip())
     if fresh:
         print(f"The report is {out / REPORT}")
     if not whole:
-        left = ",".join(name for name in sections if name not in fresh)
+        left = ",".join(name for name in sections if name not in fresh or name == "thermals")
         print(f"Interrupted. Finished sections are kept{left and f'; go on with --only {left}'}", file=sys.stderr)
         raise typer.Exit(INTERRUPTED)
     raise typer.Exit(int(any(section.status == "failed" for section in fresh.values())))
@@ -168,10 +170,10 @@ def record(
     """Record a trusted server's text and log-probabilities, as the reference for the quality section."""
     from rigserve.validate import reference
     from rigserve.validate.endpoint import RequestError
-    from rigserve.validate.folder import write_whole
+    from rigserve.validate.folder import exists, write_whole
     from rigserve.validate.streams import Unsupported
 
-    if out.exists() or not os.access(out.parent, os.W_OK):
+    if exists(out) or not os.access(out.parent, os.W_OK):
         raise UserError(f"{out} exists already" if out.exists() else f"cannot write in {out.parent}")
     say = _progress()
 

@@ -65,9 +65,22 @@ def calibration_from(run: Folder, assumed: Callable[[], Pipeline | None]) -> Cal
         notes.append("The run does not say its plan, so it is taken to be this command's plan without --calibrate.")
     if pipeline is None:
         raise UserError("the cost model does not cover the CPU engine, or a card without speed figures")
-    constants = calibrate(pipeline, measurements)
     steps = [each.tokens_per_step for each in run.get(Chat).workloads if each.tokens_per_step]
+    step = max(steps + [each.tokens_per_step or 1 for each in measurements])
+    if not described and step > pipeline.engine.mtp + 1:
+        raise UserError(
+            f"the run gave {step:.2f} tokens a step, which this plan cannot; give --mtp as the server had it"
+        )
+    constants = calibrate(pipeline, measurements)
     fits = [Fit(m.label, m.value, m.predict(pipeline), m.predict(pipeline, constants)) for m in measurements]
+    for each, fit in zip(measurements, fits, strict=True):
+        if each.kind in ("decode", "prefill") and not 1 / _FAR < fit.measured / fit.after < _FAR:
+            raise UserError(
+                f"the cost model comes no nearer than {fit.after:,.0f} tok/s to the run's {fit.measured:,.0f} "
+                f"({fit.figure}); was it made on this rig and model?"
+            )
+    if max(constants.bandwidth_share, constants.gemm_share, constants.attention_share, constants.indexer_share) > 1:
+        notes.append("The fit needs more than the cards' nominal speed, so it may not carry over to other layouts.")
     if steps and pipeline.engine.mtp:
         constants = replace(constants, acceptance=first_draft_share(pipeline.engine.mtp, fmean(steps)))
         notes.append(f"Drafting is taken to go as in the run's chat section, at {fmean(steps):.2f} tokens a step.")

@@ -23,8 +23,8 @@ async def measure(job: Job) -> Chat:
         bodies = (dialect.body(prompt, max_tokens, endless=False) for prompt in prompts)
         traces = [await follow(endpoint, dialect.path, body, Trace()) for body in bodies]
         gain = await before.gain(endpoint, len(prompts))
-        if not (decoded := [trace.decoded for trace in traces if all(trace.decoded)]):
-            result.notes.append(f"The {name} prompts were not measured: each answer came as one chunk.")
+        if not (decoded := [trace.decoded for trace in traces if all(trace.decoded) and not trace.at_once]):
+            result.notes.append(f"The {name} prompts were not measured: each answer came all at once.")
             continue
         tokens, seconds = map(sum, zip(*decoded, strict=True))
         workload = Workload(

@@ -75,13 +75,14 @@ async def _score(job: Job, name: str, tasks: Sequence[Task], prompt_tokens: int 
 def _floor(job: Job, score: Score) -> float | None:
     known = job.settings.baseline.get(Correctness).scores if job.settings.baseline else []
     for good in known:
-        if good.name == score.name and (good.tasks_sha256 == score.tasks_sha256 or score.name != _OWN):
+        alike = good.name == score.name and (good.tasks_sha256 == score.tasks_sha256 or score.name != _OWN)
+        if alike and not good.errors:  # Failed requests would lower the floor.
             return round(max(0, good.share - 2 * good.standard_error), 4)
     return None if score.name == _OWN else FLOOR
 
 
 async def measure(job: Job) -> Correctness:
-    settings, limit = job.settings, job.endpoint.context
+    settings, limit, errors = job.settings, job.endpoint.context, 0
     result = Correctness(concurrency=max(settings.concurrency), max_tokens=settings.max_tokens)
     groups = {"Computed answers": computed(), "Tool calls": tool_calls(), "JSON schemas": schemas()}
     ladder = {f"Recall at {tokens:,}": tokens for tokens in settings.contexts}
@@ -98,12 +99,18 @@ async def measure(job: Job) -> Correctness:
         except Unsupported as reason:
             result.notes.append(f"{name}: not measured, as {reason}")
             continue
+        except RequestError as error:
+            errors += 1
+            result.notes.append(f"{name}: not measured, as a request failed: {error}")
+            continue
         job.say(f"{score.right} right, {score.capped} at the output cap, {score.errors} failed")
         result.scores.append(score)
         if floor := _floor(job, score):
             result.gates.append(Gate(name=name, value=score.share, at_least=floor))
-    if result.scores:
-        result.gates.append(no_errors(sum(score.errors for score in result.scores)))
+        elif settings.baseline:
+            result.notes.append(f"{name}: no gate, as the baseline has no score on these tasks that is clear of zero.")
+    if result.scores or errors:
+        result.gates.append(no_errors(errors + sum(score.errors for score in result.scores)))
     else:
         result.status = "not measured"
     return result

@@ -19,14 +19,16 @@ FULL = 0.95
 _SLICES = 5
 _PROMPT_TOKENS = 128
 _MOST_TOKENS = 8192
-_POLL_S, _RETRY_S = 0.02, 0.5
+_POLL_S, _RETRY_S, _PATIENCE_S = 0.02, 0.5, 2
+STALL_S = 60
+"""After its window, a cell in which no stream gets a token for this long has stalled."""
 
 
 class _Cell:
     def __init__(self, job: Job, dialect: Dialect, streams: int) -> None:
         self.job, self.dialect, self.streams = job, dialect, streams
         self.seconds = job.settings.seconds
-        self.patience_s = max(2, 5 * dialect.ttft_s)
+        self.patience_s = max(_PATIENCE_S, 5 * dialect.ttft_s)
         """A request that waits longer, while no other starts, is taken to be queued."""
         self.end_s, self.refused = math.inf, 0
         self.traces: list[Trace] = []
@@ -63,6 +65,16 @@ class _Cell:
             elif (begun or self.errors or self.refused) and time.monotonic() > changed_s + self.patience_s:
                 return
 
+    async def _drain(self, tasks: list[asyncio.Task[None]]) -> None:
+        for number, task in enumerate(tasks):
+            if not self.latest[number].times_s:
+                task.cancel()
+        while running := (await asyncio.wait(tasks, timeout=_POLL_S))[1]:
+            heard_s = max(trace.times_s[-1] if trace.times_s else 0 for trace in self.latest.values())
+            if time.monotonic() > max(heard_s, self.end_s) + STALL_S:
+                self.errors += [f"a stream stalled for over {STALL_S:g} s" for task in running if task.cancel()]
+                return
+
     async def measure(self) -> DecodeCell:
         before = await Counters.read(self.job.endpoint)
         async with asyncio.TaskGroup() as group:
@@ -71,9 +83,7 @@ class _Cell:
             start_s = time.monotonic() + min(2, self.seconds / 4)
             self.end_s = start_s + self.seconds
             await asyncio.sleep(self.end_s - time.monotonic())
-            for number, task in enumerate(tasks):
-                if not self.latest[number].times_s:
-                    task.cancel()
+            await self._drain(tasks)
         return self._summary(start_s, await before.gain(self.job.endpoint))
 
     def _summary(self, start_s: float, gain: Counters) -> DecodeCell:
@@ -112,11 +122,21 @@ async def measure(job: Job) -> Decode:
     for streams in job.settings.concurrency:
         job.say(f"{streams} stream(s) for {job.settings.seconds:g} s")
         work = _Cell(job, dialect, streams)
-        result.cells.append(cell := await work.measure())
+        cell = await work.measure()
+        bursts = [trace.at_once for trace in work.traces if trace.times_s]
+        timed = cell.aggregate_tok_s > 0 and 2 * sum(bursts) <= len(bursts)
+        if not (timed or cell.errors):
+            why = "the server refused with status 429" if work.refused else "answers did not come token by token"
+            result.notes.append(f"{streams} stream(s) were not measured: {why}.")
+            continue
+        result.cells.append(cell)
         result.notes += [f"At {streams} stream(s), {error}" for error in work.errors[:1]]
         job.say(f"{cell.aggregate_tok_s:,.1f} tok/s {' '.join(cell.flags)}")
-        if cell.aggregate_tok_s and cell.mean_streams:
+        if timed and cell.mean_streams:
             dialect = dialect._replace(tok_s=cell.aggregate_tok_s / cell.mean_streams)
+    if not result.cells:
+        result.status = "not measured"
+        return result
     if not dialect.running_usage:
         result.notes.append("The server gives usage only at a stream's end, so its chunks are taken to be equal.")
     result.gates = [no_errors(sum(cell.errors for cell in result.cells))]

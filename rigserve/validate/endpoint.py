@@ -6,6 +6,7 @@ import re
 import ssl
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
+from http import HTTPStatus
 from typing import Any
 
 import httpx
@@ -104,7 +105,7 @@ class Endpoint:
             r"\w+://\S+",
             r"\b\d{1,3}(\.\d{1,3}){3}\b",
             r"\b[0-9a-f]{1,4}(:[0-9a-f]{0,4}){2,7}",
-            rf"\b{re.escape(self.url.host)}\b",
+            *(rf"(?<!\w){re.escape(host)}(?!\w)" for host in (self.url.host, *self._aliases) if host),
         )
         return " ".join(re.sub("|".join(addresses), "[address]", text[:2000], flags=re.IGNORECASE).split())[:300]
 
@@ -118,9 +119,13 @@ class Endpoint:
         return b""
 
     async def events(self, path: str, body: dict[str, Any]) -> AsyncGenerator[dict[str, Any]]:
-        ask, rest = {"model": self.model, "stream": True, **body}, b""
+        ask, rest, first = {"model": self.model, "stream": True, **body}, b"", True
         async with self._request("POST", f"{self.url}{path}", ask, self.timeout_s) as parts:
             async for part in parts:
+                if first and part.lstrip().startswith(b"{"):
+                    self._parse(part + b"".join([more async for more in parts]))  # It may be an error.
+                    raise RequestError("it answers with plain JSON", HTTPStatus.NOT_IMPLEMENTED)
+                first = first and not part.strip()
                 *lines, rest = _LINE_END.split(rest + part)
                 for data in (line[5:].strip() for line in lines if line.startswith(b"data:")):
                     if data not in (b"", b"[DONE]"):

@@ -1,6 +1,8 @@
 """A run's folder: one JSON file a section, and what is drawn from them."""
 
 import json
+import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import TypeVar
 
@@ -8,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from placement.errors import UserError
 from placement.files import parse_json, read_text
-from rigserve.validate.results import SECTIONS, VERSION, Section
+from rigserve.validate.results import SECTIONS, VERSION, Provenance, Section
 
 MAX_FILE_BYTES = 64 << 20
 REPORT = "report.md"
@@ -17,6 +19,13 @@ MARK = "<!-- Written by rigserve validate. -->"
 
 Stored = TypeVar("Stored", bound=BaseModel)
 Kind = TypeVar("Kind", bound=Section)
+
+
+def exists(path: Path) -> bool:
+    try:
+        return path.exists()
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
 
 
 def read_stored(path: Path, kind: type[Stored], what: str) -> Stored:
@@ -45,7 +54,7 @@ class Folder:
         self.path = path
         self.sections: dict[str, Section] = {}
         for name, kind in SECTIONS.items():
-            if (file := path / f"{name}.json").exists():
+            if exists(file := path / f"{name}.json"):
                 self.sections[name] = read_stored(file, kind, "a section of a validation run")
                 if self.sections[name].section != name:
                     raise UserError(f"{file} was not written by `rigserve validate`")
@@ -64,7 +73,7 @@ class Folder:
     def prepare(self, model: str) -> None:
         """Makes sure that only this model's earlier results can be replaced."""
         for name in (REPORT, *PLOTS):
-            if (file := self.path / name).exists() and MARK not in read_text(file, MAX_FILE_BYTES):
+            if exists(file := self.path / name) and MARK not in read_text(file, MAX_FILE_BYTES):
                 raise UserError(f"{file} was not written by `rigserve validate`; choose another --out")
         if others := {section.model for section in self.sections.values()} - {model}:
             raise UserError(f"{self.path} holds a run of {min(others)!r}; choose another --out")
@@ -72,6 +81,14 @@ class Folder:
             self.path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise UserError(f"cannot make the folder {self.path}: {error.strerror}") from None
+        if not os.access(self.path, os.W_OK | os.X_OK):
+            raise UserError(f"cannot write in {self.path}")
+
+    def check_plan(self, now: Provenance, replaced: Collection[str]) -> None:
+        """The report and a calibration take every section to be of the plan in `provenance.json`."""
+        was, plan = ((each.deployed or {}).get("plan") for each in (self.get(Provenance), now))
+        if "provenance" in self.sections and was != plan and self.sections.keys() - set(replaced):
+            raise UserError(f"{self.path} holds a run of another plan than the server's; choose another --out")
 
     def keep(self, section: Section) -> None:
         data = section.model_dump(mode="json")

@@ -34,7 +34,8 @@ def _aliased(value: Any, endpoint: Endpoint) -> Any:
     if not isinstance(value, dict):
         return value
     key = "name" if "topology" in value else "host"
-    return {name: endpoint.alias(v) if name == key and v else _aliased(v, endpoint) for name, v in value.items()}
+    alias = {key: endpoint.alias(host)} if isinstance(host := value.get(key), str) and host else {}
+    return {name: _aliased(each, endpoint) for name, each in value.items()} | alias
 
 
 async def describe(endpoint: Endpoint) -> tuple[Provenance, Pipeline | None]:

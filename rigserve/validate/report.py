@@ -21,6 +21,7 @@ from rigserve.validate.results import (
     Provenance,
     Quality,
     Quoted,
+    Section,
     Thermals,
 )
 
@@ -188,13 +189,22 @@ def gate_text(gate: Gate) -> str:
     return f"{gate.name}: {gate.value:.4g} ({limit})"
 
 
+def gaps(section: Section) -> list[str]:
+    """To stand beside `passed`, which says nothing of the parts that were not measured."""
+    partly = section.status == "passed" and any("not measured" in note for note in section.notes)
+    return ["a part was not measured"] if partly else []
+
+
+def _verdict(section: Section) -> str:
+    gates = [gate_text(gate) for gate in section.gates if section.status == "passed" or not gate.passed]
+    return "; ".join(gates + gaps(section))
+
+
 def write_report(folder: Folder) -> None:
     sections = {name: folder.sections[name] for name in SECTIONS if name in folder.sections}
     last = max(sections.values(), key=lambda section: section.date)
     rows = [
-        (name, each.status, "; ".join(gate_text(g) for g in each.gates if each.status == "passed" or not g.passed))
-        if (each := sections.get(name))
-        else (name, "not run", "")
+        (name, each.status, _verdict(each)) if (each := sections.get(name)) else (name, "not run", "")
         for name in SECTIONS
     ]
     parts = [

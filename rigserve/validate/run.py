@@ -44,10 +44,12 @@ async def run(endpoint: Endpoint, settings: Settings, folder: Folder, say: Calla
     watch = Watch(endpoint, settings.local_cards)
     folder.prepare(endpoint.model)
     job = Job(endpoint, settings, partial(say, ""), *await describe(endpoint))
+    folder.check_plan(job.provenance, settings.sections)
     if "provenance" in settings.sections:
         keep("provenance", job.provenance)
     watching = asyncio.create_task(watch.go_on()) if "thermals" in settings.sections and await watch.sample() else None
     during: list[str] = []
+    whole = False
     try:
         for name in (name for name in _MEASURES if name in settings.sections):
             during.append(name)
@@ -56,8 +58,14 @@ async def run(endpoint: Endpoint, settings: Settings, folder: Folder, say: Calla
         if watching and not during:
             say("thermals", f"watching for {settings.seconds:g} s")
             await asyncio.sleep(settings.seconds)
+        if watching:
+            watching.cancel()
+            await watch.sample()
+        whole = True
     finally:
         if watching:
             watching.cancel()
-        if "thermals" in settings.sections:
-            keep("thermals", watch.result(during))
+        if "thermals" in settings.sections and (whole or "thermals" not in folder.sections):
+            thermals = watch.result(during)
+            thermals.notes += [] if whole else ["The run was interrupted, and the rest of it was not measured."]
+            keep("thermals", thermals)

@@ -12,11 +12,16 @@ from rigserve.validate.prompts import story
 from rigserve.validate.replies import Reply, Usage
 
 _PROBE_TOKENS = 24
+_BURST_GAP_S, _BURST_SHARE = 0.001, 0.1
 Until = Callable[[float], bool] | None
 
 
 class Unsupported(Exception):
     """The server cannot support a section. The message says why."""
+
+
+class NoUsage(RequestError):
+    """A stream had text, and no count of its tokens."""
 
 
 @dataclass
@@ -39,6 +44,12 @@ class Trace:
         """Tokens and seconds after the first chunk."""
         return self.counts[-1] - self.counts[0], self.times_s[-1] - self.times_s[0]
 
+    @property
+    def at_once(self) -> bool:
+        """The answer came in one chunk or one burst, as from a proxy that buffers, so its times say nothing."""
+        seconds = self.decoded[1]
+        return seconds <= min(_BURST_GAP_S * (len(self.times_s) - 1), _BURST_SHARE * self.ttft_s)
+
     def tokens_at(self, time_s: float) -> float:
         """Interpolated, so that a window's edges do not round to chunks."""
         after = bisect_right(self.times_s, time_s)
@@ -52,7 +63,7 @@ class Trace:
         self.usage = chunk.usage or self.usage
         self.finish_reason = choice.finish_reason or self.finish_reason
         total = chunk.usage and chunk.usage.completion_tokens
-        if choice.size and total is None:
+        if choice.size and not total:  # Some servers write zeros until the last chunk.
             self.running_usage = False
         # A token can have no text, and a first chunk can have a role and no token.
         if choice.size or (chunk.choices and self.running_usage and (total or 0) > before):
@@ -63,6 +74,10 @@ class Trace:
         final_usage = not self.running_usage and self.usage.completion_tokens
         if not (self.finish_reason or final_usage):
             raise RequestError("the stream was cut short")
+        if self.finish_reason in ("abort", "error"):
+            raise RequestError(f"the server ended the stream with {self.finish_reason!r}")
+        if not (self.running_usage or final_usage):
+            raise NoUsage("the stream had no usage")
         if not self.times_s:
             self.times_s, self.counts = [time.monotonic()], [self.usage.completion_tokens or 0]
         elif not self.running_usage:
@@ -105,6 +120,8 @@ async def negotiate(endpoint: Endpoint, paths: tuple[str, ...] = (COMPLETIONS, C
         try:
             for _ in range(2):
                 trace = await follow(endpoint, dialect.path, dialect.body(story(), _PROBE_TOKENS), Trace())
+        except NoUsage:
+            trace = Trace()
         except RequestError as error:
             if not error.unsupported:
                 raise
@@ -112,7 +129,7 @@ async def negotiate(endpoint: Endpoint, paths: tuple[str, ...] = (COMPLETIONS, C
             continue
         if trace.usage.completion_tokens and trace.usage.prompt_tokens:
             tokens, seconds = trace.decoded
-            rate = tokens / seconds if seconds else trace.usage.completion_tokens / trace.ttft_s
+            rate = trace.usage.completion_tokens / trace.ttft_s if trace.at_once else tokens / seconds
             return dialect._replace(running_usage=trace.running_usage, ttft_s=trace.ttft_s, tok_s=rate)
         refusals.insert(0, "the server's streams have no usage, and chunks are not tokens")
     raise Unsupported(refusals[0])

@@ -1,6 +1,7 @@
 """Tasks with known answers: generated ones, which are the same in every run, and an owner's own."""
 
 import json
+import math
 import random
 import re
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ MAX_TASKS, MAX_TASKS_BYTES = 10_000, 32 << 20
 
 _HOW = "\n\nEnd your reply with a line of the form `Answer: ...`"
 _NUMBER = re.compile(r"(?<![\d.])-?\d+(?:,\d{3})*(?:\.\d+)?", re.ASCII)
+_BARE_POINT = re.compile(r"(?<![^\s$*`{(-])\.(?=\d)")
 _WORDS = ("copper", "maple", "harbour", "velvet", "comet", "lantern", "orchid", "tundra", "falcon", "quartz")
 _CITIES = ("Lisbon", "Nairobi", "Osaka", "Quito", "Tallinn", "Perth", "Zürich", "São Paulo")
 
@@ -36,14 +38,14 @@ def _said(message: Message) -> str:
 
 def plain(text: str) -> str:
     """So that `**1,200.0**` equals `1200`, and `Red, green.` equals `red green`."""
-    text = text.strip(" \t\r\n*`$.\"'")
+    text = _BARE_POINT.sub("0.", text).strip(" \t\r\n*`$.\"'")
     if _NUMBER.fullmatch(text):
         return f"{Decimal(text.replace(',', '')).normalize():f}"
     return " ".join(re.findall(r"[^\s,;*`\"']+", text.casefold()))
 
 
 def final_answer(message: Message, wanted: str) -> str:
-    said = _said(message).replace("\N{MINUS SIGN}", "-").replace("{,}", ",")
+    said = _BARE_POINT.sub("0.", _said(message).replace("\N{MINUS SIGN}", "-").replace("{,}", ","))
     marked = re.findall(r"answer[\s*]*:[\s*]*(.+)", said, re.IGNORECASE)
     if _NUMBER.fullmatch(wanted):
         numbers = _NUMBER.findall(marked[-1])[:1] if marked else _NUMBER.findall(said)
@@ -161,13 +163,14 @@ def read_tasks(path: Path) -> list[Task]:
     for place, entry in _entries(path):
         fields = {key.strip().lower(): value for key, value in entry.items()} if isinstance(entry, dict) else {}
         question, answer = fields.get("question", fields.get("prompt")), fields.get("answer")
+        answer = f"{Decimal(str(answer)):f}" if type(answer) is float and math.isfinite(answer) else answer
         # GSM8K puts its working first.
-        final = str(answer).rpartition("####")[2] if type(answer) in (str, int, float) else ""
+        final = str(answer).rpartition("####")[2] if type(answer) in (str, int) else ""
         if not (isinstance(question, str) and question.strip() and plain(final)):
             raise UserError(f'{path}, {place}: a task needs a "question" in text, and an "answer" in text or a number')
         if len(tasks) == MAX_TASKS:
             raise UserError(f"{path} has more than the limit of {MAX_TASKS:,} tasks")
-        tasks.append(_question(question.encode(errors="replace").decode(), final))
+        tasks.append(_question(*(text.encode(errors="replace").decode() for text in (question, final))))
     if not tasks:
         raise UserError(f"{path} holds no task")
     return tasks

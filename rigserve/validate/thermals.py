@@ -30,6 +30,8 @@ class Watch:
     def __init__(self, endpoint: Endpoint, local: bool) -> None:
         self._endpoint, self._uuids = endpoint, None
         self._samples: list[list[Card]] = []
+        self._answering: set[tuple[str, int]] = set()
+        """The cards in the last reading. A server or a host that has died lists none."""
         if local:
             if not (host := probe_host()):
                 raise UserError("--local-cards finds no NVIDIA card on this machine")
@@ -43,6 +45,7 @@ class Watch:
             cards = await server_cards(self._endpoint)
         if cards:
             self._samples.append(cards)
+        self._answering = {(card.host, card.gpu) for card in cards}
         return bool(cards)
 
     async def go_on(self) -> None:
@@ -59,7 +62,12 @@ class Watch:
             return Thermals(status="not measured", notes=[note])
         cards = [_record(*place, readings) for place, readings in history.items()]
         draws = [sum(each) for cards in self._samples if (each := _values([c.readings for c in cards], "power_watts"))]
-        lost = sum(any(readings) and not all(readings) for readings in history.values())
+        lost = sum(any(seen) and not (all(seen) and place in self._answering) for place, seen in history.items())
+        notes = [
+            f"{host} GPU {gpu} was not measured: it never answered."
+            for (host, gpu), seen in history.items()
+            if not any(seen)
+        ]
         gates = [Gate(name="Cards that stopped answering", value=lost, at_most=0)]
         # A power cap is the owner's choice, and every capped card runs into it.
         if flags := [set(card.slowdowns) - {"power_cap"} for card in cards if card.slowdowns is not None]:
@@ -72,7 +80,7 @@ class Watch:
             peak_w=max(draws, default=None),
             cards=cards,
             gates=gates,
-            notes=[] if flags else ["Slowdown flags were not measured: the cards do not give them."],
+            notes=notes if flags else [*notes, "Slowdown flags were not measured: the cards do not give them."],
         )
 
 

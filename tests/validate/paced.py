@@ -24,6 +24,9 @@ class Paced:
     context: int = 4096
     cut_from: float = math.inf
     """Streams break off from this request on."""
+    quirk: str = ""
+    """How streams differ from vLLM's, from request `quirk_from` on."""
+    quirk_from: int = 0
     answers: dict = field(default_factory=dict)
     """By prompt, the message to give."""
     noise: float = 0
@@ -95,10 +98,13 @@ class _Handler(BaseHTTPRequestHandler):
             return self.send(400, {"error": {"message": f"No, {self.headers['authorization']} at 10.1.2.3:80"}})
         if len(words) + ask["max_tokens"] > paced.context:
             return self.send(400, {"error": {"message": "too long"}})
-        if ask.get("stream"):
+        quirk = paced.quirk if paced.requests >= paced.quirk_from else ""
+        if quirk in ("429", "500"):
+            return self.send(int(quirk), {"error": {"message": "gpu-box is busy"}})
+        if ask.get("stream") and quirk != "plain JSON":
             self.send(200)
             with paced.seats:
-                return self.stream(paced, ask, len(words))
+                return self.stream(paced, ask, len(words), quirk)
         if "messages" in ask:
             choice = {"message": paced.answers.get(text, {"content": "Answer: 0"})}
             choice["finish_reason"] = choice["message"].get("finish_reason", "stop")
@@ -108,12 +114,15 @@ class _Handler(BaseHTTPRequestHandler):
             choice = {"text": "".join(f" w{index}" for index in range(ask["max_tokens"]))}
         return self.send(200, {"choices": [choice], "usage": {"prompt_tokens": len(words)}})
 
-    def stream(self, paced, ask, prompt):
+    def stream(self, paced, ask, prompt, quirk):
         def usage(wanted=True):
             return {"prompt_tokens": prompt, "completion_tokens": sent} if wanted and paced.usage else None
 
         sent, index, cut = 0, 0, paced.requests >= paced.cut_from
         first_s = time.monotonic() + prompt / paced.prefill_tok_s
+        if quirk == "buffered":
+            time.sleep(0.15)
+            self.wfile = self.connection.makefile("wb", 1 << 20)
         running = paced.running_usage and ask["stream_options"].get("continuous_usage_stats")
         self.event(choices=[{"delta": {"role": "assistant", "content": ""}}], usage=usage(running))
         self.wfile.write(b": keep-alive\n\n")
@@ -125,6 +134,9 @@ class _Handler(BaseHTTPRequestHandler):
             text, last = "w\N{LINE SEPARATOR}" * size, "length" if sent == ask["max_tokens"] else None
             piece = {"text": text} if "prompt" in ask else {"delta": {"content": text}}
             self.event(choices=[piece | {"finish_reason": last}], usage=usage(running))
+            if quirk == "stall":
+                self.rfile.read()
+                return
             if cut and not last:
                 return
         self.event(choices=[], usage=usage())

@@ -41,6 +41,7 @@ def test_answers_are_scored_and_a_known_good_run_sets_the_floor(validate, tmp_pa
     with Paced(answers=answers) as server:
         done = validate(server, "correctness", *options, out="perfect")
         assert (done.status, "Recall at 8,192: not measured" in done.correctness["notes"][0]) == (0, True)
+        assert all("a part was not measured" in text for text in (done.out, (done.folder / "report.md").read_text()))
         assert list(scores(done).values()) == [(20, 20, 0), (16, 16, 0), (16, 16, 0), (1, 2, 0)]
 
         for task in list(tasks.computed())[:5]:
@@ -62,6 +63,18 @@ def test_refused_tools_are_not_measured_and_no_key_or_address_is_stored(validate
     assert (done.folder / "report.md").read_text().startswith(r"# Validation of paced \<b\>\|")
 
 
+def test_small_numbers_in_a_task_file_keep_their_value(tmp_path):
+    (file := tmp_path / "own").write_text(json.dumps([{"question": "?", "answer": each} for each in (".5", 1e-7)]))
+    assert [task.wanted for task in tasks.read_tasks(file)] == ["0.5", "0.0000001"]
+
+
+def test_a_baseline_whose_requests_failed_does_not_lift_the_gates(validate, tmp_path):
+    with Paced(quirk="500") as server:
+        validate(server, "correctness", "--contexts", 8192, out="broken")
+        server.quirk = ""
+        assert validate(server, "correctness", "--contexts", 8192, "--baseline", tmp_path / "broken").status == 1
+
+
 def test_recall_holds_its_answer_once():
     assert [task.prompt.count(task.wanted) for task in tasks.recall(50)] == [1, 1, 1]
 
@@ -71,6 +84,7 @@ def test_recall_holds_its_answer_once():
     [
         ("Answer: 12 bolts, of 40", "12", True),
         ("Answer: 5\nNo, wait.\nAnswer:\n$\\boxed{1{,}200}$", "1200", True),
+        ("Answer: .5", "0.5", True),
         ("Answer: 120", "12", False),
         ("Answer: -12", "12", False),
         ("<think>Answer: 12</think>I cannot say.", "12", False),
@@ -117,6 +131,7 @@ def test_quality_against_a_reference_and_thresholds_from_a_good_run(cli, validat
         assert (same.status, same.quality["positions"]) == (0, 3 * 128)
         assert [each["mean"] for each in same.quality["figures"].values()][::2] == [1, 1]
         assert "KL is over the top 20 tokens only" in (same.folder / "report.md").read_text()
+        assert "would be lost" in validate(server, "quality").err
 
         server.noise = 1.5
         other = validate(server, "quality", "--reference", reference, out="good")

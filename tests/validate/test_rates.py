@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from rigserve.validate import decode
 from tests.servers import RIGSERVE, wait_for
 from tests.validate.paced import Paced
 
@@ -30,7 +31,8 @@ def test_prefill_and_chat_rates_and_a_context_that_does_not_fit(validate):
     assert [each["tok_s"] for each in done.chat["workloads"]] == pytest.approx([200] * 3, rel=0.05)
 
 
-def test_a_cell_beyond_the_servers_capacity_is_flagged(validate):
+def test_a_cell_beyond_the_servers_capacity_is_flagged(validate, monkeypatch):
+    monkeypatch.setattr(decode, "_PATIENCE_S", 0.5)
     with Paced(slots=2) as server:
         (cell,) = validate(server, "decode", "--concurrency", 3, *SHORT).decode["cells"]
     assert cell["flags"] == ["underfilled", "capacity-limited"]
@@ -60,5 +62,9 @@ def test_an_interruption_keeps_finished_sections(tmp_path, number):
         wait_for(lambda: server.requests > 2, 30, "the first cell")
         process.send_signal(number)
         errors = process.communicate(timeout=10)[1]
-    assert (process.returncode, "Traceback" in errors, "--only decode,prefill" in errors) == (130, False, True)
+    assert (
+        process.returncode,
+        "Traceback" in errors,
+        "--only decode,prefill,chat,correctness,quality,thermals" in errors,
+    ) == (130, False, True)
     assert {file.name for file in tmp_path.iterdir()} == {"provenance.json", "thermals.json", "report.md"}

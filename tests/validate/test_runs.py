@@ -42,6 +42,9 @@ def test_a_rigs_run_stands_beside_its_predictions_and_calibrates_the_planner(cli
     with Paced(tok_s=60, prefill_tok_s=700, pages={"/provenance.json": {"models": {"paced <b>|": model}}}) as server:
         options = ("--concurrency", 1, "--seconds", 0.5, "--contexts", 512, "--repeats", 1)
         done = validate(server, "provenance,decode,prefill", *options)
+        assert validate(server, "quality").status == 0
+        described["plan"]["layout"]["mtp"] = 1
+        assert "another plan" in validate(server, "decode").err
     plan = (*PLAN, "--prompt-tokens", done.prefill["cells"][0]["prompt_tokens"], "--json")
     before, after = (json.loads(cli(*plan, *more).out) for more in ((), ("--calibrate", done.folder)))
     assert done.decode["cells"][0]["predicted_tok_s"] == before["predicted"]["decode_tok_s"]
@@ -70,6 +73,10 @@ def test_a_run_of_another_engine_calibrates_the_plan_given_and_flagged_cells_do_
     plan = json.loads(cli(*PLAN, "--calibrate", run, "--json").out)
     assert plan["predicted"]["decode_tok_s"] == pytest.approx(50, rel=0.01)
     assert "taken to be this command's plan" in plan["calibration"]["notes"][0]
+    write_decode(tmp_path, c1={"aggregate_tok_s": 50, "tokens_per_step": 3.5})
+    assert "give --mtp" in cli(*PLAN, "--calibrate", run).err
+    write_decode(tmp_path, c1={"aggregate_tok_s": 50_000})
+    assert "made on this rig and model?" in cli(*PLAN, "--calibrate", run).err
     write_decode(tmp_path, c8={"aggregate_tok_s": 1, "flags": ["errors"]})
     assert "nothing to fit" in cli(*PLAN, "--calibrate", run).err
 
@@ -94,6 +101,7 @@ def test_compare_marks_noise(cli, tmp_path):
         (("--concurrency", "0,2"), None, "from 1 to 1024"),
         (("--contexts", "8,192"), None, "from 256"),
         (("--seconds", "nan"), None, "--seconds"),
+        (("--out", "x" * 300), None, "too long"),
         (("--model", "other"), None, "no model 'other'"),
         ((), ("report.md", "My notes"), "not written by"),
         ((), ("decode.json", "{}"), "not written by"),
