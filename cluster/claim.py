@@ -78,7 +78,7 @@ def claim(
         patience = 0.0
         try:
             nodes = find_nodes()
-            assign(layout, [node.host for node in nodes])
+            assign(layout, [node.host for node in nodes], {node.host.name: node.usable_gpus for node in nodes})
             patience = drain_s if _other_replicas() else 0
             with _lock():
                 return _attempt(layout, {node.host.name: node for node in nodes})
@@ -91,7 +91,7 @@ def claim(
 
 def _attempt(layout: Layout, nodes: dict[str, Node]) -> Claim:
     with _holding_free_cards(list(nodes.values())) as held:
-        free = {name: [card.gpu for card in held if card.host == name] for name in nodes}
+        free = {name: [gpu for gpu in node.usable_gpus if (name, gpu) in held] for name, node in nodes.items()}
         plan = Plan(layout=layout, assignment=assign(layout, [node.host for node in nodes.values()], free))
         for card in _cards_of(plan):
             remove_placement_group(held[card])

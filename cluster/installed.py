@@ -2,6 +2,7 @@
 
 import hashlib
 import platform
+from functools import cache
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ _PACKAGES = ("rigserve", "vllm", "ray", "torch", "triton", "transformers", "nvid
 _SAMPLES, _SAMPLE_BYTES = 4, 64 << 10
 
 
+@cache
 def versions() -> dict[str, str]:
     found = {each.name.lower().replace("_", "-"): each.version for each in distributions()}
     ours = {name: found[name] for name in sorted(found) if name.partition("-cu")[0] in _PACKAGES}

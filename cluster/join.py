@@ -9,12 +9,14 @@ from pathlib import Path
 
 from cluster.node import OBJECT_STORE_BYTES, Node
 from cluster.privacy import QUIET_ENV, no_cloud_probe
+from cluster.running import JOINED_VARIABLE
 from placement.errors import StartError, UserError
 
 GCS_PORT = 6379
 
 _CONNECT_S = 30
 _ENV = {
+    JOINED_VARIABLE: "1",
     "RAY_AUTH_MODE": "token",
     # `ray up` asks for v2, which counts the head as stopped, or as a worker, and then never starts the last host.
     "RAY_enable_autoscaler_v2": "0",

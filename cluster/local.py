@@ -71,12 +71,12 @@ def local_cluster(nodes: Sequence[Node], show_logs: bool = False) -> Iterator[Pa
         # Listed first, since a process whose parent has gone is no longer our descendant.
         started = set(psutil.Process().children(recursive=True)) - before
         ray.shutdown()
-        _end(list(started))
+        end_processes(list(started))
         for number, handler in handlers.items():
             signal.signal(number, handler)
 
 
-def _end(processes: list[psutil.Process]) -> None:
+def end_processes(processes: list[psutil.Process]) -> None:
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             process.kill()

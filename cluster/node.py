@@ -19,6 +19,7 @@ HOST_RESOURCE = "rigserve_host"
 HOST_LABEL = "rigserve/host"
 OBJECT_STORE_BYTES = 512 << 20
 """Only request bodies pass through Ray's store, which would otherwise take 30% of the host's memory."""
+_ROTATION = {"RAY_ROTATION_MAX_BYTES": str(32 << 20), "RAY_ROTATION_BACKUP_COUNT": "3"}
 
 
 class Node(Frozen):
@@ -28,6 +29,8 @@ class Node(Frozen):
     release: str = Field(default_factory=lambda: version("rigserve"))
     id: str = ""
     """Ray's, known once the node has joined."""
+    barred: frozenset[int] = frozenset()
+    """Cards that failed their last preflight."""
 
     @classmethod
     def at(cls, address: str, host: Host, on_cpu: bool) -> Self:
@@ -42,6 +45,10 @@ class Node(Frozen):
         return cls.model_validate_json(os.environ[RECORD_VARIABLE])
 
     @property
+    def usable_gpus(self) -> list[int]:
+        return [gpu for gpu in range(self.host.gpu_count) if gpu not in self.barred]
+
+    @property
     def _names_cards(self) -> bool:
         return not self.on_cpu and len(set(self.host.uuids)) == self.host.gpu_count
 
@@ -50,7 +57,8 @@ class Node(Frozen):
         cards = self.host.uuids if self._names_cards else map(str, range(self.host.gpu_count))
         # Ray starts each worker through bash. As the first shell under SSH, bash would read ~/.bashrc, whose old
         # exports would then replace the rank's settings.
-        return {RECORD_VARIABLE: self.model_dump_json(), "CUDA_VISIBLE_DEVICES": ",".join(cards), "SHLVL": "2"}
+        own = {RECORD_VARIABLE: self.model_dump_json(), "CUDA_VISIBLE_DEVICES": ",".join(cards), "SHLVL": "2"}
+        return own | {name: os.environ.get(name, value) for name, value in _ROTATION.items()}
 
     def raylet_options(self) -> dict[str, Any]:
         kinds = set(self.host.gpu_types)

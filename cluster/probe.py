@@ -46,7 +46,7 @@ P2P_READ = 0
 SWITCH = "switch"
 
 
-def _optional(call: Callable[..., Any], *arguments: Any) -> Any:
+def optional(call: Callable[..., Any], *arguments: Any) -> Any:
     """Virtual machines, containers and older drivers refuse many queries."""
     try:
         return call(*arguments)
@@ -58,41 +58,41 @@ def _address(pci: Any) -> tuple[int, int, int]:
     return pci.domain, pci.bus, pci.device
 
 
-def _memory_mib(gpu: Any) -> int:
-    memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, gpu, pynvml.nvmlMemory_v2)
+def memory_mib(gpu: Any) -> int:
+    memory = optional(pynvml.nvmlDeviceGetMemoryInfo, gpu, pynvml.nvmlMemory_v2)
     return (memory.total - memory.reserved if memory else pynvml.nvmlDeviceGetMemoryInfo(gpu).total) // 2**20
 
 
-def _pcie(gpu: Any) -> tuple[int, int] | None:
+def link_of(gpu: Any) -> tuple[int, int] | None:
     # An idle card drops to a lower generation but keeps its width, which a riser may have narrowed.
-    generation = _optional(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, gpu)
-    width = _optional(pynvml.nvmlDeviceGetCurrPcieLinkWidth, gpu)
+    generation = optional(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, gpu)
+    width = optional(pynvml.nvmlDeviceGetCurrPcieLinkWidth, gpu)
     return (generation, width) if generation in range(1, 7) and width in (1, 2, 4, 8, 16) else None
 
 
 def _card(gpu: Any) -> dict[str, Any]:
     product = pynvml.nvmlDeviceGetName(gpu)
     name = next((name for pattern, name in CATALOGUE_NAMES.items() if re.search(pattern, product)), None)
-    pci = _optional(pynvml.nvmlDeviceGetPciInfo, gpu)
+    pci = optional(pynvml.nvmlDeviceGetPciInfo, gpu)
     if pci and pci.pciDeviceId >> 16 in CMP_170HX_DEVICES:
         name = "cmp-170hx"
-    spec: dict[str, Any] = {"name": name, "memory_mib": _memory_mib(gpu)}
-    if link := _pcie(gpu):
+    spec: dict[str, Any] = {"name": name, "memory_mib": memory_mib(gpu)}
+    if link := link_of(gpu):
         spec["pcie"] = f"gen{link[0]}x{link[1]}"
     if name:
         return spec
     major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(gpu)
     name = to_label(re.sub(r"^(nvidia |geforce |tesla )+", "", product.lower())) or "gpu"
     spec |= {"name": f"{name}-other" if name in CATALOGUE else name, "sm": 10 * major + minor}
-    bus_bits = _optional(pynvml.nvmlDeviceGetMemoryBusWidth, gpu)
-    memory_mhz = _optional(pynvml.nvmlDeviceGetMaxClockInfo, gpu, pynvml.NVML_CLOCK_MEM)
+    bus_bits = optional(pynvml.nvmlDeviceGetMemoryBusWidth, gpu)
+    memory_mhz = optional(pynvml.nvmlDeviceGetMaxClockInfo, gpu, pynvml.NVML_CLOCK_MEM)
     if bus_bits and memory_mhz:
         spec["bandwidth_gb_s"] = round(2 * memory_mhz * bus_bits / 8 / 1e3)
-    cores = _optional(pynvml.nvmlDeviceGetNumGpuCores, gpu)
-    core_mhz = _optional(pynvml.nvmlDeviceGetMaxClockInfo, gpu, pynvml.NVML_CLOCK_SM)
+    cores = optional(pynvml.nvmlDeviceGetNumGpuCores, gpu)
+    core_mhz = optional(pynvml.nvmlDeviceGetMaxClockInfo, gpu, pynvml.NVML_CLOCK_SM)
     if cores and core_mhz:
         spec["tflops"] = max(1, round(cores * core_mhz * BF16_OPERATIONS_A_CORE.get(spec["sm"], 4) / 1e6))
-    if milliwatts := _optional(pynvml.nvmlDeviceGetPowerManagementDefaultLimit, gpu):
+    if milliwatts := optional(pynvml.nvmlDeviceGetPowerManagementDefaultLimit, gpu):
         spec["power_w"] = milliwatts // 1000
     return spec
 
@@ -101,11 +101,11 @@ def _nvlink_lanes(gpu: Any) -> Counter[object]:
     """Live lanes by what is at their far end: a PCI address, or a switch."""
     lanes: Counter[object] = Counter()
     for lane in range(pynvml.NVML_NVLINK_MAX_LINKS):
-        if not _optional(pynvml.nvmlDeviceGetNvLinkState, gpu, lane):
+        if not optional(pynvml.nvmlDeviceGetNvLinkState, gpu, lane):
             continue
-        if _optional(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, gpu, lane) == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH:
+        if optional(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, gpu, lane) == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH:
             lanes[SWITCH] += 1
-        elif remote := _optional(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, gpu, lane):
+        elif remote := optional(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, gpu, lane):
             lanes[_address(remote)] += 1
     return lanes
 
@@ -116,14 +116,14 @@ def _links(gpus: list[Any], addresses: list[Any]) -> list[list[str]]:
     def link(a: int, b: int) -> str:
         if count := lanes[a][addresses[b]] + min(lanes[a][SWITCH], lanes[b][SWITCH]):
             return f"NV{count}"
-        return LINKS.get(_optional(pynvml.nvmlDeviceGetTopologyCommonAncestor, gpus[a], gpus[b]), "SYS")
+        return LINKS.get(optional(pynvml.nvmlDeviceGetTopologyCommonAncestor, gpus[a], gpus[b]), "SYS")
 
     return [["X" if a == b else link(min(a, b), max(a, b)) for b in range(len(gpus))] for a in range(len(gpus))]
 
 
 def _numa(gpu: Any) -> int | None:
     # nvmlDeviceGetNumaNodeId is the node of the card's own memory, which only Grace systems have.
-    mask = _optional(pynvml.nvmlDeviceGetMemoryAffinity, gpu, 1, pynvml.NVML_AFFINITY_SCOPE_NODE)
+    mask = optional(pynvml.nvmlDeviceGetMemoryAffinity, gpu, 1, pynvml.NVML_AFFINITY_SCOPE_NODE)
     return mask[0].bit_length() - 1 if mask and mask[0].bit_count() == 1 else None
 
 
@@ -131,13 +131,13 @@ def _describe(name: str) -> dict[str, Any] | None:
     gpus = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
     if not gpus:
         return None
-    buses = [_optional(pynvml.nvmlDeviceGetPciInfo, gpu) for gpu in gpus]
+    buses = [optional(pynvml.nvmlDeviceGetPciInfo, gpu) for gpu in gpus]
     addresses = [_address(pci) if pci else (0, 0, index) for index, pci in enumerate(buses)]
     order = sorted(range(len(gpus)), key=addresses.__getitem__)
     gpus, addresses = [gpus[index] for index in order], sorted(addresses)
     cards = [_card(gpu) for gpu in gpus]
-    peers = [_optional(pynvml.nvmlDeviceGetP2PStatus, a, b, P2P_READ) for a, b in permutations(gpus, 2)]
-    caps = [cap // 1000 for gpu in gpus if (cap := _optional(pynvml.nvmlDeviceGetEnforcedPowerLimit, gpu))]
+    peers = [optional(pynvml.nvmlDeviceGetP2PStatus, a, b, P2P_READ) for a, b in permutations(gpus, 2)]
+    caps = [cap // 1000 for gpu in gpus if (cap := optional(pynvml.nvmlDeviceGetEnforcedPowerLimit, gpu))]
     pcie = cards[0].get("pcie") if len({card.get("pcie") for card in cards}) == 1 else None
     if pcie:
         cards = [{key: value for key, value in card.items() if key != "pcie"} for card in cards]
@@ -170,4 +170,4 @@ def probe_host(name: str | None = None) -> Host | None:
             f"cannot describe this host: {invalid.errors()[0]['msg'].removeprefix('Value error, ')}"
         ) from None
     finally:
-        _optional(pynvml.nvmlShutdown)
+        optional(pynvml.nvmlShutdown)

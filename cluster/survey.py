@@ -9,14 +9,17 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from cluster.findings import Finding
 from cluster.installed import installed
 from cluster.node import HOST_LABEL, RECORD_VARIABLE, Node
+from cluster.self_checks import LIMIT_S, self_check
 from placement.errors import UserError
 from placement.launch import Launch
 from placement.shards import shard_faults, stages_by_host, summary
 
 _ANSWER_S = 60
 _SHARDS_S = 600  # It opens every shard, perhaps over NFS.
+_LOST = (ray.exceptions.TaskUnschedulableError, ray.exceptions.NodeDiedError, ray.exceptions.WorkerCrashedError)
 
 _known: dict[str, Node] = {}  # A node's record never changes: restarted, it gets a new id.
 
@@ -73,6 +76,26 @@ def installed_on(launch: Launch, nodes: Mapping[str, Node]) -> list[dict[str, An
     return [{"host": host, **answer} for host, answer in _answers(asked, _SHARDS_S).items()]
 
 
+def require_sound_peers(launch: Launch, nodes: Mapping[str, Node]) -> None:
+    """Raises `UserError` unless every pair of the replica's cards that will use P2P copies exactly."""
+    asked = {}
+    for host, site in launch.sites.items():
+        seats = (seat for seat in launch.plan.assignment.seats if seat.host == host)
+        cards = list(dict.fromkeys(uuid for seat in seats for uuid in seat.uuids))
+        if site.p2p and len(cards) > 1 and not launch.on_cpu:
+            asked[host] = (nodes[host], "peers", cards)
+    answers = ask_each(self_check, asked, LIMIT_S + _ANSWER_S)
+    for host in asked:
+        for finding in answers.get(host, [Finding("peers", "fail", "the check did not end")]):
+            if finding.level != "ok":
+                raise UserError(f"Host {host} may not use P2P: {finding.message}.")
+
+
+def ask_each(question: object, asked: Mapping[str, tuple[Any, ...]], limit_s: float = _ANSWER_S) -> dict[str, Any]:
+    """`asked` holds a node and the arguments for it, under any key. A node that does not answer is left out."""
+    return _answers({key: _ask(node.id, question, *args) for key, (node, *args) in asked.items()}, limit_s)
+
+
 def _answers(asked: dict[str, ray.ObjectRef], limit_s: float = _ANSWER_S) -> dict[str, Any]:
     ready, _ = ray.wait(list(asked.values()), num_returns=len(asked), timeout=limit_s) if asked else ([], [])
     answers = {}
@@ -80,6 +103,8 @@ def _answers(asked: dict[str, ray.ObjectRef], limit_s: float = _ANSWER_S) -> dic
         try:
             if reply in ready:
                 answers[node_id] = ray.get(reply)
-        except ray.exceptions.TaskUnschedulableError:
+            else:
+                ray.cancel(reply, force=True)  # Or a hung driver would collect a worker with each question.
+        except _LOST:
             continue  # The node has died since it was listed.
     return answers

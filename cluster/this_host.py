@@ -7,6 +7,7 @@ from pathlib import Path
 
 from cluster.node import local_addresses
 from cluster.probe import probe_host
+from cluster.quarantine import host_cards
 from placement.errors import UserError
 from placement.rig import Host, Rig
 from placement.topology import Topology
@@ -35,12 +36,14 @@ def visible_host(name: str | None = None) -> Host | None:
         raise UserError(
             f"CUDA_VISIBLE_DEVICES names {unknown[0]!r}, which is not one of this host's {host.gpu_count} cards"
         )
-    return _only(host, sorted({names[entry] for entry in entries}))
+    return only_cards(host, sorted({names[entry] for entry in entries}))
 
 
-def _only(host: Host, gpus: Sequence[int]) -> Host:
+def only_cards(host: Host, gpus: Sequence[int]) -> Host:
     links = tuple(tuple(host.topology.link(a, b) for b in gpus) for a in gpus)
-    cards, uuids, numa = (tuple(each[gpu] for gpu in gpus) for each in (host.cards, host.uuids, host.topology.numa))
+    cards, uuids, numa = (
+        tuple(each[gpu] for gpu in gpus if each) for each in (host.cards, host.uuids, host.topology.numa)
+    )
     return host.model_copy(update={"gpu": cards, "uuids": uuids, "topology": Topology(links=links, numa=numa)})
 
 
@@ -77,3 +80,23 @@ def with_real_cards(entry: Host, found: Host) -> Host:
             "`rigserve probe` prints a fresh entry"
         )
     return entry.model_copy(update={"uuids": entry.uuids or found.uuids})
+
+
+def described_host(rig: Rig | None, name: str | None) -> tuple[Host | None, bool]:
+    """This host for a cluster, and whether its GPUs are logical.
+
+    A card that was here before and has gone keeps its place, to be quarantined, so that the others can still join.
+    """
+    found = visible_host(name)
+    if not rig:
+        return found, found is None
+    if not (entry := own_entry(rig, name)):
+        raise UserError("no host in the rig file has this machine's address or name; add it, or give --name")
+    if not found:
+        return entry, True
+    with host_cards() as cards:
+        known = tuple(sorted(cards.known, key=cards.place_of))
+    expected = entry.uuids or known
+    if len(expected) == entry.gpu_count and set(expected) <= set(known) and set(found.uuids) < set(expected):
+        return entry.model_copy(update={"uuids": expected}), False
+    return with_real_cards(entry, found), False

@@ -134,9 +134,11 @@ def assign(layout: Layout, hosts: Sequence[Host], free: Mapping[str, Collection[
     return Assignment(seats=tuple(group.seat for group in _best_route(layout, choices)))
 
 
-def replicas_that_fit(layout: Layout, hosts: Sequence[Host]) -> int:
+def replicas_that_fit(
+    layout: Layout, hosts: Sequence[Host], usable: Mapping[str, Collection[int]] | None = None
+) -> int:
     """How many times in a row `assign` succeeds on idle hosts."""
-    free = {host.name: set(range(host.gpu_count)) for host in hosts}
+    free = {host.name: set(usable[host.name] if usable else range(host.gpu_count)) for host in hosts}
     count = 0
     while True:
         try:

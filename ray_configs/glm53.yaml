@@ -61,6 +61,7 @@ applications:
       downscale_delay_s: 1800.0
     start_deadline_s: 7200.0
     drain_s: 900.0
+    replan: false
     router:
       host: 127.0.0.1
       port: 8000

@@ -2,9 +2,8 @@
 
 import asyncio
 import json
+import logging
 import os
-from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,24 +13,28 @@ from ray import serve
 from cluster.claim import Claim, claim
 from cluster.node import Node
 from cluster.progress import Reporter, read_progress
-from cluster.survey import installed_on, require_shards
+from cluster.survey import installed_on, require_shards, require_sound_peers
 from placement.assign import replicas_that_fit
 from placement.deployed import Deployed
 from placement.errors import PlacementError, StartError, UserError
 from placement.launch import Launch
 from placement.rig import Network, Rig
 from serve_apps import link
-from serve_apps.launching import launch_for, usable_nodes
+from serve_apps.launching import Survey, launch_for, survey
 from serve_apps.link_server import LinkServer
 from serve_apps.ports import bind_to_node_address
+from serve_apps.replanning import replan
 from serve_apps.service import Model
+from serve_apps.supervision import Supervision, stages_of
 
 if TYPE_CHECKING:
     from serve_apps.vllm_server import VllmServer
 
 PROBE_S = 30
 """The longest that the engine may take over one step before it counts as stuck."""
+_AGAIN_S = 5
 _TELL_ROUTER_S = 1
+_log = logging.getLogger("ray.serve")
 
 
 class Engine:
@@ -43,28 +46,27 @@ class Engine:
         self.service, self.stuck = service, False
         self.draining, self.queued = False, 0.0
         self.name = serve.get_replica_context().replica_id.unique_id
-        self.progress = Reporter(self.name)
+        self.progress, self.supervision = Reporter(self.name), Supervision(self.name, service)
+        self._notes: list[str] = []
         try:
             await self._start()
         except Exception as error:
             failure = self.progress.fail(error)
+            self.supervision.failed(failure.message)
             self._release()
             # `serve status` shows this whole, so the message should not sit under a chain of tracebacks.
             raise StartError(failure.message) from (None if failure.users else error)
         self.progress.clear()
 
     async def _start(self) -> None:
+        self.supervision.require_no_crash_loop()
         self.progress.phase("claiming cards")
-        self.claim = await asyncio.to_thread(
-            claim,
-            self.service.layout,
-            partial(usable_nodes, self.service),
-            self.service.drain_s,
-            lambda reason: self.progress.phase(f"waiting for cards: {reason}"),
-        )
+        self.claim = await asyncio.to_thread(self._claim)
         self.progress.phase("starting the engine")
         launch = launch_for(self.service, self.claim, self.progress.key)
         await asyncio.to_thread(require_shards, launch, self.claim.nodes, self.service.vllm_args)
+        await asyncio.to_thread(require_sound_peers, launch, self.claim.nodes)
+        self.supervision.claimed(self.claim, self.service.rdma, self._notes)
         self._installed = await asyncio.to_thread(installed_on, launch, self.claim.nodes)
         try:
             async with asyncio.timeout(self.service.start_deadline_s) as deadline:
@@ -77,6 +79,36 @@ class Engine:
             raise TimeoutError(
                 f"not started after {self.service.start_deadline_s:g} s: {self._phases(launch)}"
             ) from None
+
+    def _claim(self) -> Claim:
+        surveys: list[Survey] = []
+
+        def attempt() -> Claim:
+            def find_nodes() -> list[Node]:
+                surveys[:] = [survey(self.service)]
+                return surveys[0].holding(self.service.layout)
+
+            return claim(
+                self.service.layout,
+                find_nodes,
+                self.service.drain_s,
+                lambda reason: self.progress.phase(f"waiting for cards: {reason}"),
+            )
+
+        try:
+            cards = attempt()
+        except PlacementError:
+            # Only for a dead card. A host that is still booting must not leave us on a worse layout.
+            nodes = surveys[0].nodes if surveys and self.service.replan else []
+            if not (any(node.barred for node in nodes) and (layout := replan(self.service, nodes))):
+                raise
+            self.service = self.service.model_copy(update={"layout": layout})
+            self._notes.append(f"Planned again without a card: TP{layout.tp}, context {layout.context:,}.")
+            cards = attempt()
+        self._notes += surveys[0].warnings
+        for note in self._notes:
+            _log.warning(note)
+        return cards
 
     def _load(self, launch: Launch, cards: Claim) -> "VllmServer":
         host = Node.here().host
@@ -124,10 +156,6 @@ class Engine:
         assert self.claim
         self.queued = json.loads(queued)
         layout, load = self.service.layout, self.server.load()
-        stages = [
-            {"host": seat.host, "gpu": stage.gpu, "gpus": seat.gpus, "layers": stage.layers}
-            for stage, seat in zip(layout.stages, self.claim.plan.assignment.seats, strict=True)
-        ]
         report = link.Report(
             can_generate=self._can_generate,
             draining=self.draining,
@@ -136,7 +164,7 @@ class Engine:
             context=layout.context,
             requests=int(load.requests),
             kv_use=load.kv_use,
-            stages=stages,
+            stages=stages_of(self.claim),
         )
         return json.dumps(report).encode()
 
@@ -162,20 +190,24 @@ class Engine:
     async def check_health(self) -> None:
         """vLLM's plain check reads only an error flag, and passes with a frozen rank."""
         try:
-            await self.server.llm.check_health_generate(PROBE_S)
+            await self.server.llm.check_health_generate(_AGAIN_S if self.stuck else PROBE_S)
         except Exception:
             self.stuck = True
+            dead = self.server.llm.errored
+            self.supervision.failed("a rank or the engine died" if dead else f"no step within {PROBE_S} s")
             raise
         self.stuck = False
+        self.supervision.healthy(self.server.load())
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         stats = {"demand": self.server.load().with_queue(self.queued).demand(self.service.layout.max_seqs)}
-        with suppress(PlacementError):
-            nodes = await asyncio.to_thread(usable_nodes, self.service)
-            stats["replicas_that_fit"] = replicas_that_fit(self.service.layout, [node.host for node in nodes])
+        found = await asyncio.to_thread(survey, self.service)
+        if fit := replicas_that_fit(self.service.layout, *found.cards):
+            stats["replicas_that_fit"] = fit
         return stats
 
     async def __del__(self) -> None:
+        self.supervision.ended()  # First, as Serve may end a long drain by force.
         try:
             if hasattr(self, "_address"):
                 await self._drain()

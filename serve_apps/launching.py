@@ -1,36 +1,63 @@
 """From a service to a Launch: which hosts may take a replica, and what each rank is told of its own."""
 
 from ipaddress import ip_address
+from typing import NamedTuple
 
 from cluster.claim import Claim
+from cluster.installed import versions
 from cluster.node import Node
-from cluster.survey import holding_model, joined_nodes
+from cluster.preflight import Preflight, preflight_here, version_differences
+from cluster.survey import ask_each, holding_model, joined_nodes
 from placement.assign import assign
 from placement.errors import PlacementError, UserError
 from placement.launch import Launch, Site
+from placement.plan import Layout
+from placement.rig import Host
 from serve_apps.service import Model
 
 
-def usable_nodes(service: Model) -> list[Node]:
-    """Hosts that have the model and run what this one runs. Raises `PlacementError` if they cannot hold a replica."""
-    here, nodes = Node.here(), joined_nodes()
-    paths = {node.host.name: service.model_on(node.host.name) for node in nodes}
-    stocked = holding_model(nodes, paths)
-    unusable = {}
+class Survey(NamedTuple):
+    nodes: list[Node]
+    """Those that have the model, run what this one runs, and passed their preflight."""
+    faults: list[str]
+    """Why other hosts, and some cards, cannot be used."""
+    warnings: list[str]
+
+    @property
+    def cards(self) -> tuple[list[Host], dict[str, list[int]]]:
+        return [node.host for node in self.nodes], {node.host.name: node.usable_gpus for node in self.nodes}
+
+    def holding(self, layout: Layout) -> list[Node]:
+        """The nodes. Raises `PlacementError` if they could not hold the layout even when idle."""
+        try:
+            assign(layout, *self.cards)
+        except PlacementError as shortage:
+            raise PlacementError(" ".join([f"{shortage}.", *self.faults])) from None
+        return self.nodes
+
+
+def survey(service: Model) -> Survey:
+    here, nodes, found = Node.here(), joined_nodes(), Survey([], [], [])
+    stocked = holding_model(nodes, {node.host.name: service.model_on(node.host.name) for node in nodes})
+    same = {node.host.name: (node,) for node in stocked if node.release == here.release}
+    checks: dict[str, Preflight] = ask_each(preflight_here, same)
     for node in nodes:
+        name = node.host.name
         if node not in stocked:
-            unusable[node.host.name] = f"has no config.json in {paths[node.host.name]}"
-        elif node.release != here.release:
-            unusable[node.host.name] = f"runs rigserve {node.release} and not {here.release}"
+            found.faults.append(f"Host {name} has no config.json in {service.model_on(name)}.")
+        elif name not in same:
+            found.faults.append(f"Host {name} runs rigserve {node.release} and not {here.release}.")
         elif node.on_cpu != here.on_cpu:
-            unusable[node.host.name] = "and this replica's host do not both have real GPUs"
-    usable = [node for node in nodes if node.host.name not in unusable]
-    try:
-        assign(service.layout, [node.host for node in usable])
-    except PlacementError as shortage:
-        reasons = (f"Host {name} {reason}." for name, reason in unusable.items())
-        raise PlacementError(" ".join([f"{shortage}.", *reasons])) from None
-    return usable
+            found.faults.append(f"Host {name} and this replica's host do not both have real GPUs.")
+        elif not (check := checks.get(name)) or check.unusable:
+            found.faults.append(f"Host {name}: {check.unusable if check else 'its checks did not end'}.")
+        elif differences := version_differences(versions(), check.versions):
+            found.faults.append(f"Host {name} runs {differences}.")
+        else:
+            found.nodes.append(node.model_copy(update={"barred": frozenset(check.barred)}))
+            found.faults.extend(f"Host {name}: {reason}." for reason in check.barred.values())
+            found.warnings.extend(f"Host {name}: {f.message}." for f in check.findings if f.level in ("warn", "fail"))
+    return found
 
 
 def launch_for(service: Model, claim: Claim, progress_key: str) -> Launch:

@@ -1,10 +1,11 @@
 """The `args` of a Serve config. Users store these, so a field may be added with a default but never renamed."""
 
+import shlex
 from contextlib import suppress
 from ipaddress import ip_address
 from typing import Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from placement.errors import UserError
 from placement.launch import check_vllm_args
@@ -43,6 +44,16 @@ class RouterSettings(Frozen):
     """For each model."""
     queue_timeout_s: PositiveFloat = 1800
     heartbeat_s: float = Field(10, ge=0.1, le=15)
+    power_limit_w: float | None = Field(None, ge=1, le=1e6)
+    power_meter: str | None = None
+    """A command on the head that prints the draw in watts. Without one, the limit is on the cards' total."""
+
+    @field_validator("power_meter")
+    @classmethod
+    def _is_a_command(cls, command: str | None, info: ValidationInfo) -> str | None:
+        if command is not None and not (shlex.split(command) and info.data.get("power_limit_w")):
+            raise ValueError("give a command, and a power limit with it")
+        return command
 
     def require_keys(self, has_keys: bool) -> None:
         if not (has_keys or self.allow_no_keys or is_loopback(self.host)):
@@ -69,6 +80,8 @@ class Model(Frozen):
     """From claimed cards to a working API. The slowest published load, over NFS, took 77 minutes."""
     drain_s: PositiveFloat = 900
     """How long a stopping replica may finish its requests."""
+    replan: bool = False
+    """Whether a replica may take another layout when a card has died."""
 
     @field_validator("vllm_args")
     @classmethod

@@ -16,6 +16,12 @@ if not shutil.which("nvidia-smi"):
     os.environ["TRITON_INTERPRET"] = "1"
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_state(tmp_path_factory):
+    """Or a test's fake cards would be quarantined in the user's home folder."""
+    os.environ["RIGSERVE_STATE_DIR"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture(scope="session")
 def tiny_glm(tmp_path_factory):
     from rigserve.checkpoint.sample import write_sample

@@ -8,6 +8,17 @@ from typing import Any
 import pynvml
 import pytest
 
+IN_RAYS_WORKERS = """
+import sys
+
+if any("default_worker" in word for word in sys.orig_argv):
+    from pytest import MonkeyPatch
+    from tests.fake_nvml import FakeGpu, install
+
+    install(MonkeyPatch(), [FakeGpu(bus, celsius=88) for bus in range(3)])
+"""
+"""As a `sitecustomize.py`, this gives a host three cards."""
+
 
 @dataclass
 class FakeGpu:
@@ -23,6 +34,7 @@ class FakeGpu:
     power_cap_w: int = 160
     celsius: int = 40
     slowdowns: int = 0
+    holders: Sequence[int] = ()
     nvlinks: Sequence[int | None] = field(default_factory=tuple)
     """The bus at the far end of each live lane, or None for an NVSwitch."""
 
@@ -52,6 +64,18 @@ class FakeLibrary:
         def handle(index: Any, out: Any) -> None:
             ctypes.cast(out, ctypes.POINTER(ctypes.c_void_p))[0] = index.value + 1
 
+        def by_uuid(uuid: Any, out: Any) -> None:
+            if (bus := int(uuid.value[4:], 16)) not in buses:
+                raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
+            handle(ctypes.c_uint(buses.index(bus)), out)
+
+        def holders(gpu: FakeGpu, count: Any, out: Any) -> None:
+            _set(count, value=len(gpu.holders))
+            if gpu.holders and out is None:
+                raise pynvml.NVMLError(pynvml.NVML_ERROR_INSUFFICIENT_SIZE)
+            for index, pid in enumerate(gpu.holders):
+                _set(out[index], pid=pid, usedGpuMemory=1 << 30)
+
         def peer(a: FakeGpu, b: FakeGpu, capability: int, out: Any) -> None:
             ctypes.c_int(capability)  # ctypes would refuse anything else.
             _set(out, value=pynvml.NVML_P2P_STATUS_OK if p2p else pynvml.NVML_P2P_STATUS_GPU_NOT_SUPPORTED)
@@ -61,7 +85,9 @@ class FakeLibrary:
             "Shutdown": lambda: setattr(self, "sessions", self.sessions - 1),
             "Count_v2": lambda out: _set(out, value=len(gpus)),
             "HandleByIndex_v2": handle,
-            "HandleByUUID": lambda uuid, out: handle(ctypes.c_uint(buses.index(int(uuid.value[4:], 16))), out),
+            "HandleByUUID": by_uuid,
+            "ComputeRunningProcesses_v3": holders,
+            "SystemGetCudaDriverVersion_v2": lambda out: _set(out, value=13000),
             "Temperature": lambda gpu, sensor, out: _set(out, value=gpu.celsius),
             "PowerUsage": lambda gpu, out: _set(out, value=gpu.power_cap_w * 900),
             "CurrentClocksEventReasons": lambda gpu, out: _set(out, value=gpu.slowdowns),

@@ -55,6 +55,7 @@ class NamespaceHost:
             "CUDA_VISIBLE_DEVICES": "",
             "RAY_AUTH_MODE": "token",
             "TMPDIR": SCRATCH,
+            "RIGSERVE_STATE_DIR": self.home / ".rigserve",
             "VLLM_PP_LAYER_PARTITION": "1,7",  # Left over from an earlier set-up.
         }
         (self.home / ".bashrc").write_text("".join(f"export {k}={shlex.quote(str(v))}\n" for k, v in settings.items()))

@@ -42,8 +42,11 @@ def configs(
     separate_caches: router.SeparateCaches = False,
     max_queued: router.MaxQueued = router.DEFAULTS.max_queued,
     heartbeat_s: router.Heartbeat = router.DEFAULTS.heartbeat_s,
+    power_limit_w: router.PowerLimit = None,
+    power_meter: router.PowerMeter = None,
     min_replicas: Annotated[int, typer.Option(min=1, max=256)] = 1,
     max_replicas: Annotated[int | None, typer.Option(min=1, max=256, help="Above the minimum, it autoscales.")] = None,
+    replan: Annotated[bool, typer.Option("--replan", help="When a card dies, plan again without it.")] = False,
     ssh_user: Annotated[str | None, typer.Option(help="By default, you.")] = None,
     ssh_key: Annotated[
         str, typer.Option(help="Ray copies it to the head, so use it for nothing else.")
@@ -70,6 +73,8 @@ def configs(
         separate_caches=separate_caches,
         max_queued=max_queued,
         heartbeat_s=heartbeat_s,
+        power_limit_w=power_limit_w,
+        power_meter=power_meter,
     )
     settings.require_keys(bool(key_file))
     if key_file and not key_file.startswith(("/", "~")):
@@ -88,6 +93,7 @@ def configs(
         network_gbit_s=rig.network.gbit_s,
         vllm_args=tuple(vllm_args or ()),
         replicas=Replicas(min=min_replicas, max=max_replicas or min_replicas),
+        replan=replan,
         router=settings,
     )
     cluster, serve = write_configs(out, rig, service, Access(ssh_user or getpass.getuser(), ssh_key, python))

@@ -5,7 +5,7 @@ import sys
 import typer
 
 from placement.errors import StartError, UserError
-from rigserve.cli import bench, checkpoint, configs, demo, dry_run, node, plan, probe, serve, validate
+from rigserve.cli import bench, checkpoint, configs, demo, dry_run, node, operate, plan, probe, serve, validate
 
 app = typer.Typer(
     help="Serve very large mixture-of-experts models on PCIe and Ethernet rigs.",
@@ -16,6 +16,8 @@ app = typer.Typer(
 )
 for command in (demo.demo, serve.serve, probe.probe, plan.plan, dry_run.dry_run, configs.configs):
     app.command()(command)
+for operation in (operate.doctor, operate.status, operate.logs, operate.resume):
+    app.command()(operation)
 app.add_typer(node.app, name="node")
 app.add_typer(bench.app, name="bench")
 app.add_typer(checkpoint.app, name="checkpoint")

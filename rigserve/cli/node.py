@@ -1,5 +1,8 @@
 """`rigserve node`."""
 
+import os
+import signal
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -19,26 +22,49 @@ def start(
     rig: Annotated[Path | None, typer.Option(help="A rig file with this host's settings.")] = None,
     name: Annotated[str | None, typer.Option(help="This host's name. By default, found by its address.")] = None,
     autoscaling_config: Annotated[Path | None, typer.Option(help="For `ray up`, which starts the other hosts.")] = None,
+    keep: Annotated[bool, typer.Option("--keep", help="For systemd: stay until Ray ends, and redeploy.")] = False,
 ) -> None:
     """Probe this host's cards and start Ray on it. `ray stop` ends it."""
     require_serve_extra()
     from cluster.join import address_towards, start_raylet
     from cluster.local import LOOPBACK
     from cluster.node import Node
-    from cluster.this_host import own_entry, visible_host, with_real_cards
+    from cluster.this_host import described_host
+    from rigserve.operate import keeper
 
     if head == (address is not None):
         raise UserError("give either --head or --address HOST:PORT")
-    host = found = visible_host(name)
-    if rig:
-        entry = own_entry(load_rig(rig), name)
-        if entry is None:
-            raise UserError(f"no host in {rig} has this machine's address or name; add it, or give --name")
-        host = with_real_cards(entry, found) if found else entry
-    if host is None:
-        raise UserError("this host has no NVIDIA card; to join it with logical GPUs, describe it in a --rig file")
-    reachable_from = address_towards(address) if address else LOOPBACK
-    node = Node.at(host.address or reachable_from, host, on_cpu=found is None)
-    start_raylet(node, address, autoscaling_config)
-    kind = "logical GPUs, and engines here run on the CPU" if node.on_cpu else "GPUs"
-    print(f"Host {host.name} has joined from {node.host.address} ({node.host.interface}) with {host.gpu_count} {kind}.")
+    if keeper.is_up(head):
+        if not keep:
+            raise UserError("this host has joined a cluster already; `ray stop` ends that")
+        fresh = False
+    else:
+        if keep:
+            keeper.end_what_is_left()
+        host, on_cpu = described_host(load_rig(rig) if rig else None, name)
+        if host is None:
+            raise UserError("this host has no NVIDIA card; to join it with logical GPUs, describe it in a --rig file")
+        reachable_from = address_towards(address) if address else LOOPBACK
+        node, fresh = Node.at(host.address or reachable_from, host, on_cpu), True
+        start_raylet(node, address, autoscaling_config)
+        kind = "logical GPUs, and engines here run on the CPU" if on_cpu else "GPUs"
+        where = f"{node.host.address} ({node.host.interface})"
+        print(f"Host {host.name} has joined from {where} with {host.gpu_count} {kind}.", flush=True)
+    if keep:
+        os.environ.setdefault("RAY_AUTH_MODE", "token")
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        keeper.keep(head, fresh)
+
+
+@app.command()
+def clear(card: Annotated[str, typer.Argument(metavar="CARD", help="Its PCI address or UUID.")]) -> None:
+    """End a card's quarantine. Run it on the card's host."""
+    require_serve_extra()
+    from cluster.quarantine import host_cards
+
+    with host_cards() as cards:
+        if not cards.clear(card):
+            raise UserError(
+                f"{card[:60]!r} is not in quarantine here; that holds {', '.join(cards.quarantined) or 'no card'}"
+            )
+    print("The next replica may use it.")

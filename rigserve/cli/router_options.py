@@ -16,6 +16,10 @@ AllowNoKeys = Annotated[bool, typer.Option("--allow-no-keys", help="Listen beyon
 SeparateCaches = Annotated[bool, typer.Option("--separate-caches", help="Keep each key's prefix cache apart.")]
 MaxQueued = Annotated[int, typer.Option(help="Requests that may wait. Any more get 429.")]
 Heartbeat = Annotated[float, typer.Option("--heartbeat-s", help="The longest silence in a stream.")]
+PowerLimit = Annotated[float | None, typer.Option("--power-limit-w", help="Admit less work as the draw nears this.")]
+PowerMeter = Annotated[
+    str | None, typer.Option(metavar="COMMAND", help="Prints the draw in watts. By default, the cards' total counts.")
+]
 
 
 def router_settings(**options: object) -> RouterSettings:

@@ -40,6 +40,8 @@ def serve(
     separate_caches: router.SeparateCaches = False,
     max_queued: router.MaxQueued = router.DEFAULTS.max_queued,
     heartbeat_s: router.Heartbeat = router.DEFAULTS.heartbeat_s,
+    power_limit_w: router.PowerLimit = None,
+    power_meter: router.PowerMeter = None,
     served_name: ServedName = None,
     share_gpu: Annotated[
         bool, typer.Option("--share-gpu", help="Put every stage on the first card, to try a pipeline. Slow.")
@@ -58,6 +60,8 @@ def serve(
         separate_caches=separate_caches,
         max_queued=max_queued,
         heartbeat_s=heartbeat_s,
+        power_limit_w=power_limit_w,
+        power_meter=power_meter,
     )
     settings.require_keys(Keyring(settings.key_file).required)
     port, console = free_port(port, host), Console(stderr=True, highlight=False)

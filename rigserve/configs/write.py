@@ -11,6 +11,7 @@ import yaml
 from placement.errors import UserError
 from placement.rig import Rig, dump_rig
 from rigserve.configs.firewall import firewall_rules
+from rigserve.configs.units import units
 from rigserve.configs.wheel import WHEEL_NAME, pack_wheel
 from serve_apps.service import Service
 
@@ -95,6 +96,7 @@ def write_configs(folder: Path, rig: Rig, service: Service, access: Access) -> l
         "install.sh": files("rigserve.configs").joinpath("install.sh").read_bytes(),
         "constraints.txt": files("rigserve").joinpath("constraints.txt").read_bytes(),
         WHEEL_NAME: pack_wheel(),
+        **units(access.ssh_user, _NODE_START, f"{_addresses(rig)[0]}:6379"),
     }
     try:
         (folder / HOSTS_FOLDER).mkdir(parents=True, exist_ok=True)

@@ -45,6 +45,8 @@ class Admission:
         self.max_queued, self.timeout_s, self._clock = max_queued, timeout_s, clock
         self.rooms: list[Room] = []
         self.waiting: list[Ticket] = []
+        self.headroom = 1.0
+        """The share of the sequences that the power limit allows."""
         self._accounts: dict[str, _Account] = defaultdict(_Account)
         self._events = count(1)
         self._overdue: Ticket | None = None
@@ -53,7 +55,7 @@ class Admission:
     @property
     def demand(self) -> int:
         """The waiting requests that another replica would help."""
-        return sum(map(self._may_run, self.waiting))
+        return sum(map(self._may_run, self.waiting)) if self.headroom == 1 else 0
 
     def join(self, ticket: Ticket) -> None:
         """Call `leave` afterwards, whatever comes of it. If its replica dies, a ticket joins again in its old place."""
@@ -166,8 +168,12 @@ class Admission:
         if not self.rooms:
             for ticket in list(self.waiting):
                 self._refuse(ticket, unavailable())
-        while any(room.sequences < room.max_seqs for room in self.rooms) and (chosen := self._choose()):
+        while self._has_free_sequence() and (chosen := self._choose()):
             self._start(*chosen)
+
+    def _has_free_sequence(self) -> bool:
+        running = sum(min(room.sequences, room.max_seqs) for room in self.rooms)
+        return running < self.headroom * sum(room.max_seqs for room in self.rooms)
 
     def _in_turn(self, now: float) -> list[Ticket]:
         ready = list(filter(self._may_run, self.waiting))

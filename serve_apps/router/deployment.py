@@ -19,6 +19,7 @@ from serve_apps.router.admission import Admission
 from serve_apps.router.gateway import Gateway
 from serve_apps.router.keys import Keyring
 from serve_apps.router.pool import Pool
+from serve_apps.router.power import Governor
 from serve_apps.service import RouterSettings
 
 _RELOAD_S = 1
@@ -41,6 +42,11 @@ class Router:
         self._tasks = [
             asyncio.create_task(work) for work in (self._reload(), *(pool.watch() for pool in pools.values()))
         ]
+        if settings.power_limit_w:
+            queues = [pool.admission for pool in pools.values()]
+            governor = Governor(settings.power_limit_w, settings.power_meter, self.gateway.sensors, queues)
+            self.gateway.figures.governor = governor
+            self._tasks.append(asyncio.create_task(governor.watch()))
         config = uvicorn.Config(
             self.gateway,
             interface="asgi3",

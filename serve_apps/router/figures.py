@@ -1,5 +1,6 @@
 """The router's own Prometheus metrics, and the cards'."""
 
+import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -9,12 +10,15 @@ from prometheus_client.core import GaugeMetricFamily
 from cluster.readings import READINGS, Card
 from serve_apps.router.keys import Keyring
 from serve_apps.router.pool import Pool
+from serve_apps.router.power import Governor
 from serve_apps.router.room import Ticket
 
 _WAITS_S = (0.01, 0.1, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600, 1800)
 
 
 class Figures:
+    governor: Governor | None = None
+
     def __init__(self, pools: Mapping[str, Pool], keyring: Keyring) -> None:
         self._pools, self._keyring, self._registry = pools, keyring, CollectorRegistry()
         ProcessCollector("rigserve_router", registry=self._registry)
@@ -65,6 +69,10 @@ class Figures:
     def _state(self) -> Iterator[Metric]:
         valid = self._keyring.file_is_valid
         yield GaugeMetricFamily("rigserve_key_file_valid", "0 while the key file cannot be read.", valid)
+        if governor := self.governor:
+            yield GaugeMetricFamily("rigserve_power_limit_watts", "The owner's limit.", governor.limit_w)
+            draw_w = math.nan if governor.draw_w is None else governor.draw_w
+            yield GaugeMetricFamily("rigserve_power_watts", "What is held against the limit.", draw_w)
         ready = GaugeMetricFamily("rigserve_ready_replicas", "Replicas that take requests.", labels=["model"])
         queued = GaugeMetricFamily("rigserve_queued_requests", "Requests in the router's queue.", labels=["model"])
         labels = ["model", "replica"]

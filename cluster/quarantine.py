@@ -1,0 +1,80 @@
+"""A host's record of its cards: where each sits, and which may not be used. It outlives reboots and releases."""
+
+import fcntl
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+
+from pydantic import BaseModel, Field, ValidationError
+
+from cluster.xids import FATAL, Xid, pci_address
+from placement.errors import UserError
+
+STATE_VARIABLE = "RIGSERVE_STATE_DIR"
+
+
+def state_folder() -> Path:
+    return Path(os.environ.get(STATE_VARIABLE) or "~/.rigserve").expanduser()
+
+
+class Cards(BaseModel):
+    version: int = Field(1, ge=1, le=1)
+    known: dict[str, str] = {}
+    """PCI addresses by UUID, since a card that has gone cannot be asked."""
+    quarantined: dict[str, str] = {}
+    """Reasons by PCI address, or by UUID for a card that was never seen here."""
+    seen: list[str] = []
+    """Fatal lines that the log still holds, so that one that was cleared does not count again."""
+
+    def place_of(self, uuid: str) -> str:
+        return self.known.get(uuid, uuid)
+
+    def observe(self, present: Mapping[str, str], missing: Iterable[str], xids: Sequence[Xid] | None) -> None:
+        today = datetime.now().strftime("%Y-%m-%d %H:%M")
+        self.known = {uuid: pci for uuid, pci in self.known.items() if pci not in present.values()} | dict(present)
+        if xids is not None:
+            fatal = [xid for xid in xids if xid.fatal]
+            for xid in (xid for xid in fatal if xid.line not in self.seen):
+                self.quarantined.setdefault(xid.pci, f"Xid {xid.code}, {FATAL[xid.code]}, seen {today}")
+            self.seen = list(dict.fromkeys(xid.line for xid in fatal))
+        for uuid in missing:
+            self.quarantined.setdefault(self.place_of(uuid), f"the driver lost it, seen {today}")
+
+    def clear(self, place: str) -> bool:
+        """Takes an address as the kernel, `lspci` or `nvidia-smi` writes it, or a UUID."""
+        if found := re.fullmatch(r"(?:([0-9a-f]{4,8}):)?([0-9a-f]{2}:[0-9a-f]{2})(?:\.\d)?", place.strip(), re.I):
+            place = pci_address(int(found[1] or "0", 16), found[2])
+        return self.quarantined.pop(self.place_of(place), None) is not None
+
+
+@contextmanager
+def host_cards() -> Iterator[Cards]:
+    """Locked against this host's other processes, and saved if the block has changed it."""
+    path = state_folder() / "cards.json"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # No holder waits on the driver, or on anything else.
+            cards = Cards.model_validate_json(path.read_bytes()) if path.exists() else Cards()
+            before = cards.model_copy(deep=True)
+            yield cards
+            if cards != before:
+                save_durably(path, cards.model_dump_json(indent=2))
+    except OSError as error:
+        raise UserError(f"cannot keep {path}: {error.strerror}; set {STATE_VARIABLE} to a writable folder") from None
+    except ValidationError:
+        raise UserError(f"{path} is damaged or from a later release; deleting it ends every quarantine") from None
+
+
+def save_durably(path: Path, text: str) -> None:
+    """A failing card is often followed by a power cut."""
+    partial = path.with_suffix(".partial")
+    partial.touch(0o600)
+    with partial.open("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)

@@ -1,0 +1,39 @@
+"""A forced driver claims peer access between all cards, also where copies arrive corrupt."""
+
+from collections.abc import Callable, Iterator
+from itertools import permutations
+
+import torch
+
+_SIZES = (12 << 10, 64 << 20)
+"""A decode step's collective, and a prefill chunk's."""
+
+
+def wrong_bytes(
+    source: str, target: str, copy: Callable[[torch.Tensor, torch.Tensor], object] = torch.Tensor.copy_
+) -> int:
+    wrong = 0
+    for size in _SIZES:
+        sent = torch.randint(256, (size,), dtype=torch.uint8)
+        received = (~sent).to(target)  # So that a copy that does nothing is wrong in every byte.
+        copy(received, sent.to(source))
+        wrong += int((received.cpu() != sent).sum())
+    return wrong
+
+
+def check() -> Iterator[tuple[str, str]]:
+    pairs = list(permutations(range(torch.cuda.device_count()), 2))
+    # Without peer access, torch would copy through host memory, and that proves nothing.
+    direct = [pair for pair in pairs if torch.cuda.can_device_access_peer(*pair)]
+    corrupt = [f"{a} to {b}" for a, b in direct if wrong_bytes(f"cuda:{a}", f"cuda:{b}")]
+    if corrupt:
+        yield (
+            "fail",
+            f"copies from card {', '.join(corrupt)} arrive corrupt. Set `p2p: false`, and write the configs again",
+        )
+    elif pairs and not direct:
+        yield "fail", "the driver gives no pair peer access. Install the P2P driver, or set `p2p: false`"
+    elif direct:
+        yield "ok", f"{len(direct)} of {len(pairs)} directions have peer access, and copy exactly"
+    else:
+        yield "skipped", "there is no pair of cards"

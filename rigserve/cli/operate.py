@@ -1,0 +1,126 @@
+"""`rigserve doctor`, `status`, `logs` and `resume`. Each runs on any host of the cluster."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from placement.errors import UserError
+from placement.rig import Rig, load_rig
+from rigserve.cli.common import AsJson
+from rigserve.cli.extras import require_serve_extra
+
+if TYPE_CHECKING:
+    from cluster.findings import Finding
+
+_STYLES = {"ok": "green", "skipped": "dim", "warn": "yellow", "fail": "bold red"}
+
+
+def _this_host(rig: Rig | None, name: str | None, quick: bool) -> dict[str, list["Finding"]]:
+    from cluster.findings import Finding
+    from cluster.node import Node
+    from cluster.this_host import described_host
+    from placement.logical import logical_host
+    from rigserve.operate.doctor import examine, rdma, versions_text
+
+    try:
+        host, on_cpu = described_host(rig, name)
+    except UserError as error:
+        return {name or "here": [Finding("cards", "fail", str(error))]}
+    node = Node(host=host or logical_host("here", 1), on_cpu=on_cpu)
+    report = examine(node, quick)
+    alone = Finding("network", "skipped", "no cluster runs here; once one does, every host is checked")
+    found = [Finding("versions", "ok", versions_text(report)), alone, rdma(bool(rig and rig.network.rdma), False)]
+    return {node.host.name: report.findings + found}
+
+
+def _as_data(found: dict[str, list["Finding"]]) -> dict[str, Any]:
+    return {"findings": [{"host": host, **each._asdict()} for host, own in found.items() for each in own]}
+
+
+def doctor(
+    rig_file: Annotated[Path | None, typer.Option("--rig", help="What the hosts should have.")] = None,
+    name: Annotated[str | None, typer.Option(help="This host's name in the rig file.")] = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Only the checks that leave the cards alone.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Check every host of the cluster, or else this one. A failure gives status 1."""
+    require_serve_extra()
+    from cluster.running import attached, local_raylet
+    from rigserve.operate.doctor import examine_cluster
+
+    rig = load_rig(rig_file) if rig_file else None
+    with Console(stderr=True).status("Checking"):
+        if local_raylet():
+            with attached():
+                wanted = [host.name for host in rig.hosts] if rig else []
+                found = examine_cluster(quick, wanted, bool(rig and rig.network.rdma))
+        else:
+            found = _this_host(rig, name, quick)
+    if as_json:
+        print(json.dumps(_as_data(found), indent=2))
+    for host, findings in found.items() if not as_json else ():
+        grid = Table.grid(padding=(0, 2))
+        for each in findings:
+            grid.add_row(Text(each.level, _STYLES[each.level]), Text(each.check), Text(each.message, overflow="fold"))
+        Console().print(Text(f"Host {host}", "bold"), grid, "")
+    raise typer.Exit(int(any(each.level == "fail" for findings in found.values() for each in findings)))
+
+
+def status(as_json: AsJson = False) -> None:
+    """Show the replicas, their stages and load progress, and every card."""
+    require_serve_extra()
+    from cluster.running import attached
+
+    with attached():
+        from rigserve.operate.status import read_status, status_report
+
+        found = read_status()
+    if as_json:
+        print(json.dumps(found, indent=2))
+    for part in status_report(found) if not as_json else ():
+        Console().print(part)
+
+
+def logs(
+    lines: Annotated[int, typer.Option("--lines", "-n", min=0, help="The newest to show. 0 shows all.")] = 200,
+    bundle: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a .tar.gz for a bug report, with no prompts or keys.")
+    ] = None,
+) -> None:
+    """Merge every rank's log and the kernel's Xids by time. With no cluster up, show this host's last ones."""
+    require_serve_extra()
+    from cluster.running import attached, local_raylet
+    from rigserve.operate import logs
+    from rigserve.operate.doctor import examine_cluster
+
+    if local_raylet():
+        with attached():
+            from rigserve.operate.status import read_status
+
+            found = logs.cluster_logs()
+            facts = {"status": read_status(), "doctor": _as_data(examine_cluster(True, [], False))} if bundle else {}
+    else:
+        found, facts = logs.last_session_logs(), {"doctor": _as_data(_this_host(None, None, True))} if bundle else {}
+    if bundle:
+        logs.write_bundle(bundle, found, facts)
+        print(f"Wrote {bundle}. It holds host names, addresses and paths.")
+    else:
+        print("\n".join(list(logs.merged(found))[-lines:]) or "There are no logs yet.")
+
+
+def resume() -> None:
+    """Let replicas load again after three crashes in a row have stopped them."""
+    require_serve_extra()
+    from cluster.running import attached
+
+    with attached():
+        from cluster.replicas import read_records
+
+        for record in (crashes := read_records()[1]):
+            record.forget()
+    print(f"Forgot {len(crashes)} crash(es). If `rigserve status` says DEPLOY_FAILED, run `serve deploy` again.")

@@ -1,0 +1,119 @@
+"""Every check of every host."""
+
+import socket
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from cluster.findings import Finding, each_or_ok
+from cluster.node import Node
+from cluster.preflight import INFINIBAND, Preflight, preflight, version_differences
+from cluster.self_checks import LIMIT_S, self_check
+from placement.errors import UserError
+from placement.headers import read_entries
+from placement.shards import read_index
+
+_CONNECT_S = 5
+_LISTEN_S = 15
+"""An idle replica still sends a probe through its stages every 10 s."""
+
+
+def _weights(model_path: str | None) -> Finding:
+    if not model_path:
+        return Finding("weights", "skipped", "the rig file gives no `model_path`")
+    folder = Path(model_path).expanduser()
+    try:
+        if not (folder / "config.json").is_file():
+            raise UserError(f"{folder} has no config.json")
+        shards = set(read_index(folder).values())
+        if not (here := [shard for shard in shards if (folder / shard).exists()]):
+            raise UserError(f"{folder} holds no weights")
+        for shard in here:
+            read_entries(folder / shard)
+    except UserError as error:
+        return Finding("weights", "fail", f"{error}. `rigserve checkpoint shards` lists what this host needs")
+    return Finding("weights", "ok", f"{len(here)} of {len(shards)} shards are here, and whole")
+
+
+def examine(node: Node, quick: bool) -> Preflight:
+    """Run on the host itself."""
+    report, host = preflight(node), node.host
+    report.findings.append(_weights(host.model_path))
+    if quick or report.unusable:
+        return report
+    cards = [] if node.on_cpu else list(dict.fromkeys(u for i, u in enumerate(host.uuids) if i not in report.barred))
+    report.findings.extend(self_check("kernels", cards) + self_check("pynccl", cards))
+    unasked = [Finding("peers", "skipped", "this host does not use P2P")]
+    report.findings.extend(self_check("peers", cards) if host.p2p and cards else unasked)
+    return report
+
+
+def _unreachable(others: Mapping[str, tuple[str, int]]) -> Iterator[str]:
+    for name, address in others.items():
+        try:
+            socket.create_connection(address, _CONNECT_S).close()
+        except OSError as error:
+            yield f"host {name} cannot be reached ({error}). Check its `address`, the cable and the firewall"
+
+
+def rdma(expected: bool, spanning: bool, listen_s: float = _LISTEN_S, root: Path = INFINIBAND) -> Finding:
+    """NCCL falls back to TCP without a word, so only a port's counter shows that RDMA is in use."""
+    if not expected:
+        return Finding("rdma", "skipped", "no deployment or rig file asks for it")
+    ports = [port for port in root.glob("*/ports/*") if "ACTIVE" in (port / "state").read_text()]
+    if not ports:
+        return Finding("rdma", "fail", "no RDMA port is active. Check the cable and the driver, or set `rdma: false`")
+    if not spanning:
+        return Finding("rdma", "skipped", "a port is active; its use shows only while a replica spans hosts")
+
+    def traffic() -> int:
+        return sum(int((port / f"counters/port_{way}_data").read_text()) for port in ports for way in ("xmit", "rcv"))
+
+    before, deadline = traffic(), time.monotonic() + listen_s
+    while traffic() == before:
+        if time.monotonic() > deadline:
+            advice = "Install libibverbs, lift the memlock limit, and set NCCL_IB_HCA in the host's `env`"
+            return Finding("rdma", "fail", f"a replica spans hosts and no RDMA port carries data. {advice}")
+        time.sleep(0.5)
+    return Finding("rdma", "ok", "a port carries data")
+
+
+def _examine_member(quick: bool, others: Mapping[str, tuple[str, int]], uses_rdma: bool, spanning: bool) -> Preflight:
+    report = examine(Node.here(), quick)
+    if others:
+        report.findings.extend(each_or_ok("network", "fail", _unreachable(others), f"reaches {', '.join(others)}"))
+        report.findings.append(rdma(uses_rdma, spanning and not quick))
+    return report
+
+
+def examine_cluster(quick: bool, wanted: list[str], uses_rdma: bool) -> dict[str, list[Finding]]:
+    """`wanted` names the hosts that should have joined."""
+    import ray
+
+    from cluster.replicas import read_records
+    from cluster.survey import ask_each, joined_nodes
+
+    nodes, ports = joined_nodes(), {each["NodeID"]: each["NodeManagerPort"] for each in ray.nodes()}
+    serving = [record for record in read_records()[0] if record.serving]
+    spans = [hosts for record in serving if len(hosts := {stage["host"] for stage in record.stages}) > 1]
+    uses_rdma = uses_rdma or any(record.rdma for record in serving)
+    asked = {}
+    for node in nodes:
+        others = {each.host.name: (str(each.host.address), ports[each.id]) for each in nodes if each != node}
+        asked[node.host.name] = (node, quick, others, uses_rdma, any(node.host.name in hosts for hosts in spans))
+    reports: dict[str, Preflight] = ask_each(_examine_member, asked, 60 if quick else 3 * LIMIT_S + 60)
+
+    found = {name: [Finding("host", "fail", "it has not joined. Run `ray up`, or start its unit")] for name in wanted}
+    found |= {
+        name: [Finding("host", "fail", "its checks did not end. See whether `nvidia-smi` hangs")] for name in asked
+    }
+    for name, report in reports.items():
+        first = min(reports)
+        differences = version_differences(reports[first].versions, report.versions)
+        problems = [f"it has {differences}, as on host {first}. Run `ray up` again"] * bool(differences)
+        found[name] = [*report.findings, *each_or_ok("versions", "fail", problems, versions_text(report))]
+    return found
+
+
+def versions_text(report: Preflight) -> str:
+    return ", ".join(f"{name} {report.versions.get(name)}" for name in ("rigserve", "vllm", "ray", "torch"))

@@ -1,0 +1,81 @@
+"""What runs on the cluster, read from Ray alone, so that it needs no key and works while the API is down."""
+
+import asyncio
+from collections.abc import Iterator
+from typing import Any
+
+from ray import serve
+from rich import box
+from rich.console import RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from cluster.preflight import preflight_here
+from cluster.progress import read_progress
+from cluster.replicas import read_records
+from cluster.survey import ask_each, joined_nodes
+from serve_apps.router.sensors import Sensors
+
+
+def read_status() -> dict[str, Any]:
+    nodes, progress, (live, crashed) = joined_nodes(), read_progress(), read_records()
+    checks = ask_each(preflight_here, {node.host.name: (node,) for node in nodes}, 20)
+    readings = {(card.host, card.gpu): card.readings for card in asyncio.run(Sensors().read())}
+    replicas = []
+    for record in live:
+        loading = progress.get(record.name)
+        state = "failing" if record.failure else "serving" if record.serving else "loading"
+        fields = record.model_dump(exclude={"config", "group", "serving", "rdma", "claimed_s"})
+        replicas.append(fields | {"state": state, "ranks": loading.ranks if loading else {}})
+    held = {record.name for record in (*live, *crashed)}
+    return {
+        "applications": {name: each.status.value for name, each in serve.status().applications.items()},
+        "replicas": replicas,
+        "waiting": [
+            each.failure.message if each.failure else each.phase for n, each in progress.items() if n not in held
+        ],
+        "crashes": [record.cause for record in crashed],
+        "cards": [
+            {"host": name, "gpu": gpu, "card": card, **readings.get((name, gpu), {})}
+            | {"barred": checks[name].barred.get(gpu) if name in checks else "its host does not answer"}
+            for name, node in ((node.host.name, node) for node in nodes)
+            for gpu, card in enumerate(node.host.gpu_types)
+        ],
+    }
+
+
+def _table(columns: tuple[str, ...], rows: list[tuple[object, ...]]) -> Table:
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(str(cell)) for cell in row))
+    return table
+
+
+def _reading(card: dict[str, Any], name: str, scale: float = 1) -> str:
+    return f"{card[name] * scale:.0f}" if name in card else "-"
+
+
+def status_report(status: dict[str, Any]) -> Iterator[RenderableType]:
+    yield Text(
+        ", ".join(f"{name} is {state}" for name, state in status["applications"].items()) or "Nothing is deployed"
+    )
+    for replica in status["replicas"]:
+        load = f"{replica['requests']} request(s), {replica['kv_use']:.0%} of the KV pool"
+        title = f"\n{replica['model']}, replica {replica['name']}: {replica['state']}, context {replica['context']:,}"
+        yield Text(f"{title}, {load}" if replica["state"] == "serving" else title, "bold")
+        rows: list[tuple[object, ...]] = []
+        for index, stage in enumerate(replica["stages"]):
+            ranks = range(index * len(stage["gpus"]), (index + 1) * len(stage["gpus"]))
+            phases = dict.fromkeys(replica["ranks"].get(rank, "") for rank in ranks)
+            rows.append((index, stage["host"], ",".join(map(str, stage["gpus"])), stage["layers"], ", ".join(phases)))
+        yield _table(("Stage", "Host", "GPUs", "Layers", "Loading"), rows)
+        yield from map(Text, filter(None, [replica["failure"], *replica["notes"]]))
+    yield from (Text(f"\nA replica has no cards: {reason}") for reason in status["waiting"])
+    yield from (Text(f"Crashed: {cause}") for cause in status["crashes"])
+    yield Text()
+    shown = {"temperature_celsius": 1, "power_watts": 1, "utilization_ratio": 100, "memory_used_bytes": 2**-30}
+    yield _table(
+        ("Host", "GPU", "Card", "°C", "W", "Busy, %", "GiB used"),
+        [(c["host"], c["gpu"], c["card"], *(_reading(c, *each) for each in shown.items())) for c in status["cards"]],
+    )
+    yield from (Text(f"Host {card['host']}: {card['barred']}") for card in status["cards"] if card["barred"])

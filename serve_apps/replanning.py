@@ -1,0 +1,50 @@
+"""A new layout for the cards that are left, when the owner allows one."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from cluster.node import Node
+from cluster.survey import ask_each
+from cluster.this_host import only_cards
+from placement import planner
+from placement.errors import UserError
+from placement.model_config import shape_from_folder
+from placement.options import PlanOptions
+from placement.plan import Layout
+from placement.rig import Network, Rig
+from placement.shards import shard_faults
+from serve_apps.service import Model
+
+
+def replan(service: Model, nodes: Sequence[Node]) -> Layout | None:
+    """It keeps the context if it can. A host whose shards do not cover its new stages is left out."""
+    folder = Path(service.model_on(Node.here().host.name)).expanduser()
+    usable = {node.host.name: node for node in nodes if node.usable_gpus}
+    network = Network(gbit_s=service.network_gbit_s, rdma=service.rdma)
+    while usable and folder.is_dir():
+        rig = Rig(hosts=tuple(only_cards(node.host, node.usable_gpus) for node in usable.values()), network=network)
+        if not (layout := _best(service.layout, rig, folder)):
+            break
+        stages = {name: [i for i, stage in enumerate(layout.stages) if stage.host == name] for name in usable}
+        asked = {name: (usable[name], service.model_on(name), layout, own) for name, own in stages.items() if own}
+        faults = ask_each(shard_faults, asked)
+        if not (lacking := [name for name in asked if faults.get(name) != []]):
+            return layout
+        del usable[lacking[0]]
+    return None
+
+
+def _best(old: Layout, rig: Rig, folder: Path) -> Layout | None:
+    shape = shape_from_folder(folder)
+    for context in (old.context, None):
+        with suppress(UserError):
+            plan = planner.plan(rig, shape, PlanOptions(context=context, max_seqs=old.max_seqs)).plan
+            seats = zip(plan.layout.stages, plan.assignment.seats, strict=True)
+            kept = {
+                "stages": tuple(stage.model_copy(update={"host": seat.host}) for stage, seat in seats),
+                "context": min(plan.layout.context, old.context),
+                "host_cache_tokens": old.host_cache_tokens,
+            }
+            return plan.layout.model_copy(update=kept)
+    return None

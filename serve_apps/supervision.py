@@ -1,0 +1,72 @@
+"""Keeps a replica's record, and stops a model that only crashes from loading for ever."""
+
+import hashlib
+import time
+from typing import Any
+
+from cluster.claim import Claim
+from cluster.replicas import MAX_CRASHES, STABLE_S, Record, crashes_of
+from placement.errors import UserError
+from serve_apps.autoscaling import Load
+from serve_apps.service import Model
+
+
+def stages_of(claim: Claim) -> list[dict[str, Any]]:
+    return [
+        {"host": seat.host, "gpu": stage.gpu, "gpus": seat.gpus, "layers": stage.layers}
+        for stage, seat in zip(claim.plan.layout.stages, claim.plan.assignment.seats, strict=True)
+    ]
+
+
+class Supervision:
+    def __init__(self, name: str, service: Model) -> None:
+        self._name, self._model = name, service.served_name
+        self._config = hashlib.sha256(service.model_dump_json().encode()).hexdigest()
+        self._record: Record | None = None
+        self._stable_at_s: float | None = None
+
+    def require_no_crash_loop(self) -> None:
+        if len(crashes := crashes_of(self._config)) >= MAX_CRASHES:
+            raise UserError(
+                f"not restarting after {len(crashes)} crashes in a row ({'; '.join(each.cause for each in crashes)}). "
+                "See `rigserve logs` and `rigserve doctor`, and then run `rigserve resume`"
+            )
+
+    def claimed(self, claim: Claim, rdma: bool, notes: list[str]) -> None:
+        self._record = Record(
+            name=self._name,
+            model=self._model,
+            config=self._config,
+            group=claim.group.id.hex(),
+            stages=stages_of(claim),
+            context=claim.plan.layout.context,
+            rdma=rdma,
+            notes=notes,
+        )
+        self._record.save()
+
+    def healthy(self, load: Load) -> None:
+        if not self._record:
+            return
+        if not self._record.serving:
+            self._stable_at_s = time.monotonic() + STABLE_S
+        self._update(serving=True, failure=None, requests=int(load.requests), kv_use=load.kv_use)
+        if self._stable_at_s and time.monotonic() > self._stable_at_s:
+            self._stable_at_s = None
+            for crash in crashes_of(self._config):
+                crash.forget()
+
+    def failed(self, cause: str) -> None:
+        """The first cause is the one that matters."""
+        if self._record and not self._record.failure:
+            self._update(failure=cause[:400])
+
+    def ended(self) -> None:
+        if self._record and not self._record.failure:
+            self._record.forget()
+        self._record = None
+
+    def _update(self, **changes: Any) -> None:
+        assert self._record
+        self._record = self._record.model_copy(update=changes)
+        self._record.save()
