@@ -36,6 +36,7 @@ def application(service: Service, engine_class: type[Engine] = Engine) -> serve.
             engine_class,
             name="Engine" if number == 1 else f"Engine{number}",
             ray_actor_options={"num_cpus": 0, "resources": {HOST_RESOURCE: 0.001}},
+            logging_config={"enable_access_log": False},  # The router asks for its address every second.
             health_check_timeout_s=PROBE_S + 10,
             graceful_shutdown_timeout_s=model.drain_s,
             **_scaling(model.replicas),

@@ -128,6 +128,7 @@ class Clients:
                 time.sleep(0.2)
 
 
+@pytest.mark.long
 def test_replicas_follow_the_load_onto_a_new_host_and_back(rig):
     layout = {"tp": 1, "stages": [{"gpu": "cmp-170hx", "layers": 8}], "context": 1024, "max_seqs": 2}
     replicas = {"min": 1, "max": 4, "upscale_delay_s": 3, "downscale_delay_s": 5}

@@ -65,6 +65,7 @@ class TestTwoStagesOfTwoCards:
 
         wait_for(counted, 20, "the stages' counts")
 
+    @pytest.mark.long
     def test_named_tools_and_schemas_work_with_drafts_side_by_side(self, api, tiny_glm):
         schema = {"type": "object", "properties": {"unit": {"enum": ["C", "F"]}}, "required": ["unit"]}
         schema["additionalProperties"] = False
@@ -74,8 +75,8 @@ class TestTwoStagesOfTwoCards:
             {"tools": [tool], "tool_choice": {"type": "function", "function": {"name": "heat"}}},
         ]
 
-        # GLM's form of a call allows any amount of space, which a random model would fill.
-        spaces = dict.fromkeys(AutoTokenizer.from_pretrained(tiny_glm).encode(" \t\r\n"), -100)
+        # GLM's form of a call allows any amount of space, and tags spelt in bytes. A random model would use both.
+        spaces = dict.fromkeys(AutoTokenizer.from_pretrained(tiny_glm).encode(" \t\r\n<"), -100)
 
         def arguments(seed):
             ask = {"model": api.model, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 30, "seed": seed}
@@ -117,6 +118,7 @@ class TestTwoStagesOfTwoCards:
         assert api.client.chat.completions.create(**ask, tools=[tool], tool_choice="auto").choices[0].message.content
 
 
+@pytest.mark.long
 def test_the_int8_cache_keeps_logits_within_tolerance(tiny_glm, oracle):
     with serve(tiny_glm, "--tp", 2, "--kv-cache", "int8") as server:
         errors = logprob_errors(server.api, oracle, 3 * TOP_K)

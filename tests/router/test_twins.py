@@ -33,6 +33,7 @@ def hit_rate(site, model):
     return cached / prompted
 
 
+@pytest.mark.long
 def test_conversations_hit_the_cache_as_often_as_on_one_replica(site):
     one, two = hit_rate(site, SOLO), hit_rate(site, TWINS)
     print(f"\nprefix-cache hit rate: {one:.3f} on one replica, {two:.3f} on two")
@@ -45,6 +46,7 @@ def test_a_death_is_retried_before_the_first_token_and_is_an_error_after_it(site
         (name,) = (each["name"] for each in site.status(TWINS)["replicas"] if each["in_engine"])
         site.process_of(name).kill()
 
+    site.await_load(0, 0, 0, model=TWINS)  # An earlier request may still show in a replica's last report.
     with ThreadPoolExecutor() as pool:
         with site.stalled(TWINS):
             retried = pool.submit(site.post, CHAT, body_for(CHAT, "Hello", TWINS, stream=True))
