@@ -1,7 +1,7 @@
 """vLLM's Ray executor, started from the Plan.
 
 Stock start-up deals out a host's cards in index order, gives every rank the driver's environment, and hangs unless
-the driver shares a host with the lowest ranks. Only the start differs here; stepping and shutdown are vLLM's.
+the driver shares a host with the lowest ranks. Stepping and shutdown are vLLM's.
 """
 
 import logging
@@ -72,6 +72,10 @@ class PlannedExecutor(RayExecutorV2):
         self.output_rank = self._get_output_rank()
         self._post_init_executor()
         self.start_worker_monitor()
+
+    def register_failure_callback(self, callback: Any) -> None:
+        """vLLM's own tells the engine's loop, which may be stuck waiting on the dead rank. An exit is seen at once."""
+        super().register_failure_callback(lambda: os._exit(1))
 
     def _spawn(self, rank: int) -> Any:
         report(self.launch, rank, "starting ranks")
