@@ -30,7 +30,9 @@ def read_bytes(path: Path, limit: int) -> bytes:
 
 def read_text(path: Path, limit: int) -> str:
     # Colour codes look like noise to the detector, hence the threshold.
-    text = charset_normalizer.from_bytes(read_bytes(path, limit), cp_isolation=ENCODINGS, threshold=10).best()
+    matches = charset_normalizer.from_bytes(read_bytes(path, limit), cp_isolation=ENCODINGS, threshold=10)
+    # It ranks by language, and would take a few rare Chinese characters in UTF-8 for cp1252.
+    text = next((each for each in matches if each.encoding == "utf_8" and "\0" not in str(each)), matches.best())
     if text is None:
         raise UserError(f"{path} is not a text file")
     return str(text)

@@ -32,6 +32,10 @@ def test_files_saved_on_windows(load, encoding):
     assert load(text.replace("\n", "\r\n"), encoding) == load(text)
 
 
+def test_rare_characters_in_utf_8_are_not_taken_for_windows_text(load):
+    assert load(RIG + "    model_path: /撼该藉愧\n").hosts[0].model_path == "/撼该藉愧"
+
+
 def test_values_as_people_type_them(load, tmp_path):
     keys = "    p2p: yes\n    pcie: PCIe 3.0 x8\n    model_path: glm\n    address:\n    env: {A: 0, B: 1.10, C: off}\n"
     (host,) = load(RIG.replace("name: a", "name: 010").replace("rtx-4090", "RTX 4090") + keys).hosts
