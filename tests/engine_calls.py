@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from copy import copy
 
 _names = itertools.count()
 
@@ -52,10 +53,17 @@ def on_ranks(engine, function):
 
 
 def misalign_draft_logits(worker):
-    """Verify chunk B against the logits that made chunk A's drafts."""
+    """Verify each of chunk B's drafts against the logits that made the draft before it."""
     from patches.pipespec import verify
 
-    verify.verify_second = lambda sampler, *inputs: sampler(*inputs)
+    right = verify.verify_second
+
+    def off_by_one(sampler, logits, batch, draft_logits):
+        shifted = copy(draft_logits)
+        shifted.values = draft_logits.values.roll(1, 1)
+        return right(sampler, logits, batch, shifted)
+
+    verify.verify_second = off_by_one
 
 
 def count_messages(worker):
