@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 
 import psutil
 
@@ -59,6 +59,7 @@ def attached() -> Iterator[None]:
     finally:
         deadline.cancel()
     try:
-        yield
+        with redirect_stdout(sys.stderr):  # Ray prints the cluster's errors there, and `--json` owns it.
+            yield
     finally:
         ray.shutdown()

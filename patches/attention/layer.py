@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
-from vllm.distributed import get_pp_group
 from vllm.forward_context import get_forward_context
 from vllm.models.deepseek_v32.attention import DeepseekV32Attention
 
@@ -12,6 +11,7 @@ from patches.attention.backend import PortableBackend, kernels_for
 from patches.attention.indexer import PortableIndexer
 from patches.kernels import formats
 from patches.kernels.formats import Norm, Rope
+from patches.stage import own_stage
 from placement.launch import Launch
 
 
@@ -30,7 +30,8 @@ class PortableAttention(DeepseekV32Attention):
             raise ValueError("the portable kernels do not support sequence-parallel experts")
         super().__init__(vllm_config, config, prefix, attn_backend=PortableBackend, **kwargs)
         # vLLM knows only that a row has 656 bytes. What they mean is each stage's own affair.
-        self.row_format = Launch.of(vllm_config).plan.layout.stages[get_pp_group().rank_in_group].kv_cache
+        launch = Launch.of(vllm_config)
+        self.row_format = launch.plan.layout.stages[own_stage(launch)].kv_cache
 
     def forward(self, positions: torch.Tensor, hidden_states: torch.Tensor) -> torch.Tensor:
         kernels, context = kernels_for(hidden_states.device), get_forward_context()

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from vllm.distributed import get_pp_group
 from vllm.logger import init_logger
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 from patches.loader.reader import Reader
+from patches.stage import own_stage
 from placement.errors import UserError
 from placement.headers import read_entries
 from placement.launch import Launch
@@ -37,7 +37,8 @@ class StageLoader(DefaultModelLoader):
         self._elsewhere: set[str] = set()
 
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> torch.nn.Module:
-        self._launch, self._stage = Launch.of(vllm_config), get_pp_group().rank_in_group
+        self._launch = Launch.of(vllm_config)
+        self._stage = own_stage(self._launch)
         self._host = self._launch.plan.assignment.seats[self._stage].host
         self._drafter = model_config is not vllm_config.model_config
         return super().load_model(vllm_config, model_config, prefix)
