@@ -44,6 +44,12 @@ def bets(engine):
     return Counter(engine.collective_rpc(lambda worker: worker.model_runner.activity.totals)[-1])
 
 
+def always_bet(engine):
+    from patches.pipespec import bets
+
+    bets.WORTHWHILE = 0
+
+
 def metric(engine, name):
     return sum(each.value for each in engine.get_metrics() if each.name == name)
 

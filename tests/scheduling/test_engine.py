@@ -135,9 +135,10 @@ def surprise(engine, oracle, samples):
 def test_sampled_tokens_follow_the_model_and_a_broken_rule_is_caught(model, oracle, tmp_path):
     # A drafter as good as the model would hide a broken rule, so this one is too sure of itself.
     weights = load_file((model := shutil.copytree(model, tmp_path / "glm")) / "model.safetensors")
-    weights["model.layers.8.shared_head.norm.weight"] *= 2
+    weights["model.layers.8.shared_head.norm.weight"] *= 1.7
     save_file(weights, model / "model.safetensors", {"format": "pt"})
     with start(model, (4, 4), pipespec=True) as engine:
+        engine.run(calls.always_bet)
         assert surprise(engine, oracle, 8) < 3.3
         engine.run(calls.on_ranks, calls.misalign_draft_logits)
         assert surprise(engine, oracle, 8) > 3.3
