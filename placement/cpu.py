@@ -18,6 +18,8 @@ from placement.topology import distance
 
 CPU_CONTEXT = 8192
 CPU_DRAFTS = 2
+CPU_BATCHED_TOKENS = 512
+"""A step of a card's 2,048 could outlast the health check."""
 
 
 def _route(rig: Rig, options: PlanOptions) -> Route:
@@ -42,7 +44,7 @@ def plan_for_cpu(rig: Rig, shape: ModelShape, options: PlanOptions) -> Proposal:
         shape,
         rig.network,
         # Stages share the cores, so a second chunk has no idle one to fill.
-        Engine(drafts, options.max_seqs or DEFAULT_MAX_SEQS, pipespec=bool(options.pipespec)),
+        Engine(drafts, options.max_seqs or DEFAULT_MAX_SEQS, CPU_BATCHED_TOKENS, pipespec=bool(options.pipespec)),
         route,
         tuple(station_for(group, shape, options, eight_bit=False) for group in route),
         (0, *accumulate(split)),

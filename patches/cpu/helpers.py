@@ -53,7 +53,17 @@ def _zero_pages(starts: Tensor, strides: Tensor, sizes: Tensor, pages: Tensor, B
             ctypes.memset(start + 4 * page * stride, 0, 4 * size)
 
 
+def _log_softmax_at(out: Tensor, logits: Tensor, stride: int, tokens: Tensor, *sizes: int, **blocks: int) -> None:
+    out.copy_(logits.gather(1, tokens) - logits.logsumexp(1, keepdim=True))
+
+
+def _rank_tokens(out: Tensor, logits: Tensor, stride: int, tokens: Tensor, *sizes: int, **blocks: int) -> None:
+    out.copy_((logits >= logits.gather(1, tokens.long()[:, None])).sum(1))
+
+
 HELPERS = {
+    "vllm.v1.worker.gpu.sample.logprob._topk_log_softmax_kernel": _log_softmax_at,
+    "vllm.v1.worker.gpu.sample.logprob._ranks_kernel": _rank_tokens,
     "vllm.v1.worker.gpu.sample.gumbel._gumbel_sample_kernel": _sample_whole_rows,
     "vllm.v1.worker.utils._zero_kv_blocks_kernel": _zero_pages,
 }
