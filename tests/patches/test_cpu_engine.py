@@ -125,7 +125,7 @@ def check_bookkeeping():
 
 
 def check_sampler():
-    from vllm.v1.worker.gpu.sample import gumbel
+    from vllm.v1.worker.gpu.sample import gumbel, logprob
 
     from patches.cpu.helpers import HELPERS
 
@@ -139,8 +139,10 @@ def check_sampler():
         False,
     )
     want = gumbel.gumbel_sample(*inputs)
+    scores = logprob.compute_topk_scores(inputs[0], 5, want)
     resolve_name("vllm.triton_utils.dispatcher:register_kernels")(HELPERS)
     assert torch.equal(gumbel.gumbel_sample(*inputs), want)
+    torch.testing.assert_close(logprob.compute_topk_scores(inputs[0], 5, want)[:3], scores[:3])
 
 
 if __name__ == "__main__":
