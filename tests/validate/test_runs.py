@@ -15,6 +15,7 @@ from placement.presets import PRESETS
 from placement.rig import load_rig
 from rigserve.models import read_shape
 from rigserve.validate.folder import Folder
+from rigserve.validate.reference import read_reference
 from rigserve.validate.results import Decode, DecodeCell
 from tests.validate.paced import Paced
 
@@ -123,3 +124,12 @@ def test_a_server_that_is_down_is_a_mistake(cli, tmp_path):
         pass
     done = cli("validate", server.url, "--out", tmp_path / "run")
     assert (done.status, "cannot list the models" in done.err, list(tmp_path.iterdir())) == (2, True, [])
+
+
+def test_runs_and_references_stored_with_a_release_still_open(cli):
+    stored = Path(__file__).with_name("stored")
+    run = Folder.finished(stored / "run-v1")
+    assert (len(run.sections), run.get(Decode).cells[0].concurrency) == (7, 1)
+    assert Deployed.model_validate(run.sections["provenance"].deployed).plan.layout.split == (17, 13)
+    assert "within noise" in cli("validate", "compare", run.path, run.path).out
+    assert read_reference(stored / "reference-v1.json").top_k == 20
