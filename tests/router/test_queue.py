@@ -6,9 +6,9 @@ from contextlib import ExitStack
 import aiohttp
 import pytest
 
-from tests.router.deployed import AGENT, HEAVY, LIGHT, MAX_QUEUED, MAX_SEQS, SOLO, TWINS, WEB, body_for
-from tests.router.parrot import ENDLESS
-from tests.servers import wait_for
+from tests.router.deployed import AGENT, HEAVY, LIGHT, MAX_QUEUED, MAX_SEQS, SOLO, WEB, body_for
+from tests.router.parrot import ENDLESS, write_parrot
+from tests.servers import Server, wait_for
 
 pytestmark = pytest.mark.engine
 
@@ -95,15 +95,20 @@ def test_a_burst_restarts_nothing_and_every_request_gets_an_answer_or_429(site):
 
 
 @pytest.mark.long
-def test_memory_is_flat_over_ten_thousand_requests(site):
-    replicas = [site.process_of(each["name"]) for model in (SOLO, TWINS) for each in site.status(model)["replicas"]]
+def test_memory_is_flat_over_ten_thousand_requests(tmp_path):
+    """On a server of its own, whose wide batches make that many affordable."""
+    options = ("--served-name", SOLO, "--max-seqs", 64, "--mtp", 0)
+    with Server(
+        write_parrot(tmp_path / "parrot"), *options, RIGSERVE_API_KEYS=AGENT, CUDA_VISIBLE_DEVICES=""
+    ) as server:
+        api, roles = server.api, ("rigserve:Router", "rigserve:Engine", "EngineCore")
+        watched = [next(each for each in server.processes if role in " ".join(each.cmdline())) for role in roles]
 
-    def megabytes_after(numbers):
-        bodies = [body_for(COMPLETE, f"{n} x", TWINS if n % 3 else SOLO, 1, stream=bool(n % 2)) for n in numbers]
-        assert ask_all(site, bodies, 12) == {(200, False): len(bodies)}
-        router = site.total("rigserve_router_process_resident_memory_bytes")
-        return [size / 1e6 for size in (router, *(replica.memory_info().rss for replica in replicas))]
+        def megabytes_after(numbers):
+            bodies = [body_for(COMPLETE, f"{number} x", SOLO, 1, stream=bool(number % 2)) for number in numbers]
+            assert ask_all(api, bodies, 128) == {(200, False): len(bodies)}
+            return [round(process.memory_info().rss / 1e6, 1) for process in watched]
 
-    before, after = megabytes_after(range(1000)), megabytes_after(range(1000, 11_000))
-    print(f"\nMB of the router and the replicas: {before} before, {after} after")
+        before, after = megabytes_after(range(1000)), megabytes_after(range(1000, 11_000))
+    print(f"\nMB of {roles}: {before} before, {after} after")
     assert all(late - early < 10 for early, late in zip(before, after, strict=True))
