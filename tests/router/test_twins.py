@@ -1,6 +1,7 @@
 """Two replicas of one model. The last test kills both."""
 
 import random
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
@@ -54,7 +55,8 @@ def test_a_death_is_retried_before_the_first_token_and_is_an_error_after_it(site
             kill_the_busy_one()
             wait_for(lambda: site.total("rigserve_retries_total", model=TWINS), 20, "the retry")
         text = retried.result().text
-    assert (text.count('"role":"assistant"'), "UTC" in text, text.endswith("data: [DONE]\n\n")) == (1, True, True)
+    thought = "".join(re.findall(r'"reasoning":"(\w+)"', text))
+    assert (text.count('"role":"assistant"'), thought, text.endswith("data: [DONE]\n\n")) == (1, "abc", True)
 
     ask = body_for(CHAT, ENDLESS, TWINS, stream=True)
     streams = {
