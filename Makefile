@@ -26,10 +26,10 @@ lint: install
 	$(BIN)/lint-imports
 
 check: lint
-	$(BIN)/pytest -q -ra -n 2 --dist worksteal -m 'not engine and not long'
+	$(BIN)/pytest -q -ra -n 2 -m 'not engine and not alone and not long'
 
 test: check model
-	$(BIN)/pytest -q -ra --durations=8 -m 'engine and not long'
+	$(BIN)/pytest -q -ra --durations=8 -m '(engine or alone) and not long'
 
 test-long: model
 	$(BIN)/pytest -q -ra --durations=8 -m long

@@ -9,6 +9,8 @@ from rigserve.validate import decode
 from tests.servers import RIGSERVE, wait_for
 from tests.validate.paced import Paced
 
+pytestmark = pytest.mark.alone
+
 SHORT = ("--seconds", 1, "--max-tokens", 33, "--contexts", "1024,8192", "--repeats", 1)
 
 
