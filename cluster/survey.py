@@ -72,8 +72,8 @@ def require_shards(launch: Launch, nodes: Mapping[str, Node], vllm_args: Sequenc
 
 
 def installed_on(launch: Launch, nodes: Mapping[str, Node]) -> list[dict[str, Any]]:
-    asked = {host: _ask(nodes[host].id, installed, site.model_path) for host, site in launch.sites.items()}
-    return [{"host": host, **answer} for host, answer in _answers(asked, _SHARDS_S).items()]
+    asked = {host: (nodes[host], site.model_path) for host, site in launch.sites.items()}
+    return [{"host": host, **answer} for host, answer in ask_each(installed, asked, _SHARDS_S).items()]
 
 
 def require_sound_peers(launch: Launch, nodes: Mapping[str, Node]) -> None:

@@ -46,3 +46,8 @@ def parse_json(data: bytes, where: object) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise UserError(f"{where} must hold a JSON object")
     return value
+
+
+def refuse_later_version(data: dict[str, Any], newest: int, where: object) -> None:
+    if isinstance(version := data.get("version"), int) and version > newest:
+        raise UserError(f"{where} has version {version}, and this release reads up to {newest}; upgrade rigserve")

@@ -6,6 +6,7 @@ from typing import Self
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, field_validator
 
 from placement.errors import UserError
+from placement.files import refuse_later_version
 from placement.shards import is_plain_name
 from rigserve.checkpoint.folder import read_json
 
@@ -39,8 +40,7 @@ class Manifest(BaseModel):
         if not (path := folder / MANIFEST).exists():
             return None
         data = read_json(path)
-        if isinstance(version := data.get("version"), int) and version > VERSION:
-            raise UserError(f"{path} has version {version}, and this release reads up to {VERSION}; upgrade rigserve")
+        refuse_later_version(data, VERSION, path)
         try:
             return cls.model_validate(data)
         except ValidationError as invalid:

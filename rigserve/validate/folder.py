@@ -9,7 +9,7 @@ from typing import TypeVar
 from pydantic import BaseModel, ValidationError
 
 from placement.errors import UserError
-from placement.files import parse_json, read_text
+from placement.files import parse_json, read_text, refuse_later_version
 from rigserve.validate.results import SECTIONS, VERSION, Provenance, Section
 
 MAX_FILE_BYTES = 64 << 20
@@ -30,8 +30,7 @@ def exists(path: Path) -> bool:
 
 def read_stored(path: Path, kind: type[Stored], what: str) -> Stored:
     data = parse_json(read_text(path, MAX_FILE_BYTES).encode(), path)
-    if isinstance(version := data.get("version"), int) and version > VERSION:
-        raise UserError(f"{path} has version {version}, and this release reads up to {VERSION}; upgrade rigserve")
+    refuse_later_version(data, VERSION, path)
     try:
         return kind.model_validate(data)
     except ValidationError as invalid:
