@@ -1,23 +1,16 @@
 """A host's record of its cards: where each sits, and which may not be used. It outlives reboots and releases."""
 
 import fcntl
-import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime
-from pathlib import Path
 
 from pydantic import BaseModel, Field, ValidationError
 
 from cluster.xids import FATAL, Xid, pci_address
 from placement.errors import UserError
-
-STATE_VARIABLE = "RIGSERVE_STATE_DIR"
-
-
-def state_folder() -> Path:
-    return Path(os.environ.get(STATE_VARIABLE) or "~/.rigserve").expanduser()
+from placement.files import STATE_VARIABLE, save_durably, state_folder
 
 
 class Cards(BaseModel):
@@ -67,14 +60,3 @@ def host_cards() -> Iterator[Cards]:
         raise UserError(f"cannot keep {path}: {error.strerror}; set {STATE_VARIABLE} to a writable folder") from None
     except ValidationError:
         raise UserError(f"{path} is damaged or from a later release; deleting it ends every quarantine") from None
-
-
-def save_durably(path: Path, text: str) -> None:
-    """A failing card is often followed by a power cut."""
-    partial = path.with_suffix(".partial")
-    partial.touch(0o600)
-    with partial.open("w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)

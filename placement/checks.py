@@ -6,6 +6,7 @@ from placement.cards import CPU
 from placement.errors import PlacementError, UserError
 from placement.model import ModelShape
 from placement.options import PlanOptions
+from placement.plan import PORTABLE_CACHES
 from placement.rig import Rig
 from placement.yaml_file import suggest
 
@@ -13,7 +14,7 @@ from placement.yaml_file import suggest
 def _check_model(shape: ModelShape, options: PlanOptions) -> None:
     if options.tp and (problem := shape.tp_problem(options.tp)):
         usable = ", ".join(str(tp) for tp in range(1, 17) if not shape.tp_problem(tp))
-        raise UserError(f"--tp {options.tp} is impossible: {problem}; use one of {usable}")
+        raise UserError(f"--tp {options.tp} is impossible: {problem}; use {'one of ' * (',' in usable)}{usable}")
     if options.layers and sum(options.layers) != shape.layers:
         raise UserError(
             f"--layers {','.join(map(str, options.layers))} adds up to {sum(options.layers)}, "
@@ -29,8 +30,14 @@ def _check_model(shape: ModelShape, options: PlanOptions) -> None:
         raise UserError(f"--kv-cache {options.kv_cache} is for sparse (DSA) models only; this model needs bf16")
     if not shape.sparse and options.kernels == "portable":
         raise UserError("--kernels portable is for sparse (DSA) models only; this model runs on the stock kernels")
-    if options.kv_cache == "int8" and options.kernels == "stock":
-        raise UserError("only the portable kernels read the int8 cache; use --kernels auto or --kv-cache fp8")
+    if options.kv_cache in PORTABLE_CACHES and options.kernels == "stock":
+        raise UserError(
+            f"only the portable kernels read the {options.kv_cache} cache; use --kernels auto or --kv-cache fp8"
+        )
+    if (options.dcp or 1) > 1 and not shape.sparse:
+        raise UserError(f"--dcp {options.dcp} is for sparse (DSA) models only")
+    if (options.dcp or 1) > 1 and options.kernels == "stock":
+        raise UserError(f"--dcp {options.dcp} needs the portable kernels; use --kernels auto")
     if options.context and options.context > shape.max_context:
         raise UserError(f"--context {options.context} is beyond the model's limit of {shape.max_context}")
     longest = options.context or shape.max_context
@@ -45,7 +52,7 @@ def _check_rig(rig: Rig, options: PlanOptions) -> None:
         raise UserError(
             f"--layers gives {len(options.layers)} stages but --hosts gives {len(options.hosts)}; name one host a stage"
         )
-    tp, counts = options.tp or 1, {host.name: host.gpu_count for host in rig.hosts}
+    tp, counts = options.tp or options.dcp or 1, {host.name: host.gpu_count for host in rig.hosts}
     for name, stages in Counter(options.hosts or ()).items():
         if name not in counts:
             raise UserError(f"--hosts names {name[:80]!r}, which is not in the rig; {suggest(name, counts)}")
@@ -64,6 +71,6 @@ def check_options(rig: Rig, shape: ModelShape, options: PlanOptions) -> None:
 def too_few_groups(options: PlanOptions) -> PlacementError:
     where = f" on {', '.join(dict.fromkeys(options.hosts))}" if options.hosts else ""
     return PlacementError(
-        f"the rig cannot form {options.stages or 1} group(s) of {options.tp or 1} cards{where}: "
+        f"the rig cannot form {options.stages or 1} group(s) of {options.tp or options.dcp or 1} cards{where}: "
         "a stage's cards must be of one type and on one host; lower --tp or use fewer stages"
     )

@@ -1,7 +1,9 @@
 """Runs the search over TP sizes, and settles the context."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 
 from placement.checks import too_few_groups
 from placement.model import ModelShape
@@ -10,6 +12,7 @@ from placement.rig import Rig
 from placement.search import EFFORT, Brief, Found, Search
 
 TP_SIZES = (1, 2, 4, 8, 16)
+DCP_SIZES = (1, 2, 4, 8)
 CONTEXT_FLOORS = (131_072, 32_768, 8192, 1024)
 """Without --context, speed is not bought with the context below the first of these that the rig can hold."""
 CONTEXT_SHARE = 0.97
@@ -22,13 +25,23 @@ class Chooser:
     """Raises UserError if the rig has no route at all for these options."""
 
     def __init__(self, rig: Rig, shape: ModelShape, options: PlanOptions) -> None:
-        self._shape, self._options = shape, options
+        self._rig, self._shape, self._options = rig, shape, options
+        self.search = cache(self._search)
         sizes = [options.tp] if options.tp else [tp for tp in TP_SIZES if not shape.tp_problem(tp)]
-        searches = {tp: Search(rig, shape, options, tp) for tp in sizes}
-        self.searches = {tp: search for tp, search in searches.items() if search.courses}
-        if not self.searches:
+        searches = {tp: self.search(tp, options.dcp or 1) for tp in sizes}
+        self._sizes = [tp for tp, search in searches.items() if search.courses]
+        if not self._sizes:
             refusals = [refusal for search in searches.values() for refusal in search.refusals]
             raise refusals[-1] if refusals else too_few_groups(options)
+
+    def _search(self, tp: int, dcp: int) -> Search:
+        return Search(self._rig, self._shape, self._options.model_copy(update={"dcp": dcp}), tp)
+
+    def _searches(self, tp: int) -> Iterator[Search]:
+        """From the least context parallelism up."""
+        free = self._options.dcp is None and self._shape.sparse and self._options.kernels != "stock"
+        sizes = [dcp for dcp in DCP_SIZES if tp % dcp == 0] if free else [self._options.dcp or 1]
+        return (self.search(tp, dcp) for dcp in sizes)
 
     def brief(self, goal: Goal, need: float) -> Brief:
         options, limit = self._options, self._shape.max_context
@@ -43,24 +56,35 @@ class Chooser:
         return list(dict.fromkeys(min(limit, max(least, floor)) for floor in CONTEXT_FLOORS))
 
     def best_at(self, tp: int, brief: Brief, effort: int = EFFORT) -> Found | None:
-        found = self.searches[tp].best(brief, effort=effort)
+        """Context parallelism costs time, so it is used only while the pool is short without it."""
+        best = None
+        for search in self._searches(tp):
+            found = self._best_of(search, brief, effort)
+            best = min(filter(None, (best, found)), key=lambda one: one.rank, default=None)
+            if best and (brief.goal != "context" or best.tokens >= (self._options.context or self._shape.max_context)):
+                break
+        return best
+
+    @staticmethod
+    def _best_of(search: Search, brief: Brief, effort: int) -> Found | None:
+        found = search.best(brief, effort=effort)
         if found is None or brief.goal != "context" or found.tokens < 1:
             return found
         # Many splits share the largest pool. Take the fastest of them.
         fixed = replace(brief, goal="latency", need=found.tokens, enough=found.tokens)
-        fastest = self.searches[tp].best(fixed, effort=effort) or found
+        fastest = search.best(fixed, effort=effort) or found
         return fastest._replace(rank=(found.rank[0], *fastest.rank), settled=found.settled)
 
     def ranking(self, brief: Brief, effort: int = EFFORT) -> list[Found]:
         """The best pipeline of each TP size that fits, best first."""
-        found = [self.best_at(tp, brief, effort) for tp in self.searches]
+        found = [self.best_at(tp, brief, effort) for tp in self._sizes]
         return sorted(filter(None, found), key=lambda one: one.rank)
 
     def roomier(self, brief: Brief, fastest: Found) -> Brief:
         """The brief with as large a pool as comes almost free."""
-        found, tp = fastest, fastest.pipeline.stations[0].tp
+        found, search = fastest, self.search(fastest.pipeline.stations[0].tp, fastest.pipeline.engine.dcp)
         while (need := math.ceil(found.tokens * CONTEXT_STEP)) <= brief.enough < math.inf:
-            larger = self.best_at(tp, replace(brief, need=need))
+            larger = search.best(replace(brief, need=need))
             if larger is None or larger.rank[0] > fastest.rank[0] * (1 + SPEED_FOR_CONTEXT):
                 break
             found, brief = larger, replace(brief, need=need)

@@ -51,7 +51,15 @@ class Costs:
         self._least = cache(self._make_least)
 
     def _speed(self, drafts: int) -> SpeedModel:
-        engine = Engine(drafts, self._options.max_seqs or DEFAULT_MAX_SEQS, pipespec=self._options.pipespec)
+        options, tp = self._options, self.stations[0].tp if self.stations else 1
+        form = options.draft_weights or ("bf16" if self._shape.draft_problem(tp) else "int8")
+        engine = Engine(
+            drafts,
+            options.max_seqs or DEFAULT_MAX_SEQS,
+            pipespec=options.pipespec,
+            dcp=options.dcp or 1,
+            draft_weights=form if drafts else "bf16",
+        )
         return SpeedModel(self._shape, engine, self._network, self._options.constants)
 
     def _capacity(self, station: int, drafts: int, need: float) -> Capacity:

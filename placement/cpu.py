@@ -23,7 +23,7 @@ CPU_BATCHED_TOKENS = 512
 
 
 def _route(rig: Rig, options: PlanOptions) -> Route:
-    tp, stages = options.tp or 1, options.stages or 1
+    tp, stages = options.tp or options.dcp or 1, options.stages or 1
     groups = sorted((group for host in rig.hosts for group in groups_of(host, tp)), key=lambda g: distance(g.link))
     if options.hosts:
         for route in following(groups, options.hosts):
@@ -40,11 +40,18 @@ def plan_for_cpu(rig: Rig, shape: ModelShape, options: PlanOptions) -> Proposal:
     share, spare = divmod(shape.layers, len(route))
     split = options.layers or [share + (stage < spare) for stage in range(len(route))]
     drafts = (CPU_DRAFTS if shape.mtp else 0) if options.mtp is None else options.mtp
+    engine = Engine(
+        drafts,
+        options.max_seqs or DEFAULT_MAX_SEQS,
+        CPU_BATCHED_TOKENS,
+        pipespec=bool(options.pipespec),  # Stages share the cores, so a second chunk has no idle one to fill.
+        dcp=options.dcp or 1,
+        draft_weights=(options.draft_weights if drafts else None) or "bf16",
+    )
     pipeline = Pipeline(
         shape,
         rig.network,
-        # Stages share the cores, so a second chunk has no idle one to fill.
-        Engine(drafts, options.max_seqs or DEFAULT_MAX_SEQS, CPU_BATCHED_TOKENS, pipespec=bool(options.pipespec)),
+        engine,
         route,
         tuple(station_for(group, shape, options, eight_bit=False) for group in route),
         (0, *accumulate(split)),

@@ -48,5 +48,4 @@ def pipeline_of(plan: Plan, rig: Rig, shape: ModelShape) -> Pipeline | None:
         return None
     settings = (PlanOptions(kv_cache=s.kv_cache, kernels=s.kernels, all_reduce=s.all_reduce) for s in layout.stages)
     stations = tuple(station_for(group, shape, each, False) for group, each in zip(groups, settings, strict=True))
-    engine = Engine(layout.mtp, layout.max_seqs, layout.max_batched_tokens, pipespec=layout.pipespec)
-    return Pipeline(shape, rig.network, engine, groups, stations, (0, *accumulate(layout.split)))
+    return Pipeline(shape, rig.network, Engine.of(layout), groups, stations, (0, *accumulate(layout.split)))

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from placement.choose import CONTEXT_SHARE
 from placement.groups import crossings
 from placement.memory import GIB
-from placement.options import PlanOptions
+from placement.options import DEFAULT_PROMPT_TOKENS, PlanOptions
 from placement.pipeline import Pipeline
 from placement.proposal import Prediction
 from placement.rig import Rig
 from placement.search import Found
-from placement.speed import tokens_per_step
+from placement.speed import Terms, tokens_per_step
 from placement.station import stock_has_custom
 from placement.topology import is_nvlink
 
@@ -29,6 +29,7 @@ TERMS = {
     "experts": "reading experts",
     "launches": "kernel launches",
     "collectives": "all-reduces",
+    "exchanges": "context exchanges",
     "hops": "pipeline hops",
 }
 
@@ -39,12 +40,22 @@ def _listed(items: Iterable[object]) -> str:
 
 def _tp(pipeline: Pipeline, options: PlanOptions, ranking: Sequence[Found]) -> str:
     if options.tp:
-        return "as given"
+        return "as the EXL3 experts are cut" if pipeline.shape.exl3 else "as given"
     if len(ranking) == 1:
         return "no other size fits"
     margin = abs(ranking[1].rank[0] / ranking[0].rank[0] - 1)
     ahead = f", by {margin:.1%}" if all(station.card.has_speed for station in pipeline.stations) else ""
     return f"ahead of TP{ranking[1].pipeline.stations[0].tp} for {AIMS[options.optimize or 'latency']}{ahead}"
+
+
+def _dcp(pipeline: Pipeline, options: PlanOptions, context: int) -> str:
+    speed, prompt = pipeline.speed, min(options.prompt_tokens or DEFAULT_PROMPT_TOKENS, context)
+    step, chunk = (Terms.total(pipeline.stage_terms(load)) for load in (speed.in_batches(1, 1), speed.prefill(prompt)))
+    return (
+        f"{'as given' if options.dcp else 'the pool is too small with less'}; it is {pipeline.engine.dcp} times as "
+        f"large, and the exchanges take {1e3 * step.exchanges:.1f} ms of a step and {chunk.exchanges / sum(chunk):.0%} "
+        "of prefill"
+    )
 
 
 def _split(pipeline: Pipeline, options: PlanOptions) -> str:
@@ -90,6 +101,8 @@ def reasons(
     shape, stations, drafts = pipeline.shape, pipeline.stations, pipeline.engine.mtp
     aim = AIMS[options.optimize or "latency"]
     yield f"TP{stations[0].tp}", _tp(pipeline, options, ranking)
+    if pipeline.engine.dcp > 1:
+        yield f"DCP{pipeline.engine.dcp}", _dcp(pipeline, options, context)
     if stations[0].tp > 1:
         yield f"Links {_listed(station.link for station in stations)}", "each host's cards are grouped closest first"
         yield f"All-reduce {_listed(station.all_reduce for station in stations)}", _all_reduce(pipeline, options)
@@ -102,11 +115,15 @@ def reasons(
     if shape.sparse:
         given = options.kernels in ("portable", "stock")
         why = "as given" if given else "stock where vLLM has sparse attention for the card and the cache"
+        why = "context parallelism needs them" if pipeline.engine.dcp > 1 else why
         yield f"Kernels {_listed(station.kernels for station in stations)}", why
     if shape.mtp:
         why = "as given" if options.mtp is not None else f"best for {aim}"
         tokens = tokens_per_step(drafts, pipeline.constants.acceptance)
         yield f"Drafts {drafts}", f"{why}; assumes {tokens:.2f} tokens a step" if drafts else why
+    if drafts and shape.sparse:
+        why = shape.draft_problem(stations[0].tp) or "drafts cannot change an answer, and this saves memory and time"
+        yield f"Draft weights {pipeline.engine.draft_weights}", "as given" if options.draft_weights else why
     if drafts and len(stations) > 1:
         gains = "a lone request's next drafts fill the idle stages"
         why = gains if pipeline.pipespec else "it is known to gain only from three stages and two drafts up"
@@ -160,6 +177,8 @@ def caveats(pipeline: Pipeline, settled: bool) -> Iterator[str]:
         f"NCCL over PCIe P2P at TP{tp}": tp > 2 and any(one.p2p and one.all_reduce == "nccl" for one in stations),
         "RTX PRO 6000 without CMP 170HX": {station.card.name for station in stations} == {"rtx-pro-6000"},
         "the buffers of vLLM's own sparse kernels": shape.sparse and any(one.kernels == "stock" for one in stations),
+        "context parallelism": pipeline.engine.dcp > 1,
+        "a quantised drafter": pipeline.engine.draft_weights != "bf16",
         "more than three drafts": pipeline.engine.mtp > 3,
     }
     beyond += [what for what, applies in unmeasured.items() if applies]

@@ -1,6 +1,7 @@
 """Reads the small text files that people write by hand or save from a terminal."""
 
 import json
+import os
 import stat
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 import charset_normalizer
 
 from placement.errors import UserError
+
+STATE_VARIABLE = "RIGSERVE_STATE_DIR"
 
 ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 """What Linux, Notepad and PowerShell write. A wider choice misreads short files."""
@@ -51,3 +54,18 @@ def parse_json(data: bytes, where: object) -> dict[str, Any]:
 def refuse_later_version(data: dict[str, Any], newest: int, where: object) -> None:
     if isinstance(version := data.get("version"), int) and version > newest:
         raise UserError(f"{where} has version {version}, and this release reads up to {newest}; upgrade rigserve")
+
+
+def state_folder() -> Path:
+    return Path(os.environ.get(STATE_VARIABLE) or "~/.rigserve").expanduser()
+
+
+def save_durably(path: Path, text: str) -> None:
+    """A failing card is often followed by a power cut."""
+    partial = path.with_suffix(".partial")
+    partial.touch(0o600)
+    with partial.open("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)

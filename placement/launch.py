@@ -7,7 +7,7 @@ from typing import Any, Literal, Self, get_args
 from pydantic import Field
 
 from placement.errors import UserError
-from placement.plan import BLOCK_TOKENS, Frozen, Plan
+from placement.plan import BLOCK_TOKENS, VLLM_CACHE_TYPES, Frozen, Plan
 
 EXECUTOR_CLASS = "patches.executor.planned.PlannedExecutor"
 SCHEDULER_CLASS = "patches.scheduler.pipeline.PipelineScheduler"
@@ -28,6 +28,8 @@ _PLANNED_FLAGS = {
     "-tp": "--tp",
     "--pipeline-parallel-size": "--layers",
     "-pp": "--layers",
+    "--decode-context-parallel-size": "--dcp",
+    "-dcp": "--dcp",
     "--kv-cache-dtype": "--kv-cache",
     "--max-model-len": "--context",
     "--max-num-seqs": "--max-seqs",
@@ -38,8 +40,9 @@ _PLANNED_FLAGS = {
     **dict.fromkeys(
         (
             *("--model", "--host", "--worker-cls", "--distributed-executor-backend", "--additional-config"),
-            *("--block-size", "--data-parallel-size", "-dp", "--decode-context-parallel-size", "-dcp"),
-            *("--prefill-context-parallel-size", "-pcp"),
+            *("--block-size", "--data-parallel-size", "-dp", "--dcp-comm-backend"),
+            *("--prefill-context-parallel-size", "-pcp", "--cp-kv-cache-interleave-size"),
+            "--dcp-kv-cache-interleave-size",
         )
     ),
 }
@@ -120,18 +123,24 @@ class Launch(Frozen):
             "max-num-batched-tokens": layout.max_batched_tokens,
             # Left to itself, each card type would pick its own page size and row format.
             "block-size": BLOCK_TOKENS,
-            "kv-cache-dtype": "auto" if layout.stages[0].kv_cache == "bf16" else "fp8_ds_mla",
+            "kv-cache-dtype": VLLM_CACHE_TYPES[layout.stages[0].kv_cache],
             # Only newer cards enter the autotuner's barriers, so a mixed engine would hang in them.
             "no-enable-flashinfer-autotune": None,
             # The pool is sized by `memory_utilization`, as planned, and not mapped through the driver.
             "no-enable-extensible-kv-cache": None,
         }
+        if layout.dcp > 1:
+            # Our attention does its own all-to-all. For its own, vLLM would copy every head's values to every rank.
+            flags |= {"decode-context-parallel-size": layout.dcp, "dcp-comm-backend": "ag_rs"}
         if self.on_cpu:
-            pool_pages = max(layout.context, _CPU_POOL_TOKENS) // BLOCK_TOKENS + 2
+            pool_pages = max(layout.context, _CPU_POOL_TOKENS) // layout.page_tokens + 2
             flags |= {"dtype": "float32", "enforce-eager": None, "num-gpu-blocks-override": pool_pages}
         elif len({stage.gpu for stage in layout.stages}) > 1:
             # Newer cards would also quantise the experts' activations, and so compute another model.
             flags["moe-backend"] = "marlin"
+        if len({(stage.gpu, stage.kernels) for stage in layout.stages}) > 1:
+            # vLLM's own attention may prefill a short prompt densely, and then selects no keys for the next stage.
+            flags["attention-config.sparse_mla_force_mqa"] = "true"
         drafts: dict[str, object] = {"method": "mtp", "num_speculative_tokens": layout.mtp}
         if model_type.startswith("glm"):
             drafts["draft_sample_method"] = "probabilistic"
@@ -153,7 +162,7 @@ class Launch(Frozen):
         spec = {
             "spec_module_path": "patches.host_cache.spec",
             "spec_name": "PagedSpec",
-            "pages": -(-self.plan.layout.host_cache_tokens // BLOCK_TOKENS),
+            "pages": -(-self.plan.layout.host_cache_tokens // self.plan.layout.page_tokens),
             "ranks_on_host": [hosts.count(host) for host in hosts],
         }
         return {"kv_connector": "OffloadingConnector", "kv_role": "kv_both", "kv_connector_extra_config": spec}
@@ -169,6 +178,8 @@ class Launch(Frozen):
             "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
             "RIGSERVE_CPU_ENGINE": str(int(self.on_cpu)),
         }
+        if self.plan.layout.dcp > 1:
+            env["VLLM_USE_DIRECT_DCP_Q_GATHER"] = "0"  # It would set up buffers that need NVLink, and go unused.
         if self.on_cpu:
             env |= {"TRITON_INTERPRET": "1", "VLLM_DISABLE_SHARED_EXPERTS_STREAM": "1"}
         return env
@@ -197,6 +208,13 @@ class Launch(Frozen):
         if self.ranks_on_card(rank) > 1:
             env["NCCL_HOSTID"] = f"rank-{rank}"  # NCCL refuses two ranks of one host on one card.
         return env | site.env | self.engine_env()
+
+    def local_rank(self, rank: int) -> int:
+        """Its card's place among the visible ones."""
+        uuid = self.uuid_of(rank)
+        return (
+            rank % self.plan.layout.tp if self.on_cpu or not uuid else self.visible_cards(rank).split(",").index(uuid)
+        )
 
     def visible_cards(self, rank: int) -> str:
         """CUDA_VISIBLE_DEVICES for a rank: its own stage first, then the replica's other cards on its host.

@@ -1,6 +1,7 @@
 """The time of an all-reduce inside a stage, and of a hop between stages, in seconds."""
 
 import math
+from dataclasses import replace
 
 from placement.constants import Constants
 from placement.rig import Network
@@ -46,6 +47,11 @@ def all_reduce_s(station: Station, nbytes: float, constants: Constants) -> float
     crowding = (crowd / 2) ** constants.crowding_exponent
     step_s = PEER_STEP_S * (2 if station.link == "SYS" else 1)
     return NCCL_LAUNCH_S + steps * step_s + 2 * small * steps / ranks * crowding / rate + bulk
+
+
+def exchange_s(station: Station, ranks: int, nbytes: float, constants: Constants) -> float:
+    """An all-gather into `nbytes`, or an all-to-all of them. NCCL moves half of what it would to all-reduce them."""
+    return all_reduce_s(replace(station, tp=ranks, all_reduce="nccl"), nbytes / 2, constants)
 
 
 def hop_s(a: Station, b: Station, crossing: str, network: Network, nbytes: float, constants: Constants) -> float:

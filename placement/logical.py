@@ -15,4 +15,4 @@ def logical_host(name: str, gpus: int) -> Host:
 
 
 def gpus_wanted(options: PlanOptions) -> int:
-    return (options.tp or 1) * (options.stages or 1)
+    return (options.tp or options.dcp or 1) * (options.stages or 1)

@@ -2,15 +2,18 @@
 
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Self
 
 from placement.constants import FITTED, Constants
 from placement.model import Layer, ModelShape
-from placement.plan import BLOCK_TOKENS
+from placement.plan import BLOCK_TOKENS, DraftWeights, Layout
 from placement.station import Station
 
 GIB = 2**30
 LOGITS_SCRATCH_BYTES = 128 * 2**20
 """The indexer's scores, with our kernels and with vLLM's as we start it."""
+DCP_LINKS_BYTES = 128 * 2**20
+"""NCCL's buffers for the two further communicators of context parallelism. Assumed."""
 SHORT_GATHER_TOKENS = 256 * 1024
 """vLLM gathers keys for 5 contexts up to this length, and for 2 beyond it."""
 
@@ -26,6 +29,13 @@ class Engine:
     """Set for another engine's indexer, which gathers the keys of this many whole contexts."""
     pipespec: bool | None = False
     """None turns it on where it gains."""
+    dcp: int = 1
+    draft_weights: DraftWeights = "bf16"
+
+    @classmethod
+    def of(cls, layout: Layout) -> Self:
+        sizes = (layout.mtp, layout.max_seqs, layout.max_batched_tokens)
+        return cls(*sizes, pipespec=layout.pipespec, dcp=layout.dcp, draft_weights=layout.draft_weights)
 
     def pipespec_on(self, stages: int) -> bool:
         """With two stages it gains next to nothing. With one draft it should gain, but nobody has measured that."""
@@ -41,6 +51,8 @@ class StageMemory:
     weights: int
     buffers: int
     token_bytes: int
+    """On average, where ranks share out the tokens."""
+    page_tokens: int = BLOCK_TOKENS
 
     @property
     def room(self) -> int:
@@ -48,7 +60,7 @@ class StageMemory:
 
     @property
     def tokens(self) -> int:
-        return max(0, self.room // self.token_bytes // BLOCK_TOKENS * BLOCK_TOKENS)
+        return max(0, self.room // self.token_bytes // self.page_tokens * self.page_tokens)
 
     def need(self, context: int) -> int:
         return self.weights + self.buffers + context * self.token_bytes
@@ -59,24 +71,29 @@ class MemoryModel:
 
     def __init__(self, shape: ModelShape, station: Station, engine: Engine, constants: Constants = FITTED) -> None:
         self._shape, self._station, self._engine = shape, station, engine
-        tp = station.tp
+        tp, self._page = station.tp, BLOCK_TOKENS * engine.dcp
 
         def weights(layer: Layer) -> int:
             return round(shape.per_rank(layer.nbytes, tp) + (layer.nbytes.experts + layer.unpacked_bytes) / tp)
 
         def token_bytes(layer: Layer) -> int:
-            return shape.row_bytes(station.kv_cache, tp) + layer.indexer * shape.index_key_bytes
+            return -(-(shape.row_bytes(station.kv_cache, tp) + layer.indexer * shape.index_key_bytes) // engine.dcp)
 
         self._weights = [0, *accumulate(map(weights, shape.blocks))]
         self._token_bytes = [0, *accumulate(map(token_bytes, shape.blocks))]
-        drafter = shape.mtp if engine.mtp else None
-        self._drafter_weights = shape.mtp_layers * weights(drafter) if drafter else 0
+        drafter = shape.drafter(engine.draft_weights) if engine.mtp else None
+        head = shape.draft_head_bytes(engine.draft_weights) // tp
+        self._drafter_weights = shape.mtp_layers * weights(drafter) + head if drafter else 0
         self._drafter_token_bytes = shape.mtp_layers * token_bytes(drafter) if drafter else 0
 
         self.budget = int(station.card.memory_mib * 2**20 * station.utilization)
         staged = tp > 1 and not station.peer_access
         self._runtime = round((constants.runtime_gib + staged * constants.staging_gib) * GIB)
         self._runtime += shape.sparse * LOGITS_SCRATCH_BYTES
+        if engine.dcp > 1:
+            # Two BF16 tensors that hold a whole batch for all of a group's heads.
+            exchanged = engine.batched_tokens * shape.heads // tp * engine.dcp * (shape.latent_dim + shape.rope_dim)
+            self._runtime += 2 * 2 * exchanged + DCP_LINKS_BYTES
         # The sampler holds about four fp32 copies of the logits.
         logits = 4 * 4 * engine.max_seqs * (engine.mtp + 1) * shape.vocab
         self._sampling = round(constants.last_stage_gib * GIB) + logits
@@ -112,7 +129,9 @@ class MemoryModel:
     def stage(self, start: int, end: int, context: int) -> StageMemory:
         weights, buffers, token_bytes = self._sizes(start, end)
         buffers += max(0, context * self._gather_bytes(context) - self._workspace)
-        return StageMemory(self._station.card.memory_mib * 2**20, self.budget, weights, buffers, token_bytes)
+        return StageMemory(
+            self._station.card.memory_mib * 2**20, self.budget, weights, buffers, token_bytes, self._page
+        )
 
     def tokens(self, start: int, end: int, context: int | None) -> int:
         """The stage's pool, at the longest context that fits if none is given. Below zero, the bytes that it lacks.
@@ -130,7 +149,7 @@ class MemoryModel:
             if not context and room > 0 and left < length * token_bytes:
                 left = min(room, (room + self._workspace) * token_bytes // (token_bytes + gather))
                 break
-        return left // token_bytes // BLOCK_TOKENS * BLOCK_TOKENS if left >= 0 else left
+        return left // token_bytes // self._page * self._page if left >= 0 else left
 
     def whole_model(self) -> tuple[int, int]:
         """Weights and cache bytes a token, were this station to hold every layer."""

@@ -1,8 +1,10 @@
 """The sizes of a model, as far as planning needs them."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 
-from placement.plan import KvCache
+from placement.exl3 import Exl3
+from placement.plan import DraftWeights, KvCache
+from placement.quantization import DRAFT_FORMATS, INT8
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,10 @@ class Layer:
     indexer: bool = False
     unpacked_bytes: int = 0
     """The BF16 copy that vLLM keeps of a quantised `kv_b_proj`. It is split."""
+    trellises: bool = False
+    """Whether its routed experts are EXL3."""
+    draft_params: Weights = Weights()
+    """Those of an MTP layer's parameters that can be quantised at load."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +60,8 @@ class ModelShape:
     index_topk: int = 0
     index_heads: int = 0
     index_dim: int = 0
+    expert_width: int = 0
+    exl3: Exl3 | None = None
 
     @property
     def layers(self) -> int:
@@ -89,10 +97,36 @@ class ModelShape:
             return 2 * 2 * self.head_dim * max(1, self.kv_heads // tp)
         if cache == "bf16":
             return 2 * (self.latent_dim + self.rope_dim)
+        if cache == "nvfp4":
+            return self.latent_dim // 2 + self.latent_dim // 16 + self.rope_dim
         return self.latent_dim + 4 * -(-self.latent_dim // 128) + 2 * self.rope_dim
+
+    def drafter(self, form: DraftWeights) -> Layer | None:
+        """The MTP layer as it is held."""
+        if self.mtp is None:
+            return None
+        sizes = zip(astuple(self.mtp.nbytes), astuple(self.mtp.draft_params), strict=True)
+        held = (stored - 2 * params + DRAFT_FORMATS[form].nbytes(1, params) for stored, params in sizes)
+        return replace(self.mtp, nbytes=Weights(*held))
+
+    def draft_head_bytes(self, form: DraftWeights) -> int:
+        """The drafter's own copy of the head, or 0 where it uses the target's."""
+        if form == "bf16" or self.head_bytes < self.embedding_bytes:
+            return 0
+        return DRAFT_FORMATS[form].nbytes(self.vocab, self.hidden)
+
+    def draft_problem(self, tp: int) -> str | None:
+        """Why the drafter cannot be quantised at load, if it cannot."""
+        if not (self.sparse and self.mtp):
+            return "only a sparse (DSA) model's MTP layer is quantised at load"
+        if self.hidden % INT8.group or self.expert_width % (INT8.group * tp):
+            return f"at TP{tp} an expert is {self.hidden} x {self.expert_width // tp}, not a multiple of {INT8.group}"
+        return None
 
     def tp_problem(self, tp: int) -> str | None:
         """Why vLLM cannot split this model `tp` ways, if it cannot."""
+        if self.exl3 and (problem := self.exl3.tp_problem(tp)):
+            return problem
         if self.heads % tp:
             return f"the model's {self.heads} attention heads are not divisible by {tp}"
         if self.kv_heads % tp and tp % self.kv_heads:

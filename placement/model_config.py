@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
 from placement.errors import UserError
+from placement.exl3 import Exl3, exl3_of
 from placement.files import parse_json, read_bytes
 from placement.headers import stored_sizes
 from placement.model import Layer, ModelShape, Weights
@@ -124,20 +125,29 @@ def _linears(c: _Config, layer: int) -> Iterator[_Linear]:
         yield _Linear("eh_proj", hidden, 2 * hidden, "replicated", quantised=False)
 
 
-def _layer(c: _Config, index: int, quantization: Quantization, stored: Mapping[str, int]) -> Layer:
+def _layer(c: _Config, index: int, quantization: Quantization, stored: Mapping[str, int], exl3: Exl3 | None) -> Layer:
     nbytes: Counter[str] = Counter(replicated=2 * (2 * c.hidden_size + c.q_lora_rank + c.kv_lora_rank))  # The norms.
     params: Counter[str] = Counter()
+    draft_params: Counter[str] = Counter()
     unpacked = 0
     for name, rows, columns, role, quantised in _linears(c, index):
         module = f"model.layers.{index}.{name}"
         copies = c.experts if role == "experts" else 1
         form = quantization.format_of(module) if quantised else BF16
         size = stored.get(module) or form.nbytes(rows, columns)
+        if exl3 and role == "experts" and module not in stored and index < c.num_hidden_layers:
+            size = exl3.nbytes(c.expert_width, c.hidden_size)
         nbytes[role] += copies * size
         params[role] += copies * rows * columns
+        large = role == "experts" or name.endswith(("q_b_proj", "o_proj", "eh_proj"))
+        if index == c.num_hidden_layers and large and size == BF16.nbytes(rows, columns):
+            draft_params[role] += copies * rows * columns
         if name.endswith("kv_b_proj") and size < BF16.nbytes(rows, columns):
             unpacked = BF16.nbytes(rows, columns)
-    return Layer(Weights(**nbytes), Weights(**params), c.has_indexer(index), unpacked)
+    trellises = exl3 is not None and nbytes["experts"] < 2 * params["experts"]
+    return Layer(
+        Weights(**nbytes), Weights(**params), c.has_indexer(index), unpacked, trellises, Weights(**draft_params)
+    )
 
 
 def _validate(config: Mapping[str, Any], where: object) -> _Config:
@@ -159,11 +169,11 @@ def shape_from_config(
 ) -> ModelShape:
     """`stored` holds sizes from safetensors headers, which win over what the quantisation block implies."""
     c, stored = _validate(config, where), stored or {}
-    count = c.num_hidden_layers
+    count, exl3 = c.num_hidden_layers, exl3_of(config, where)
     present = {module.split(".")[2] for module in stored if module.startswith("model.layers.")}
     complete = all(str(index) in present for index in range(count))
     try:
-        quantization = Quantization(c.quantization_config)
+        quantization = Quantization({} if exl3 else c.quantization_config)
     except ValueError as error:
         if not complete:
             raise UserError(f"{where}: {error}") from None
@@ -173,8 +183,8 @@ def shape_from_config(
     widths = {c.expert_width if c.has_experts(index) else c.intermediate_size for index in range(count)}
     return ModelShape(
         model_type=c.model_type,
-        blocks=tuple(_layer(c, index, quantization, stored) for index in range(count)),
-        mtp=_layer(c, count, quantization, stored) if mtp_layers else None,
+        blocks=tuple(_layer(c, index, quantization, stored, exl3) for index in range(count)),
+        mtp=_layer(c, count, quantization, stored, exl3) if mtp_layers else None,
         mtp_layers=mtp_layers,
         max_context=c.max_position_embeddings,
         hidden=c.hidden_size,
@@ -193,6 +203,8 @@ def shape_from_config(
         index_topk=c.index_topk,
         index_heads=c.index_n_heads,
         index_dim=c.index_head_dim,
+        expert_width=c.expert_width,
+        exl3=exl3,
     )
 
 

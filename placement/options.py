@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from placement.constants import FITTED, Constants
-from placement.plan import AllReduce, Frozen, Kernels, KvCache
+from placement.plan import AllReduce, DraftWeights, Frozen, Kernels, KvCache
 
 Goal = Literal["latency", "throughput", "prefill", "context"]
 Tokens = Annotated[int, Field(ge=1, le=2**27)]
@@ -16,11 +16,13 @@ DEFAULT_PROMPT_TOKENS = 16_384
 
 class PlanOptions(Frozen):
     tp: int | None = Field(None, ge=1, le=64)
+    dcp: int | None = Field(None, ge=1, le=8)
     layers: tuple[Annotated[int, Field(ge=1)], ...] | None = Field(None, min_length=1)
     hosts: tuple[str, ...] | None = Field(None, min_length=1)
     """One name a stage."""
     kv_cache: KvCache | None = None
     mtp: int | None = Field(None, ge=0, le=8)
+    draft_weights: DraftWeights | None = None
     pipespec: bool | None = None
     host_cache: int | None = Field(None, ge=0, le=2**27)
     all_reduce: AllReduce | Literal["auto"] | None = None

@@ -39,11 +39,13 @@ class Pipeline:
     def plan(self, context: int) -> Plan:
         layout = Layout(
             tp=self.stations[0].tp,
+            dcp=self.engine.dcp,
             stages=tuple(station.stage(layers) for station, layers in zip(self.stations, self.split, strict=True)),
             context=context,
             max_seqs=self.engine.max_seqs,
             max_batched_tokens=self.engine.batched_tokens,
             mtp=self.engine.mtp,
+            draft_weights=self.engine.draft_weights,
             pipespec=self.pipespec,
         )
         return Plan(layout=layout, assignment=Assignment(seats=tuple(group.seat for group in self.groups)))

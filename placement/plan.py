@@ -8,11 +8,16 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
-KvCache = Literal["bf16", "int8", "fp8"]
+KvCache = Literal["bf16", "int8", "fp8", "nvfp4"]
+DraftWeights = Literal["bf16", "int8", "nvfp4"]
 Kernels = Literal["portable", "stock"]
 AllReduce = Literal["nccl", "custom"]
 Link = Annotated[str, Field(pattern=r"^(X|NV[1-9]\d?|PIX|PXB|PHB|NODE|SYS)$")]
 """A cell of `nvidia-smi topo -m`. `X`, a card's link to itself, stands for a stage of one card."""
+
+PORTABLE_CACHES = ("int8", "nvfp4")
+VLLM_CACHE_TYPES = {"bf16": "auto", "int8": "fp8_ds_mla", "fp8": "fp8_ds_mla", "nvfp4": "nvfp4_ds_mla"}
+"""vLLM has one cache type for an engine. Our int8 rows pass as its fp8 rows, whose size they share."""
 
 BLOCK_TOKENS = 64
 """Tokens in a page of the KV cache. Every stage must agree, and vLLM's own indexer takes no other size."""
@@ -37,20 +42,24 @@ class Stage(Frozen):
 
     @model_validator(mode="after")
     def _cache_has_a_reader(self) -> Self:
-        if self.kv_cache == "int8" and self.kernels == "stock":
-            raise ValueError("only the portable kernels read the int8 cache")
+        if self.kv_cache in PORTABLE_CACHES and self.kernels == "stock":
+            raise ValueError(f"only the portable kernels read the {self.kv_cache} cache")
         return self
 
 
 class Layout(Frozen):
     version: int = Field(1, ge=1, le=1)
     tp: PositiveInt
+    dcp: PositiveInt = 1
+    """How many of a stage's ranks share out each request's cache."""
     stages: tuple[Stage, ...] = Field(min_length=1)
     context: PositiveInt
     max_seqs: PositiveInt = 8
     max_batched_tokens: PositiveInt = 2048
     mtp: NonNegativeInt = 0
     """Drafts a step. The MTP layer lives on the last stage."""
+    draft_weights: DraftWeights = "bf16"
+    """What the drafter's unquantised experts and large projections, and its copy of the head, become at load."""
     pipespec: bool = False
     host_cache_tokens: NonNegativeInt = 0
     """Prefixes kept in the hosts' memory after the cards have dropped them."""
@@ -63,10 +72,22 @@ class Layout(Frozen):
 
     @model_validator(mode="after")
     def _rows_agree(self) -> Self:
-        # vLLM has one cache type for an engine. Our int8 rows pass as its fp8 rows, whose size they share.
-        if len({stage.kv_cache == "bf16" for stage in self.stages}) > 1:
-            raise ValueError("stages may mix the int8 and fp8 caches, but not either with bf16")
+        if len({VLLM_CACHE_TYPES[stage.kv_cache] for stage in self.stages}) > 1:
+            raise ValueError("stages may mix the int8 and fp8 caches, but not either with bf16 or nvfp4")
         return self
+
+    @model_validator(mode="after")
+    def _context_can_be_shared(self) -> Self:
+        if self.tp % self.dcp:
+            raise ValueError(f"dcp {self.dcp} does not divide tp {self.tp}")
+        if self.dcp > 1 and any(stage.kernels == "stock" for stage in self.stages):
+            raise ValueError("dcp above 1 needs the portable kernels on every stage")
+        return self
+
+    @property
+    def page_tokens(self) -> int:
+        """A page's tokens on all the ranks that share it."""
+        return BLOCK_TOKENS * self.dcp
 
     @property
     def ranks(self) -> int:

@@ -51,7 +51,10 @@ def _alternatives(
     if options.mtp is None and winner.shape.mtp:
         for drafts in DRAFT_COUNTS:
             if abs(drafts - winner.engine.mtp) == 1:
-                yield f"{drafts} draft(s)", chooser.searches[tp].best(brief, [drafts], RUNNER_UP_EFFORT)
+                yield (
+                    f"{drafts} draft(s)",
+                    chooser.search(tp, winner.engine.dcp).best(brief, [drafts], RUNNER_UP_EFFORT),
+                )
     for goal in GOALS:
         if goal != brief.goal:
             yield f"for {goal}", chooser.best_at(tp, chooser.brief(goal, brief.need), RUNNER_UP_EFFORT)
@@ -59,6 +62,8 @@ def _alternatives(
 
 def plan(rig: Rig, shape: ModelShape, options: PlanOptions) -> Proposal:
     """The best plan that keeps everything `options` spells out. Raises UserError if there is none."""
+    if shape.exl3 and not options.tp:
+        options = options.model_copy(update={"tp": shape.exl3.tp})
     check_options(rig, shape, options)
     proposal = (plan_for_cpu if rig.hosts[0].gpu_types[0] == CPU else _plan_for_cards)(rig, shape, options)
     layout = proposal.plan.layout

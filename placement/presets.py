@@ -2,9 +2,12 @@
 
 The dimensions are those in zai-org/GLM-5.2's config.json, which GLM-5.3 shares. The format is the hybrid one of
 cebeuq/glm53-cmp170hx-recipe: NVFP4 routed experts, INT8 attention and other MLPs, and BF16 for the rest.
+`glm-5.2-exl3` is brandonmusic/GLM-5.2-EXL3-TR3-3.0bpw, from a public report on its headers.
 """
 
 from typing import Any
+
+from placement import exl3
 
 GLM_5: dict[str, Any] = {
     "model_type": "glm_moe_dsa",
@@ -41,4 +44,6 @@ HYBRID: dict[str, Any] = {
     "ignore": ["lm_head", "indexer", "model.layers.78"],
 }
 
-PRESETS = dict.fromkeys(("glm-5.3", "glm-5.2"), GLM_5 | {"quantization_config": HYBRID})
+PRESETS = dict.fromkeys(("glm-5.3", "glm-5.2"), GLM_5 | {"quantization_config": HYBRID}) | {
+    "glm-5.2-exl3": GLM_5 | {exl3.KEY: {"format": "exl3-trellis", "tp": 4}}
+}

@@ -36,6 +36,10 @@ def _remedies(rig: Rig, shape: ModelShape, options: PlanOptions) -> Iterator[str
         yield f"{tp}--layers {','.join(map(str, pipeline.split))}"
     if options.kv_cache == "bf16" and shape.sparse and (found := without("kv_cache")):
         yield f"--kv-cache {'fp8' if options.kernels == 'stock' else 'int8'}"
+    if options.dcp and (found := without("dcp")):
+        yield f"--dcp {found.pipeline.engine.dcp}"
+    if options.draft_weights == "bf16" and without("draft_weights"):
+        yield "--draft-weights int8"
     if options.context and (found := without("context", "prompt_tokens")):
         chooser = Chooser(rig, shape, options.model_copy(update={"context": None, "prompt_tokens": None}))
         longest = chooser.context((chooser.ranking(chooser.brief("context", 1), EFFORT) or [found])[0])
@@ -61,9 +65,10 @@ def does_not_fit(rig: Rig, shape: ModelShape, options: PlanOptions, chooser: Cho
     memory = closest.memory(context)
     index = max(range(len(memory)), key=lambda stage: memory[stage].need(context) - memory[stage].budget)
     stage, group = memory[index], closest.groups[index]
+    shared = f", DCP{closest.engine.dcp}" if closest.engine.dcp > 1 else ""
     message = (
         f"the model does not fit at a context of {context:,}. "
-        f"{'With' if options.layers else 'At best, with'} TP{len(group.gpus)} and layers "
+        f"{'With' if options.layers else 'At best, with'} TP{len(group.gpus)}{shared} and layers "
         f"{','.join(map(str, closest.split))}, stage {index} on {group.host.name} needs "
         f"{stage.need(context) / GIB:.2f} GiB a card ({stage.weights / GIB:.2f} weights, "
         f"{stage.buffers / GIB:.2f} buffers, {context * stage.token_bytes / GIB:.2f} cache) and has "

@@ -9,7 +9,7 @@ from operator import mul
 from typing import NamedTuple
 
 from placement.constants import FITTED, Constants
-from placement.links import RELAY_S, all_reduce_s, hop_s
+from placement.links import RELAY_S, all_reduce_s, exchange_s, hop_s
 from placement.memory import Engine
 from placement.model import Layer, ModelShape
 from placement.rig import Network
@@ -19,6 +19,10 @@ SHORT_CONTEXT = 2048
 
 # Kernels in each part of a layer.
 LAUNCHES = {"latent attention": 18, "plain attention": 7, "indexer": 8, "experts": 14, "mlp": 4, "head": 4}
+EXCHANGE_LAUNCHES = {"attention": 5, "indexer": 3}
+
+TRELLIS_COST = 2
+"""An EXL3 weight takes about twice the instructions to decode that Marlin spends on an NVFP4 one. Assumed."""
 
 # cebeuq's sweep gave 1.79 and 2.29 tokens a step, so the second draft is accepted 0.8 times as often as the first,
 # given its turn. Carrying that factor on agrees with both recipes' finding that a third draft does not help.
@@ -54,6 +58,8 @@ class Terms(NamedTuple):
     attention: float = 0
     launches: float = 0
     collectives: float = 0
+    exchanges: float = 0
+    """What context parallelism adds."""
     hops: float = 0
     drafting: float = 0
     scheduling: float = 0
@@ -126,10 +132,22 @@ class SpeedModel:
         shape = self.shape
         keys = min(work.context, shape.index_topk) if shape.sparse else work.context
         width = 2 * shape.latent_dim + shape.rope_dim if shape.latent_dim else 2 * shape.head_dim
-        scores = layer.indexer * work.context * shape.index_heads * shape.index_dim
+        scores = layer.indexer * work.context * shape.index_heads * shape.index_dim / self.engine.dcp
         read = 0 if shape.latent_dim else work.streams * keys * shape.row_bytes("bf16", tp)
         attending = keys * width * shape.heads / tp / self.constants.attention_share
         return read, 2 * work.tokens * (attending + scores / self.constants.indexer_share)
+
+    def _exchanges(self, station: Station, layer: Layer, work: Work) -> float:
+        """A group gathers its queries and returns its parts. On an indexer layer it also gathers offers of keys."""
+        shape, ranks = self.shape, self.engine.dcp
+        if ranks == 1:
+            return 0
+        vectors = work.tokens * shape.heads / station.tp * ranks
+        messages = [2 * vectors * (shape.latent_dim + shape.rope_dim), 2 * vectors * shape.latent_dim]
+        messages += [8 * work.tokens * shape.index_topk * ranks] * layer.indexer
+        launches = EXCHANGE_LAUNCHES["attention"] + EXCHANGE_LAUNCHES["indexer"] * layer.indexer
+        moving = sum(exchange_s(station, ranks, nbytes, self.constants) for nbytes in messages)
+        return moving + launches * self.constants.launch_us * 1e-6
 
     def layer(self, station: Station, layer: Layer, work: Work) -> Terms:
         shape, constants, tp = self.shape, self.constants, station.tp
@@ -139,6 +157,7 @@ class SpeedModel:
         touched = 1 - (1 - chosen) ** distinct
         products = 2 * work.tokens * (shape.per_rank(layer.params, tp) + chosen * layer.params.experts / tp)
         packed = (layer.nbytes.experts < 2 * layer.params.experts) * touched * layer.params.experts / tp
+        packed *= TRELLIS_COST if layer.trellises else 1
         packed += (layer.nbytes.split < 2 * layer.params.split) * shape.per_rank(layer.params, tp)
         cache_read, attending = self._attention(layer, work, tp)
         launches = (
@@ -153,26 +172,29 @@ class SpeedModel:
             attention=cache_read / bandwidth + attending / operations,
             launches=launches * constants.launch_us * 1e-6,
             collectives=2 * all_reduce_s(station, 2 * work.tokens * shape.hidden, constants),
+            exchanges=self._exchanges(station, layer, work),
         )
 
-    def head(self, station: Station, rows: float) -> Terms:
+    def head(self, station: Station, rows: float, nbytes: int = 0) -> Terms:
+        """`nbytes` is the size of another head than the target's."""
         shape, constants = self.shape, self.constants
         return Terms(
-            weights=shape.head_bytes / station.tp / self._rates(station)[0],
+            weights=(nbytes or shape.head_bytes) / station.tp / self._rates(station)[0],
             launches=LAUNCHES["head"] * constants.launch_us * 1e-6,
             collectives=all_reduce_s(station, 2 * rows * shape.hidden, constants),
         )
 
     def tail(self, station: Station, work: Work) -> Terms:
         """What the last stage does beyond its layers. Each draft is one pass through the MTP layer and the head."""
-        drafts, drafter = self.engine.mtp, self.shape.mtp
+        drafts, drafter = self.engine.mtp, self.shape.drafter(self.engine.draft_weights)
         drafting = 0.0
         if drafts and drafter:
             # The first pass also covers the tokens that the model has just read.
             drafting = sum(self.layer(station, drafter, work))
             if not work.prefill:
                 drafting += (drafts - 1) * sum(self.layer(station, drafter, work._replace(queries=1)))
-                drafting += drafts * sum(self.head(station, work.streams)) + self.constants.verify_ms * 1e-3
+                own_head = self.shape.draft_head_bytes(self.engine.draft_weights)
+                drafting += drafts * sum(self.head(station, work.streams, own_head)) + self.constants.verify_ms * 1e-3
         head = self.head(station, work.streams if work.prefill else work.tokens)
         return head._replace(drafting=drafting, scheduling=self.constants.step_ms * 1e-3)
 

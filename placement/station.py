@@ -50,7 +50,7 @@ def stock_caches(card: Card) -> tuple[KvCache, ...]:
 
 def _cache_and_kernels(card: Card, options: PlanOptions, eight_bit: bool) -> tuple[KvCache, Kernels]:
     cache = options.kv_cache or ("fp8" if eight_bit else "bf16")
-    if options.kernels != "portable" and cache in stock_caches(card):
+    if options.kernels != "portable" and (options.dcp or 1) == 1 and cache in stock_caches(card):
         return cache, "stock"
     if options.kernels == "stock":
         has = " or ".join(stock_caches(card))
@@ -87,11 +87,15 @@ def _all_reduce(group: Group, options: PlanOptions) -> AllReduce:
 
 def station_for(group: Group, shape: ModelShape, options: PlanOptions, eight_bit: bool) -> Station:
     """Raises UserError if these cards cannot run what the options ask for."""
-    host, card = group.host, group.card
+    host, card, tp = group.host, group.card, len(group.gpus)
+    if tp % (options.dcp or 1):
+        raise UserError(f"--dcp {options.dcp} must divide the TP size, and so cannot go with TP{tp}")
+    if options.draft_weights not in (None, "bf16") and (problem := shape.draft_problem(tp)):
+        raise UserError(f"--draft-weights {options.draft_weights} is impossible: {problem}; use bf16")
     cache, kernels = _cache_and_kernels(card, options, eight_bit) if shape.sparse else ("bf16", "stock")
     return Station(
         card=card,
-        tp=len(group.gpus),
+        tp=tp,
         link=group.link,
         crowd=group.crowd,
         p2p=host.p2p,

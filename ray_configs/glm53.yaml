@@ -14,6 +14,7 @@ applications:
     layout:
       version: 1
       tp: 2
+      dcp: 1
       stages:
       - gpu: rtx-pro-6000
         layers: 30
@@ -49,6 +50,7 @@ applications:
       max_seqs: 8
       max_batched_tokens: 2048
       mtp: 2
+      draft_weights: int8
       pipespec: true
       host_cache_tokens: 0
     rdma: true

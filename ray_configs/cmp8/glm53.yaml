@@ -14,6 +14,7 @@ applications:
     layout:
       version: 1
       tp: 2
+      dcp: 1
       stages:
       - gpu: cmp-170hx
         layers: 22
@@ -43,6 +44,7 @@ applications:
       max_seqs: 8
       max_batched_tokens: 2048
       mtp: 2
+      draft_weights: int8
       pipespec: true
       host_cache_tokens: 0
     rdma: false

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from placement.errors import UserError
 from placement.options import DEFAULT_MAX_SEQS, DEFAULT_PROMPT_TOKENS, Goal, PlanOptions
+from placement.plan import DraftWeights, KvCache
 
 
 def _option(text: str, metavar: str | None = None) -> Any:
@@ -32,12 +33,12 @@ def items(text: str | None) -> list[str] | None:
 
 def _parse(
     tp: Annotated[int | None, _option("Cards in each stage.", "N")] = None,
-    dcp: Annotated[int, _option("Decode context parallelism. Only 1 is built.", "N")] = 1,
+    dcp: Annotated[int | None, _option("Cards that share out a request's cache. Default: as it needs.", "N")] = None,
     layers: Annotated[str | None, _option("Layers in each stage, like 22,20,20,16.", "LIST")] = None,
     hosts: Annotated[str | None, _option("The host of each stage, like bw,cmp,cmp.", "LIST")] = None,
-    kv_cache: Annotated[Literal["bf16", "int8", "fp8", "nvfp4"] | None, _option("nvfp4 is not built.")] = None,
+    kv_cache: Annotated[KvCache | None, _option("Default: 8 bits, where bf16 would cost context.")] = None,
     mtp: Annotated[int | None, _option("Draft tokens a step; 0 turns drafting off.", "K")] = None,
-    draft_weights: Annotated[Literal["bf16", "int8", "nvfp4"], _option("Only bf16 is built.")] = "bf16",
+    draft_weights: Annotated[DraftWeights | None, _option("The drafter's experts and head. Default: int8.")] = None,
     pipespec: Annotated[
         bool | None, _option("Send a lone request's next drafts behind its first. Default: where it gains.")
     ] = None,
@@ -51,20 +52,14 @@ def _parse(
     ] = None,
     optimize: Annotated[Goal | None, _option("What the search aims for. Default: latency.")] = None,
 ) -> PlanOptions:
-    unbuilt = (
-        (dcp != 1, f"--dcp {dcp}", "--dcp 1"),
-        (kv_cache == "nvfp4", "--kv-cache nvfp4", "bf16, int8 or fp8"),
-        (draft_weights != "bf16", f"--draft-weights {draft_weights}", "--draft-weights bf16"),
-    )
-    for asked, flag, instead in unbuilt:
-        if asked:
-            raise UserError(f"{flag} is not built yet; use {instead}")
     values = {
         "tp": tp,
+        "dcp": dcp,
         "layers": items(layers),
         "hosts": items(hosts),
         "kv_cache": kv_cache,
         "mtp": mtp,
+        "draft_weights": draft_weights,
         "pipespec": pipespec,
         "host_cache": tokens("--host-cache", host_cache),
         "all_reduce": all_reduce,

@@ -100,7 +100,7 @@ def _local_node(rig_file: Path | None, options: PlanOptions, share_gpu: bool) ->
             )
         host = with_real_cards(entry, found) if found else entry
     if host and found and share_gpu:
-        if (options.tp or 1) > 1:
+        if (options.tp or options.dcp or 1) > 1:
             raise UserError("--share-gpu is for stages of one card; leave out --tp")
         host = sharing_first_card(host, gpus_wanted(options))
     return on_loopback(host or logical_host("local", gpus_wanted(options)), on_cpu=found is None)

@@ -139,7 +139,9 @@ def _check_service(service: Model, rig: Rig | None, shape: ModelShape | None) ->
             hosts=tuple(seat.host for seat in seats),
             kv_cache=caches.pop() if len(caches) == 1 else "fp8",  # The two that can mix have one size.
             kernels=kernels.pop() if len(kernels) == 1 else None,
+            dcp=layout.dcp,
             mtp=layout.mtp,
+            draft_weights=layout.draft_weights,
             context=layout.context,
             max_seqs=layout.max_seqs,
         )

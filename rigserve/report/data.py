@@ -26,9 +26,11 @@ def _summary(plan: Plan, pool: int | None, predicted: Prediction | None) -> dict
     layout = plan.layout
     return {
         "tp": layout.tp,
+        "dcp": layout.dcp,
         "context": layout.context,
         "max_seqs": layout.max_seqs,
         "mtp": layout.mtp,
+        "draft_weights": layout.draft_weights,
         "pipespec": layout.pipespec,
         "host_cache_tokens": layout.host_cache_tokens,
         "kv_pool_tokens": pool,

@@ -113,7 +113,8 @@ def calibration_report(fits: Iterable[tuple[str, float, float, float]], notes: I
 
 def headline(plan: Plan) -> str:
     layout = plan.layout
-    return f"TP{layout.tp} x PP{len(layout.stages)} on {layout.ranks} GPU(s), context {layout.context:,}"
+    shared = f" (DCP{layout.dcp})" if layout.dcp > 1 else ""
+    return f"TP{layout.tp}{shared} x PP{len(layout.stages)} on {layout.ranks} GPU(s), context {layout.context:,}"
 
 
 def proposal_report(proposal: Proposal) -> RenderableType:

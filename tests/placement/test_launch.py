@@ -44,6 +44,7 @@ def test_mixed_cards_agree_on_everything_that_they_would_pick_differently():
     mixed = flags("glm_moe_dsa")
     assert (mixed["kv-cache-dtype"], mixed["block-size"], mixed["moe-backend"]) == ("fp8_ds_mla", "64", "marlin")
     assert "no-enable-flashinfer-autotune" in mixed
+    assert mixed["attention-config.sparse_mla_force_mqa"] == "true"
 
 
 def test_each_rank_gets_its_own_hosts_network_and_settings():

@@ -4,14 +4,17 @@ import pytest
 
 from placement.errors import UserError
 from placement.logical import gpus_wanted, logical_host
+from placement.model_config import shape_from_config
 from placement.options import PlanOptions
 from placement.planner import plan
+from placement.presets import PRESETS
 from placement.rig import Rig, load_rig
 from tests.placement.examples import GLM, LLAMA, RIGS, meshed, short_glm, wired
 
 EIGHT = load_rig(RIGS / "cmp8.yaml")
 TEN = load_rig(RIGS / "cmp8-blackwell2.yaml")
-PUBLISHED = {"tp": 2, "kv_cache": "int8", "mtp": 2, "context": 524_288}
+EXL3 = shape_from_config(PRESETS["glm-5.2-exl3"])
+PUBLISHED = {"tp": 2, "kv_cache": "int8", "mtp": 2, "context": 524_288, "dcp": 1, "draft_weights": "bf16"}
 
 
 def planned(rig, shape=GLM, **options):
@@ -25,14 +28,47 @@ def one_host(*arguments, **keys):
 def test_eight_cards_get_the_published_layout():
     proposal = planned(EIGHT, context=524_288)
     layout = proposal.plan.layout
-    assert (layout.tp, layout.split, layout.mtp) == (2, (22, 20, 20, 16), 2)
+    assert (layout.tp, layout.dcp, layout.split, layout.mtp) == (2, 1, (22, 20, 20, 16), 2)
     assert {(s.link, s.kv_cache, s.kernels, s.all_reduce) for s in layout.stages} == {
         ("PIX", "int8", "portable", "custom")
     }
     assert proposal.kv_pool_tokens == pytest.approx(569_792, rel=0.03)
     assert proposal.predicted.step_ms == pytest.approx(36.2, rel=0.1)
     assert proposal.warnings == ()
-    assert ["unmeasured" in caveat for caveat in proposal.caveats] == [True]
+    beyond, unmeasured = proposal.caveats
+    assert "a quantised drafter" in beyond
+    assert "unmeasured" in unmeasured
+
+
+def test_a_million_tokens_take_context_parallelism_and_show_its_price():
+    proposal = planned(EIGHT, context=2**20)
+    assert (proposal.plan.layout.tp, proposal.plan.layout.dcp) == (2, 2)
+    assert re.search(r"exchanges take [1-9]\d*\.\d ms of a step", dict(proposal.reasons)["DCP2"])
+    alone, shared = (planned(EIGHT, layers=(22, 20, 20, 16), **PUBLISHED | {"dcp": dcp}) for dcp in (1, 2))
+    assert 1.8 < shared.kv_pool_tokens / alone.kv_pool_tokens < 2  # Its buffers take a little room.
+    assert shared.predicted.step_ms > alone.predicted.step_ms
+
+
+def test_an_nvfp4_cache_and_a_quantised_drafter_give_back_what_they_save():
+    asked = PUBLISHED | {"layers": (22, 20, 20, 16)}
+    plain, small, eight, four = (
+        planned(EIGHT, **asked | change)
+        for change in ({}, {"kv_cache": "nvfp4"}, {"draft_weights": "int8"}, {"draft_weights": "nvfp4"})
+    )
+    assert plain.memory[1].token_bytes - small.memory[1].token_bytes == 20 * (656 - 352)
+    experts, head = 256 * 3 * 6144 * 2048 / 2, 154_880 * 6144 / 2
+    for proposal, each in ((eight, 1 + 2 / 128), (four, 0.5 + 1 / 16)):
+        saved = plain.memory[-1].weights - proposal.memory[-1].weights
+        assert saved == pytest.approx(experts * (2 - each) - head * each, rel=0.05)
+        assert proposal.memory[:-1] == plain.memory[:-1]
+
+
+def test_four_blackwells_hold_the_exl3_checkpoint_as_published():
+    four = load_rig(RIGS / "blackwell4.yaml")
+    assert planned(four, EXL3, context=524_288).kv_pool_tokens >= 524_288
+    layout = planned(four, EXL3, context=524_288, dcp=4, kv_cache="nvfp4", mtp=1).plan.layout
+    assert (layout.tp, layout.split, layout.stages[0].kernels) == (4, (78,), "portable")
+    assert EXL3.blocks[-1].nbytes.experts == 256 * 14_315_568  # One expert's size in the published headers.
 
 
 def test_the_default_context_is_not_given_up_for_a_sliver_of_speed():
@@ -132,10 +168,10 @@ def test_every_remedy_offered_for_a_plan_that_does_not_fit_works():
     asked = PUBLISHED | {"layers": (21, 20, 20, 17)}
     with pytest.raises(UserError, match=r"stage 3 on cmp needs 6\d\.\d+ GiB .* has 61\.49 GiB") as caught:
         planned(EIGHT, **asked)
-    remedies = dict(re.findall(r"--(\w+) ([\d,]*\d)", str(caught.value)))
-    assert remedies.keys() == {"layers", "context", "mtp"}
+    remedies = dict(re.findall(r"--([\w-]+) ([\w,]*\d)", str(caught.value)))
+    assert remedies.keys() == {"layers", "context", "mtp", "dcp", "draft-weights"}
     for name, value in remedies.items():
-        proposal = planned(EIGHT, **asked | {name: value.split(",") if name == "layers" else value})
+        proposal = planned(EIGHT, **asked | {name.replace("-", "_"): value.split(",") if name == "layers" else value})
         assert proposal.kv_pool_tokens >= proposal.plan.layout.context
 
 
@@ -149,6 +185,12 @@ def test_every_remedy_offered_for_a_plan_that_does_not_fit_works():
         (EIGHT, GLM, {"hosts": ("cmp",), "layers": (39, 39)}, "one host a stage"),
         (EIGHT, GLM, {"kernels": "stock"}, "does not run on cmp-170hx"),
         (EIGHT, GLM, {"context": 2**21}, "model's limit"),
+        (EIGHT, GLM, {"tp": 2, "dcp": 4}, "must divide the TP size"),
+        (EIGHT, GLM, {"dcp": 2, "kernels": "stock"}, "needs the portable kernels"),
+        (EIGHT, GLM, {"kv_cache": "nvfp4", "kernels": "stock"}, "only the portable kernels read the nvfp4"),
+        (EIGHT, EXL3, {"tp": 2}, "cut for TP4, not TP2; use 4"),
+        (EIGHT, LLAMA, {"dcp": 2}, "sparse"),
+        (EIGHT, LLAMA, {"draft_weights": "int8"}, "only a sparse"),
         (EIGHT, LLAMA, {"mtp": 1}, "has none"),
         (EIGHT, LLAMA, {"kv_cache": "fp8"}, "sparse"),
         (one_host(["a0"] * 4), GLM, {}, "does not fit .* Add at least 3 more cmp-170hx"),

@@ -93,10 +93,11 @@ def every_route(rig, tp, route=()):
 def brute_force(rig, shape, options):
     best = dict.fromkeys(GOALS, 0)
     for tp, drafts, eight_bit in product((1, 2, 4), range(4), (False, True)):
-        for route in every_route(rig, tp):
+        engine = Engine(drafts, 8, dcp=options.dcp, draft_weights=options.draft_weights)
+        for route in every_route(rig, tp) if tp >= options.dcp else ():
             stations = tuple(station_for(group, shape, options, eight_bit) for group in route)
             for cuts in combinations(range(1, shape.layers), len(route) - 1):
-                pipeline = Pipeline(shape, rig.network, Engine(drafts, 8), route, stations, (0, *cuts, shape.layers))
+                pipeline = Pipeline(shape, rig.network, engine, route, stations, (0, *cuts, shape.layers))
                 if (pool := pipeline.pool_tokens(options.context)) >= options.context:
                     figures = (pipeline.decode_tok_s(), pipeline.decode_tok_s(8), pipeline.prefill_tok_s(PROMPT), pool)
                     best = {goal: max(best[goal], figure) for goal, figure in zip(GOALS, figures, strict=True)}
@@ -104,9 +105,13 @@ def brute_force(rig, shape, options):
 
 
 @examples(12)
-@given(host_specs(4), st.sampled_from([PROMPT, 200_000, 1_000_000]))
-def test_the_search_equals_brute_force(specs, context):
-    rig, shape, options = rig_of(specs), SHAPES[5], PlanOptions(context=context, prompt_tokens=PROMPT)
+@given(host_specs(4), st.sampled_from([PROMPT, 200_000, 1_000_000]), st.sampled_from([1, 1, 2]))
+def test_the_search_equals_brute_force(specs, context, dcp):
+    rig, shape, options = (
+        rig_of(specs),
+        SHAPES[5],
+        PlanOptions(context=context, prompt_tokens=PROMPT, dcp=dcp, draft_weights="int8"),
+    )
     for index, (goal, best) in enumerate(brute_force(rig, shape, options).items()):
         found = 0
         if proposal := plan_or_none(rig, shape, options.model_copy(update={"optimize": goal})):

@@ -34,11 +34,12 @@ def test_shipped_files_are_what_the_command_writes_and_what_ray_takes(folder, tm
     shutil.copytree(ROOT / "ray_configs/rigs", tmp_path / "ray_configs/rigs")
     monkeypatch.chdir(tmp_path)
     configs(*COMMANDS[folder].split(), "--out", folder)
-    for name in ("cluster.yaml", "glm53.yaml", "firewall.nft"):
+    (served,) = Path(folder).glob("glm*.yaml")
+    for name in ("cluster.yaml", served.name, "firewall.nft"):
         assert Path(folder, name).read_text() == (ROOT / folder / name).read_text(), "run `make configs`"
-    assert configs("--check", f"{folder}/glm53.yaml") == f"{folder}/glm53.yaml is valid.\n"
+    assert configs("--check", served) == f"{served} is valid.\n"
     validate_config(prepare_config(yaml.safe_load(Path(folder, "cluster.yaml").read_text())))
-    ServeDeploySchema.model_validate(yaml.safe_load(Path(folder, "glm53.yaml").read_text()))
+    ServeDeploySchema.model_validate(yaml.safe_load(served.read_text()))
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,7 @@ def test_flags_become_options():
     def show(options: PlanOptions, name: str = "x") -> None:
         print(name, options.model_dump_json(exclude_none=True))
 
-    flags = "--name y --context 131,072 --hosts a,b --dcp 1 --draft-weights bf16 --no-pipespec"
+    flags = "--name y --context 131,072 --hosts a,b --no-pipespec"
     shown = invoke(show, *flags.split(), "--layers", "17, 13")
     assert shown == 'y {"layers":[17,13],"hosts":["a","b"],"pipespec":false,"context":131072}\n'
 
@@ -77,10 +77,8 @@ def test_flags_become_options():
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--dcp 2", "not built"),
+        ("--dcp 9", "less than or equal to 8"),
         ("--pipespec --mtp 0", "needs"),
-        ("--kv-cache nvfp4", "not built"),
-        ("--draft-weights int8", "not built"),
         ("--layers 78,0", "1 or more"),
         ("--layers a,b", "1 or more"),
         ("--tp 0", "--tp should be greater than or equal to 1"),
