@@ -8,6 +8,8 @@ def select_platform() -> str | None:
 
 
 def register() -> None:
+    import patches.weights.exl3_config  # noqa: F401  It registers itself, and must come before the CPU engine's.
+
     if select_platform():
         from patches.cpu.platform import register_models
 

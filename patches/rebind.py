@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 VLLM_VERSION = "0.35.0"
 
-Use = Literal["portable", "cpu", "cpu queues"]
+Use = Literal["portable", "marlin", "cpu", "cpu queues"]
 
 
 class Rebinding(NamedTuple):
@@ -32,6 +32,22 @@ REBINDINGS = (
         "DeepseekV32Attention",
         "vllm_config config prefix topk_indices_buffer attn_backend index_group_builder",
         "patches.attention.layer:PortableAttention",
+    ),
+    # Each holds a layer's experts two or three times over while it lays them out.
+    Rebinding(
+        "marlin",
+        "vllm.model_executor.layers.fused_moe.oracle.nvfp4",
+        "prepare_nvfp4_moe_layer_for_marlin",
+        "layer w13 w13_scale w13_scale_2 w2 w2_scale w2_scale_2 is_act_and_mul",
+        "patches.weights.repack:repack_nvfp4",
+    ),
+    Rebinding(
+        "marlin",
+        "vllm.model_executor.layers.fused_moe.oracle.int_wna16",
+        "_process_weights_marlin",
+        "layer num_bits pack_factor group_size w13_qweight w2_qweight w13_scales w2_scales w13_qzeros w2_qzeros "
+        "w13_bias w2_bias",
+        "patches.weights.repack:repack_integers",
     ),
     # The CUDA wheel lacks the CPU extension that these two call.
     Rebinding(

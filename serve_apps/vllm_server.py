@@ -95,8 +95,8 @@ class VllmServer:
 
     @property
     def pool_tokens(self) -> int:
-        cache = self.llm.vllm_config.cache_config
-        return int((cache.num_gpu_blocks - 1) * cache.block_size)  # vLLM keeps one page back.
+        cache, ranks = self.llm.vllm_config.cache_config, self.args.decode_context_parallel_size
+        return int((cache.num_gpu_blocks - 1) * cache.block_size * ranks)  # vLLM keeps one page back.
 
     def load(self) -> Load:
         # The scheduler reports only when it steps, so its last word outlives the last request.

@@ -40,6 +40,16 @@ def stream(engine, prompt, options):
     return steps
 
 
+def teacher_forced(engine, tokens):
+    """The log-probability of each token but the first."""
+    from vllm import SamplingParams
+
+    engine.add_request(str(next(_names)), {"prompt_token_ids": tokens}, SamplingParams(max_tokens=1, prompt_logprobs=0))
+    while not (done := [each for each in engine.step() if each.finished]):
+        pass
+    return [place[token].logprob for token, place in zip(tokens[1:], done[0].prompt_logprobs[1:], strict=True)]
+
+
 def bets(engine):
     return Counter(engine.collective_rpc(lambda worker: worker.model_runner.activity.totals)[-1])
 

@@ -1,11 +1,15 @@
 """What transformers computes for a model, in fp32."""
 
+import json
+import re
 import shutil
 
 import torch
 from safetensors.torch import load_file, save_file
 from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM
+
+from patches.kernels.exl3.reference import reconstruct
 
 
 def _as_e4m3(vectors, dim):
@@ -50,11 +54,32 @@ class Oracle:
         scores = self.model(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
         return scores.gather(1, torch.tensor(tokens[1:])[:, None])[:, 0]
 
+    @torch.no_grad()
+    def shortfalls(self, prompt, answer):
+        """How much less likely each token of the answer is than the first choice."""
+        logits = self.model(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1]
+        return (logits.amax(1) - logits.gather(1, torch.tensor(answer)[:, None])[:, 0]).tolist()
+
 
 def easier_to_draft(model, folder):
     """A copy of a sample model whose layers count for less, so that three drafts in a row are often right."""
+    outputs = ("o_proj.weight", "down_proj.weight")
+    return edited(model, folder, lambda old: old | {name: old[name] / 4 for name in old if name.endswith(outputs)})
+
+
+def edited(model, folder, edit, **config):
     shutil.copytree(model, folder)
-    weights = load_file(folder / "model.safetensors")
-    scaled = {name: weights[name] / 4 for name in weights if name.endswith(("o_proj.weight", "down_proj.weight"))}
-    save_file(weights | scaled, folder / "model.safetensors", {"format": "pt"})
+    save_file(edit(load_file(folder / "model.safetensors")), folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | config))
     return folder
+
+
+def reconstructed(weights):
+    """With plain experts in place of EXL3 ones."""
+    plain = {name: tensor for name, tensor in weights.items() if ".rank" not in name}
+    for name in sorted(name.removesuffix("trellis") for name in weights if name.endswith(".trellis")):
+        shared = re.sub(r"experts\.\d+", "experts.shared_h", name)
+        vectors = (weights.get(name + kind, weights.get(shared + kind)) for kind in ("suh", "svh"))
+        piece, whole = reconstruct(weights[name + "trellis"], *vectors).T, re.sub(r"rank\d\.", "weight", name)
+        plain[whole] = torch.cat([plain.get(whole, torch.empty(0)), piece], int("down_proj" in name))
+    return plain

@@ -20,6 +20,25 @@ START_S = 600
 TIGHT_JSON = '--structured-outputs-config={"backend": "xgrammar", "disable_any_whitespace": true}'
 """A random model would write spaces until it ran out of tokens."""
 
+SERVE_LAYOUT = """
+import sys
+from rich.console import Console
+from cluster.local import on_loopback
+from cluster.this_host import sharing_first_card, visible_host
+from placement.plan import Layout
+from rigserve.cli.serve import wait_for_interrupt
+from rigserve.embedded import free_port, serving
+from serve_apps.service import Service
+
+layout = Layout.model_validate_json(sys.argv[2].replace('"any"', f'"{visible_host().gpu_types[0]}"'))
+host = sharing_first_card(visible_host(), layout.ranks).model_copy(update={"memory_utilization": 0.1})
+service = Service(served_name="m", model=sys.argv[1], layout=layout, vllm_args=("--kv-cache-memory-bytes=268435456",))
+with serving(service, on_loopback(host, False), free_port(0), Console(), True) as url:
+    print(f"Serving m at {url}/v1", flush=True)
+    wait_for_interrupt()
+"""
+"""Serves a model in a layout that the planner would not make, with every rank on the first card."""
+
 # The product must set these itself.
 _SETTINGS = ("TRITON_INTERPRET", "RAY_USAGE", "RAY_ENABLE", "RAY_AUTH", "VLLM_NO_USAGE", "VLLM_HOST", "DO_NOT", "GLOO_")
 

@@ -1,7 +1,6 @@
 """What vLLM's runner needs of an attention backend. The layers call the kernels themselves."""
 
 from dataclasses import dataclass
-from types import ModuleType
 from typing import Any, ClassVar
 
 import torch
@@ -14,13 +13,10 @@ from vllm.v1.attention.backend import (
     MLAAttentionImpl,
 )
 
+from patches.attention.context import own_share
 from patches.attention.spans import cut_spans
-from patches.kernels import portable, reference
+from patches.kernels.device import kernels_for
 from patches.kernels.formats import PAGE, Span, Tokens
-
-
-def kernels_for(device: torch.device) -> ModuleType:
-    return portable if device.type == "cuda" else reference
 
 
 def logits_budget_bytes() -> int:
@@ -46,6 +42,7 @@ class BatchBuilder(AttentionMetadataBuilder):
         capacity = vllm_config.scheduler_config.max_num_batched_tokens
         self.requests = torch.zeros(capacity, dtype=torch.int32, device=device)
         self.lengths = torch.zeros_like(self.requests)
+        self.share = own_share(vllm_config)
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
@@ -62,20 +59,21 @@ class BatchBuilder(AttentionMetadataBuilder):
     def _batch(self, step: CommonAttentionMetadata, query_lens: list[int], key_bounds: list[int]) -> Batch:
         count = step.num_actual_tokens
         tokens = Tokens(self.requests[:count], self.lengths[:count], step.block_table_tensor)
-        spans = cut_spans(query_lens, key_bounds, logits_budget_bytes())
+        spans = cut_spans(query_lens, [-(-bound // self.share.ranks) for bound in key_bounds], logits_budget_bytes())
         batch = Batch(tokens, spans, step.query_start_loc, step.seq_lens)
         self.update_draft_decode_metadata(batch)
         return batch
 
     def update_draft_decode_metadata(self, metadata: Batch) -> None:
-        kernels_for(self.lengths.device).locate_tokens(metadata.starts, metadata.seq_lens, metadata.tokens)
+        kernels_for(self.lengths.device).locate_tokens(metadata.starts, metadata.seq_lens, metadata.tokens, self.share)
 
 
 class PortableImpl(MLAAttentionImpl):
-    """Tells vLLM's base layer that attention is sparse and has no dense prefill."""
+    """Tells vLLM's base layer that attention is sparse, has no dense prefill, and runs on a share of the keys."""
 
     is_sparse = True
     supports_dense_mha_prefill = False
+    supports_dcp = can_return_lse_for_decode = True
 
     def __init__(self, num_heads: int, head_size: int, scale: float, **unused: Any) -> None:
         self.num_heads, self.head_size, self.scale = num_heads, head_size, scale
@@ -88,7 +86,7 @@ class PortableBackend(AttentionBackend):
     """Serves the latent cache and the index cache alike."""
 
     supported_dtypes: ClassVar[list[torch.dtype]] = [torch.bfloat16, torch.float32]
-    supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto", "fp8_ds_mla"]
+    supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto", "fp8_ds_mla", "nvfp4_ds_mla"]
 
     @staticmethod
     def get_name() -> str:

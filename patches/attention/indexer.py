@@ -11,9 +11,11 @@ from vllm.model_executor.models.deepseek_v2 import DeepseekV32IndexerCache
 from vllm.models.deepseek_v32.attention import DeepseekV32Indexer
 from vllm.v1.worker.workspace import current_workspace_manager
 
-from patches.attention.backend import PortableBackend, kernels_for, logits_budget_bytes
+from patches.attention.backend import PortableBackend, logits_budget_bytes
+from patches.attention.context import choose_among_ranks, own_share
 from patches.kernels import reference
-from patches.kernels.formats import INDEX_DIM, Norm, Rope
+from patches.kernels.device import kernels_for
+from patches.kernels.formats import INDEX_DIM, NO_OFFER, Norm, Rope
 
 _PERSISTENT_TOP_KS = (512, 1024, 2048)
 _PERSISTENT_MAX_ROWS = 64  # It spreads a few rows over the card. Past that, one program a row fills it anyway.
@@ -34,6 +36,7 @@ class PortableIndexer(DeepseekV32Indexer):
         cold.kernel_config.enable_jit_warmup = False
         with set_current_vllm_config(cold):
             super().__init__(cold, *args, **kwargs)
+        self.share = own_share(vllm_config)
 
     def prepare(
         self, hidden: torch.Tensor, query_latents: torch.Tensor, positions: torch.Tensor, rope: Rope
@@ -55,11 +58,19 @@ class PortableIndexer(DeepseekV32Indexer):
             self._claim_scratch(queries.device)
             return
         batch, kernels = metadata[self.k_cache.prefix], kernels_for(queries.device)
+        count, ranks = len(batch.tokens.lengths), self.share.ranks
+        # A token that sees more than the top-k keys in all sees more than this on every rank.
+        unscored = self.topk_tokens if ranks == 1 else self.topk_tokens // ranks - 1
+        offers = torch.full_like(out[:count], NO_OFFER, dtype=torch.int64) if ranks > 1 else None
         for span in batch.spans:
-            logits = kernels.index_logits(queries, weights, self.k_cache.kv_cache, batch.tokens, span, self.topk_tokens)
+            logits = kernels.index_logits(queries, weights, self.k_cache.kv_cache, batch.tokens, span, unscored)
             rows = slice(span.start, span.stop)
             top_k(logits, batch.tokens.lengths[rows], out[rows], span.keys)
+            if offers is not None:
+                kernels.offer_keys(logits, out[rows], self.share, offers[rows])
             del logits  # Only one span's logits were counted when the pool was sized.
+        if offers is not None and count:
+            choose_among_ranks(offers, out[:count])
 
     @staticmethod
     def _claim_scratch(device: torch.device) -> None:

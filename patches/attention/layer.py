@@ -7,10 +7,13 @@ from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.forward_context import get_forward_context
 from vllm.models.deepseek_v32.attention import DeepseekV32Attention
 
-from patches.attention.backend import PortableBackend, kernels_for
+from patches.attention.backend import PortableBackend
+from patches.attention.context import attend_across_ranks, claim_scratch, own_share
 from patches.attention.indexer import PortableIndexer
 from patches.kernels import formats
+from patches.kernels.device import kernels_for
 from patches.kernels.formats import Norm, Rope
+from patches.kernels.rows import nvfp4_gain
 from patches.stage import own_stage
 from placement.launch import Launch
 
@@ -29,9 +32,19 @@ class PortableAttention(DeepseekV32Attention):
         if vllm_config.parallel_config.use_sequence_parallel_moe:
             raise ValueError("the portable kernels do not support sequence-parallel experts")
         super().__init__(vllm_config, config, prefix, attn_backend=PortableBackend, **kwargs)
-        # vLLM knows only that a row has 656 bytes. What they mean is each stage's own affair.
+        # vLLM knows only how many bytes a row has. What they mean is each stage's own affair.
         launch = Launch.of(vllm_config)
         self.row_format = launch.plan.layout.stages[own_stage(launch)].kv_cache
+        self.share = own_share(vllm_config)
+
+    def process_weights_after_loading(self) -> None:
+        super().process_weights_after_loading()
+        if self.row_format == "nvfp4":
+            # The gain is a power of two, so it moves between the weights exactly, and no kernel needs to know it.
+            gain = nvfp4_gain(self.kv_a_layernorm.weight.data)
+            self.kv_a_layernorm.weight.data.mul_(gain)
+            self.W_UK_T.data.div_(gain)
+            self.W_UV.data.div_(gain)
 
     def forward(self, positions: torch.Tensor, hidden_states: torch.Tensor) -> torch.Tensor:
         kernels, context = kernels_for(hidden_states.device), get_forward_context()
@@ -74,9 +87,13 @@ class PortableAttention(DeepseekV32Attention):
         count = 0 if metadata is None else len(metadata[self.layer_name].tokens.lengths)
         if count < len(out):
             out[count:].zero_()
+        if metadata is None and self.share.ranks > 1:
+            claim_scratch(latent, self.share)
         if count:
-            mixed = kernels_for(out.device).sparse_attention(
-                *(latent[:count], rotated[:count], self.kv_cache, self.topk_indices_buffer),
-                *(metadata[self.layer_name].tokens, self.scale, self.row_format),
-            )
+            keys = (self.kv_cache, self.topk_indices_buffer, metadata[self.layer_name].tokens)
+            arguments = (latent[:count], rotated[:count], *keys, self.scale, self.row_format)
+            if self.share.ranks > 1:
+                mixed = attend_across_ranks(*arguments)
+            else:
+                mixed, _ = kernels_for(out.device).sparse_attention(*arguments)
             torch.bmm(mixed.transpose(0, 1), self.W_UV, out=out[:count].transpose(0, 1))

@@ -165,18 +165,23 @@ def map_slots(
     enabled: Array,
     sharded: Array,
     slots: Array,
-    *unused: int,
+    slots_stride: int,
+    rank: int,
     CP_SIZE: int,
+    CP_INTERLEAVE: int,
     PAD_ID: int,
     **_: Any,
 ) -> None:
-    assert CP_SIZE == 1, "the CPU engine has no context parallelism"
+    assert CP_INTERLEAVE == 1, "ranks take turns at single tokens"
     for group, size in enumerate(page_sizes[: grid[0]]):
         slots[group, :capacity] = PAD_ID
         for _row, state, start, stop in _rows(grid[1] - 1, states, starts):
             if state >= 0 and enabled[group]:
-                page, offset = np.divmod(positions[start:stop], size)
-                slots[group, start:stop] = _table_row(tables, widths, group, state)[page] * size + offset
+                ranks = CP_SIZE if CP_SIZE > 1 and sharded[group] else 1
+                own, holder = np.divmod(positions[start:stop], ranks)
+                page, offset = np.divmod(own, size)
+                held = _table_row(tables, widths, group, state)[page] * size + offset
+                slots[group, start:stop] = np.where(holder == rank % ranks, held, PAD_ID)
 
 
 BOOKKEEPING = {

@@ -13,6 +13,7 @@ def pack_linear_layers(model: torch.nn.Module) -> None:
     for layer in model.modules():
         if (
             hasattr(layer, "cpu_linear")
+            and layer.weight is not None
             and layer.weight.numel() >= _WORTH_PACKING
             and getattr(layer, "bias", None) is None
         ):

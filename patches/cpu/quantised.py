@@ -1,10 +1,10 @@
 """Quantised checkpoints on the CPU engine. vLLM builds plain layers, and our loader widens the weights to fill them."""
 
-from typing import Any, Self
+from typing import Any
 
-import torch
 from vllm.model_executor.layers.quantization import register_quantization_config
-from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+
+from patches.weights.plain import PlainLayers
 
 WIDENED = "rigserve_widened"
 
@@ -19,7 +19,9 @@ def _can_widen(group: dict[str, Any]) -> bool:
 
 
 @register_quantization_config(WIDENED)
-class Widened(QuantizationConfig):
+class Widened(PlainLayers):
+    NAME = WIDENED
+
     @classmethod
     def override_quantization_method(cls, block: dict[str, Any], user_quant: str | None, **kwargs: Any) -> str | None:
         method = block.get("quant_method", "")
@@ -27,27 +29,3 @@ class Widened(QuantizationConfig):
             return WIDENED if block.get("quantization", block).get("quant_algo") == "NVFP4" else None
         groups = block.get("config_groups", {}).values()
         return WIDENED if method == "compressed-tensors" and all(map(_can_widen, groups)) else None
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Self:
-        return cls()
-
-    def get_name(self) -> str:
-        return WIDENED
-
-    def get_supported_act_dtypes(self) -> list[torch.dtype]:
-        return [torch.float32]
-
-    @classmethod
-    def get_min_capability(cls) -> int:
-        return 0
-
-    @staticmethod
-    def get_config_filenames() -> list[str]:
-        return []
-
-    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
-        # Imported late, because every process loads the plugin and only ranks build layers.
-        from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
-
-        return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None

@@ -54,7 +54,7 @@ class PlannedExecutor(RayExecutorV2):
             connect_ip=ray.util.get_node_ip_address(),
         )
         self.ray_worker_handles = [
-            RayWorkerHandle(self._spawn(rank), rank, rank % self.launch.plan.layout.tp, nodes[rank]) for rank in ranks
+            RayWorkerHandle(self._spawn(rank), rank, self.launch.local_rank(rank), nodes[rank]) for rank in ranks
         ]
         ray.get([self._prepare(handle, handle.rank in beside_us) for handle in self.ray_worker_handles])
         rendezvous = self._rendezvous(one_host=len(beside_us) == self.world_size)

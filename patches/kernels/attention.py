@@ -1,10 +1,11 @@
 """Sparse latent attention over the paged cache.
 
 A program takes one token, a block of heads and a part of the token's selected keys. It expands each block of keys
-once and uses it for both products, while the next block of 8-bit rows is on its way into registers. A small batch is
-cut into enough parts to fill the card, and a second kernel merges them in a fixed order.
+once and uses it for both products, while the next block of quantised rows is on its way into registers. A small batch
+is cut into enough parts to fill the card, and a second kernel merges them in a fixed order.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -12,15 +13,14 @@ import torch
 import triton
 import triton.language as tl
 
-from patches.kernels import formats, gather
+from patches.kernels import formats, fp4, gather, tuning
 from patches.kernels.card import Card, current_card
 from patches.kernels.formats import Tokens
 from patches.kernels.gather import SLICE, SLICES
 from patches.kernels.numerics import LATENT, ROTATED
 from placement.plan import KvCache
 
-# Stands for minus infinity, where a difference of two must not be NaN.
-_LOWEST = tl.constexpr(-1e38)
+_LOWEST = tl.constexpr(formats.LOWEST)
 _MAX_PARTS = 64
 _MERGE_VALUES = 8192
 
@@ -32,12 +32,30 @@ class Tiling(NamedTuple):
     warps: int
 
 
+@functools.cache
+def tilings_for(top_k: int, kv_cache: KvCache, card: Card) -> list[Tiling]:
+    """Those that tuning tries."""
+    blocks = [(16, 32, 4), (32, 32, 4), *[(32, 64, 8)] * (kv_cache != "bf16" and card.shared_bytes >= 160 << 10)]
+    return [
+        Tiling(heads, keys, parts, warps)
+        for heads, keys, warps in blocks
+        for parts in sorted({triton.cdiv(triton.cdiv(top_k, keys), turns) for turns in range(1, top_k + 1)})
+        if parts <= _MAX_PARTS
+    ]
+
+
 def choose_tiling(tokens: int, heads: int, top_k: int, kv_cache: KvCache, card: Card) -> Tiling:
     """Two resident programs of four warps hide each other's waits best, so blocks are sized for two to fit."""
+    tuned = tuning.active.attention.get(tuning.attention_key(kv_cache, tokens, heads, top_k))
+    if tuned and tuned in tilings_for(top_k, kv_cache, card):
+        return Tiling(*tuned)
     room_kib = card.shared_bytes >> 10
     slots = card.sms * (2 if room_kib >= 160 else 1)
     if heads <= 16 or tokens * 2 * _MAX_PARTS <= slots:
         block_heads, block_keys, warps = 16, 32, 4
+    elif kv_cache == "nvfp4":
+        # Its decoding leaves four warps too few registers for 32 heads.
+        block_heads, block_keys, warps, slots = 32 if room_kib >= 160 else 16, 64, 8, card.sms
     elif kv_cache != "bf16" and room_kib >= 220 and tokens * triton.cdiv(top_k, 64) <= card.sms:
         block_heads, block_keys, warps = 32, 64, 8  # An SM for every block, and half as many parts to merge.
     else:
@@ -61,6 +79,7 @@ def _attend(
     selected_stride: int,
     requests: tl.tensor,
     lengths: tl.tensor,
+    counts: tl.tensor,
     pages: tl.tensor,
     pages_stride: int,
     out: tl.tensor,
@@ -82,7 +101,8 @@ def _attend(
     position = gather.load_positions(selected, start, top_k, block_keys)
     table = pages + tl.load(requests + token).to(tl.int64) * pages_stride
     length = tl.load(lengths + token)
-    count = tl.minimum(length, top_k)
+    count = tl.minimum(length if counts is None else tl.load(counts + token), top_k)
+    gain: tl.constexpr = fp4.SHRINK if kv_cache == "nvfp4" else 1.0
 
     dim = tl.arange(0, SLICE)
     tail_width: tl.constexpr = SLICE if kv_cache == "bf16" else SLICE // 2
@@ -124,7 +144,7 @@ def _attend(
         scores = tl.zeros([block_heads, block_keys], tl.float32)
         for index in tl.static_range(len(keys)):
             scores = tl.dot(query[index], tl.trans(keys[index]), scores)
-        scores = tl.where(valid[None, :], scores * scale_log2, float("-inf"))
+        scores = tl.where(valid[None, :], scores * (scale_log2 * gain), float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         shares, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)[:, None]
         totals = totals * fade + (tl.sum(shares, 1)[:, None] if kv_cache == "bf16" else shares)
@@ -138,21 +158,45 @@ def _attend(
     total = tl.maximum(tl.sum(totals, 1), 0.5)
     slot = (token * heads + head) * parts + part
     for index in tl.static_range(SLICES):
-        tl.store(out + slot[:, None] * LATENT + index * SLICE + dim, mixed[index] * (1.0 / total)[:, None], real)
+        tl.store(out + slot[:, None] * LATENT + index * SLICE + dim, mixed[index] * (1.0 / total * gain)[:, None], real)
     tl.store(log_sums + slot, peak + tl.log2(total), head < heads)
 
 
 @triton.jit(do_not_specialize=["parts"])
 def _merge(
-    partial: tl.tensor, log_sums: tl.tensor, out: tl.tensor, parts: int, block_parts: tl.constexpr, width: tl.constexpr
+    partial: tl.tensor,
+    vector_stride: int,
+    part_stride: int,
+    log_sums: tl.tensor,
+    sum_vector_stride: int,
+    sum_part_stride: int,
+    out: tl.tensor,
+    merged_sums: tl.tensor,
+    parts: int,
+    block_parts: tl.constexpr,
+    width: tl.constexpr,
 ) -> None:
     vector, part = tl.program_id(0).to(tl.int64), tl.arange(0, block_parts)
-    slot = vector * parts + part
     dim = tl.program_id(1) * width + tl.arange(0, width)
-    values = tl.load(partial + slot[:, None] * LATENT + dim, (part < parts)[:, None], 0.0).to(tl.float32)
-    log_sum = tl.load(log_sums + slot, part < parts, float("-inf"))
+    sources = partial + vector * vector_stride + part[:, None] * part_stride + dim
+    values = tl.load(sources, (part < parts)[:, None], 0.0).to(tl.float32)
+    log_sum = tl.load(log_sums + vector * sum_vector_stride + part * sum_part_stride, part < parts, float("-inf"))
     shares = tl.exp2(log_sum - tl.max(log_sum))
     tl.store(out + vector * LATENT + dim, tl.sum(values * shares[:, None], 0) / tl.sum(shares))
+    if tl.program_id(1) == 0:
+        tl.store(merged_sums + vector, tl.max(log_sum) + tl.log2(tl.sum(shares)))
+
+
+def merge_attention(partial: torch.Tensor, log_sums: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    vectors, parts = log_sums.shape
+    out, merged_sums = partial.new_empty(vectors, formats.LATENT), log_sums.new_empty(vectors)
+    block_parts = triton.next_power_of_2(parts)
+    width = min(formats.LATENT, _MERGE_VALUES // block_parts)
+    _merge[vectors, formats.LATENT // width](
+        *(partial, *partial.stride()[:2], log_sums, *log_sums.stride(), out, merged_sums, parts, block_parts, width),
+        num_warps=2,
+    )
+    return out, merged_sums
 
 
 def sparse_attention(
@@ -163,26 +207,22 @@ def sparse_attention(
     tokens: Tokens,
     scale: float,
     kv_cache: KvCache,
+    counts: torch.Tensor | None = None,
     tiling: Tiling | None = None,
-) -> torch.Tensor:
+) -> tuple[torch.Tensor, torch.Tensor]:
     count, heads, _ = latent.shape
     tiling = tiling or choose_tiling(count, heads, selected.shape[1], kv_cache, current_card())
-    out = partial = latent.new_empty(count, heads, formats.LATENT)
-    log_sums = latent.new_empty(count, heads, tiling.parts, dtype=torch.float32)
-    if tiling.parts > 1:
-        partial = latent.new_empty(count, heads, tiling.parts, formats.LATENT)
+    out = latent.new_empty(count * heads, tiling.parts, formats.LATENT)
+    log_sums = latent.new_empty(count * heads, tiling.parts, dtype=torch.float32)
     rows = cache if kv_cache == "bf16" else cache.view(torch.int8)
     _attend[count, tiling.parts, triton.cdiv(heads, tiling.heads)](
         *(latent, latent.stride(0), latent.stride(1), rotated, rows, rows.stride(0), rows.stride(1)),
-        *(selected, selected.stride(0), tokens.requests, tokens.lengths, tokens.pages, tokens.pages.stride(0)),
-        *(partial, log_sums, scale * math.log2(math.e), selected.shape[1], heads, tiling.heads, tiling.keys, kv_cache),
+        *(selected, selected.stride(0), tokens.requests, tokens.lengths, counts, tokens.pages, tokens.pages.stride(0)),
+        *(out, log_sums, scale * math.log2(math.e), selected.shape[1], heads, tiling.heads, tiling.keys, kv_cache),
         num_warps=tiling.warps,
         num_stages=1,
+        maxnreg=255,  # Left to itself, ptxas spills to fit two programs of eight warps.
     )
     if tiling.parts > 1:
-        block_parts = triton.next_power_of_2(tiling.parts)
-        width = min(formats.LATENT, _MERGE_VALUES // block_parts)
-        _merge[count * heads, formats.LATENT // width](
-            partial, log_sums, out, tiling.parts, block_parts, width, num_warps=2
-        )
-    return out
+        out, log_sums = merge_attention(out, log_sums)
+    return out.view(count, heads, formats.LATENT), log_sums.view(count, heads)

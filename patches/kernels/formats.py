@@ -10,6 +10,12 @@ An `int8` or `fp8` row is 656 bytes:
 An `fp8` row is vLLM's `fp8_ds_mla` row. An `int8` scale is the tile's largest magnitude over 127, rounded up to a
 BF16 value so that the reader can apply it to two values in one instruction.
 
+An `nvfp4` row is vLLM's `nvfp4_ds_mla` row, of 352 bytes:
+
+    0-255    the latent as E2M1 values, the even one in the low half of each byte
+    256-319  the rotated part, in e4m3 with no scale
+    320-351  one e4m3 scale for each 16 latent values. Scale s is byte 8 x (s mod 4) + s / 4.
+
 The index cache is [pages, 64, 132] bytes and is vLLM's: a page holds 64 keys of 128 e4m3 values, then their 64 fp32
 scales.
 """
@@ -28,6 +34,10 @@ TILES = LATENT // TILE
 SCALES_AT = LATENT
 ROTATED_AT = SCALES_AT + 4 * TILES
 ROW_BYTES = ROTATED_AT + 2 * ROTATED
+FP4_GROUP = 16
+FP4_ROTATED_AT = LATENT // 2
+FP4_SCALES_AT = FP4_ROTATED_AT + ROTATED
+FP4_ROW_BYTES = FP4_SCALES_AT + LATENT // FP4_GROUP
 INDEX_DIM = 128
 INDEX_ROW_BYTES = INDEX_DIM + 4
 
@@ -36,6 +46,12 @@ E4M3_MAX = 448.0
 FP8_SCALE_FLOOR = 1e-4
 INDEX_PEAK_FLOOR = 1e-4
 INT8_SCALE_FLOOR = 1e-30
+E2M1_MAX = 6.0
+E4M3_SMALLEST = 2.0**-9
+
+LOWEST = -1e38
+"""Stands for minus infinity, where a difference of two must not be NaN."""
+NO_OFFER = -(2**63)
 
 
 class Norm(NamedTuple):
@@ -57,9 +73,19 @@ class Tokens(NamedTuple):
     requests: torch.Tensor
     """int32 [tokens]: the token's row of `pages`."""
     lengths: torch.Tensor
-    """int32 [tokens]: how many keys it may see, its own included. Padding has 0."""
+    """int32 [tokens]: how many of this rank's keys it may see, its own included. Padding has 0."""
     pages: torch.Tensor
     """int32 [requests, width]: vLLM's block table."""
+
+
+class Share(NamedTuple):
+    """Under context parallelism, a request's key p is held by rank p mod `ranks`, as its key p / `ranks`."""
+
+    rank: int
+    ranks: int
+
+
+WHOLE = Share(0, 1)
 
 
 class Span(NamedTuple):

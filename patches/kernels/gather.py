@@ -1,13 +1,13 @@
 """Device functions that take a block of selected keys from the latent cache: positions, pages, rows, then values.
 
 Loading is apart from expanding so that a kernel can hold one block's rows while it works on another. Rows are held
-as int32 words, because a narrower value that crosses a loop's turn takes a whole register.
+as whole words, because a narrower value that crosses a loop's turn takes a whole register.
 """
 
 import triton
 import triton.language as tl
 
-from patches.kernels import formats, numerics
+from patches.kernels import formats, fp4, numerics
 from patches.kernels.numerics import LATENT, PAGE, ROTATED, ROTATED_AT, SCALES_AT, TILE
 
 SLICE = tl.constexpr(64)
@@ -33,8 +33,8 @@ def load_pages(table: tl.tensor, position: tl.tensor, length: tl.tensor) -> tl.t
 
 
 @triton.jit
-def _load_words(starts: tl.tensor, valid: tl.tensor, count: tl.constexpr) -> tl.tensor:
-    return tl.load(starts.to(tl.pointer_type(tl.int32))[:, None] + tl.arange(0, count), valid[:, None], 0)
+def _load_words(starts: tl.tensor, valid: tl.tensor, count: tl.constexpr, word: tl.constexpr = tl.int32) -> tl.tensor:
+    return tl.load(starts.to(tl.pointer_type(word))[:, None] + tl.arange(0, count), valid[:, None], 0)
 
 
 @triton.jit
@@ -47,11 +47,17 @@ def load_rows(
     count: tl.constexpr = SLICE * cache.dtype.element_ty.primitive_bitwidth // 32
     words: tl.tuple = ()
     scales: tl.tuple = ()
-    for at in tl.static_range(0, LATENT, SLICE):
-        words += (_load_words(rows + at, valid, count),)
-    if kv_cache == "bf16":
-        words += (_load_words(rows + LATENT, valid, count),)
+    if kv_cache == "nvfp4":
+        # A thread holds one group of each slice, and finds their eight scales side by side.
+        for at in tl.static_range(0, fp4.SCALES_AT, SLICE // 2):
+            words += (_load_words(rows + at, valid, 4, tl.int64),)
+        scales += (_load_words(rows + fp4.SCALES_AT, valid, 4, tl.int64),)
+    elif kv_cache == "bf16":
+        for at in tl.static_range(0, LATENT + ROTATED, SLICE):
+            words += (_load_words(rows + at, valid, count),)
     else:
+        for at in tl.static_range(0, LATENT, SLICE):
+            words += (_load_words(rows + at, valid, count),)
         for at in tl.static_range(0, 2 * ROTATED, SLICE):
             words += (_load_words(rows + ROTATED_AT + at, valid, count),)
         for tile in tl.static_range(LATENT // TILE):
@@ -61,12 +67,16 @@ def load_rows(
 
 @triton.jit
 def expand_rows(rows: tl.tuple, stored: tl.constexpr, kv_cache: tl.constexpr, dtype: tl.constexpr) -> tl.tuple:
-    """The keys in slices: SLICES of the latent, then the rotated part, which 8-bit rows yield in two halves."""
+    """The keys in slices: SLICES of the latent, then the rotated part, which quantised rows yield in two halves."""
     words, scales = rows
     keys: tl.tuple = ()
     for index in tl.static_range(len(words)):
         if kv_cache == "bf16":
             keys += (numerics.decode_floats(words[index], stored, dtype),)
+        elif kv_cache == "nvfp4" and index < SLICES:
+            keys += (fp4.decode_groups(words[index], scales[0] >> 8 * index, dtype),)
+        elif kv_cache == "nvfp4":
+            keys += (fp4.decode_unscaled(words[index], dtype),)
         elif index < SLICES:
             keys += (numerics.decode_codes(words[index], scales[index * SLICE // TILE], kv_cache, dtype),)
         else:

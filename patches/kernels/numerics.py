@@ -1,4 +1,4 @@
-"""Device functions that the kernels share: rotation, and 8-bit numbers on a card that has no FP8 type."""
+"""Device functions that the kernels share: rotation, and small numbers on a card that has no FP8 or FP4 type."""
 
 import triton
 import triton.language as tl
@@ -22,7 +22,7 @@ INT8_SCALE_FLOOR = tl.constexpr(formats.INT8_SCALE_FLOOR)
 E4M3_OVER_FP16 = tl.constexpr(256.0)
 """An e4m3 number's bits, moved into place in an fp16, stand for its value over this."""
 
-_HAS_PTX = tl.constexpr(not triton.knobs.runtime.interpret)
+HAS_PTX = tl.constexpr(not triton.knobs.runtime.interpret)
 
 # One byte of each 16-bit half: widen with sign, shift into place, and clear the bits that the sign spilt into.
 _E4M3_TO_FP16 = "{.reg .b32 a; prmt.b32 a, $1, 0, BYTES; shl.b32 a, a, 7; and.b32 $0, a, 0xbf80bf80;}"
@@ -46,6 +46,11 @@ xor.b32 b, $4, 0x80808080;
 prmt.b32 a, b, 0, 0x4140;               prmt.b32 b, b, 0, 0x4342;
 mov.b32 gain, 0x7e807e80;               mov.b32 offset, 0xbf80bf80;
 """
+# Marlin's codes already have 128 added, and neighbours lie two bytes apart.
+_WIDEN_MARLIN = """
+prmt.b32 a, $4, 0, 0x4240;              prmt.b32 b, $4, 0, 0x4341;
+mov.b32 gain, 0x7e807e80;               mov.b32 offset, 0xbf80bf80;
+"""
 # As for fp16. The exponents' biases differ by 120.
 _WIDEN_E4M3 = """
 prmt.b32 a, $4, 0, 0x9180;              prmt.b32 b, $4, 0, 0xb3a2;
@@ -54,6 +59,7 @@ and.b32 a, a, 0x87f087f0;               and.b32 b, b, 0x87f087f0;
 mov.b32 gain, 0x7b807b80;               mov.b32 offset, 0x80008000;
 """
 _INT8_TO_SCALED_BF16 = tl.constexpr(_TO_SCALED_BF16.replace("WIDEN", _WIDEN_INT8))
+_MARLIN_TO_SCALED_BF16 = tl.constexpr(_TO_SCALED_BF16.replace("WIDEN", _WIDEN_MARLIN))
 _E4M3_TO_SCALED_BF16 = tl.constexpr(_TO_SCALED_BF16.replace("WIDEN", _WIDEN_E4M3))
 
 
@@ -86,7 +92,7 @@ def encode_e4m3(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _decode_e4m3(codes: tl.tensor) -> tl.tensor:
+def decode_e4m3(codes: tl.tensor) -> tl.tensor:
     return ((codes.to(tl.int8).to(tl.int32) << 7) & 0xBF80).to(tl.int16).to(tl.float16, bitcast=True)
 
 
@@ -97,12 +103,12 @@ def decode_e4m3_pairs(pairs: tl.tensor, use: tl.constexpr) -> tuple[tl.tensor, t
     Call this once for each product, with another number for `use`. Triton 3.8 sends values that several products
     share through shared memory. Calls that it cannot merge stay in registers, where ptxas merges them.
     """
-    if _HAS_PTX:
+    if HAS_PTX:
         inputs = (pairs, tl.full(pairs.shape, use, tl.int16))
         even = tl.inline_asm_elementwise(_EVEN_E4M3_TO_FP16, "=r,r,r", inputs, tl.float16, is_pure=True, pack=2)
         odd = tl.inline_asm_elementwise(_ODD_E4M3_TO_FP16, "=r,r,r", inputs, tl.float16, is_pure=True, pack=2)
     else:
-        even, odd = _decode_e4m3(pairs), _decode_e4m3(pairs >> 8)
+        even, odd = decode_e4m3(pairs), decode_e4m3(pairs >> 8)
     return even, odd
 
 
@@ -112,37 +118,61 @@ def interleave_four(first: tl.tensor, second: tl.tensor, third: tl.tensor, fourt
 
 
 @triton.jit
-def _settle(values: tl.tensor) -> tl.tensor:
+def settle(values: tl.tensor) -> tl.tensor:
     """The same values, with their origin hidden from Triton.
 
     Otherwise it repeats their decoding for each product that uses them, and takes an interleave as a reason to read
     the operands from shared memory without `ldmatrix`.
     """
-    if _HAS_PTX and values.dtype.primitive_bitwidth == 16:
+    if HAS_PTX and values.dtype.primitive_bitwidth == 16:
         values = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], values.dtype, is_pure=False, pack=2)
+    return values
+
+
+@triton.jit
+def _widen(text: tl.constexpr, words: tl.tensor, scales: tl.tensor) -> tl.tuple:
+    inputs = (words, scales.to(tl.int32, bitcast=True))
+    return tl.inline_asm_elementwise(
+        text, "=h,=h,=h,=h,r,r", inputs, (tl.int16, tl.int16, tl.int16, tl.int16), is_pure=False, pack=1
+    )
+
+
+@triton.jit
+def decode_marlin(words: tl.tensor, scales: tl.tensor) -> tl.tensor:
+    """A word's four weights along two new axes: the neighbour, then the half of the tile."""
+    if HAS_PTX and scales.dtype == tl.bfloat16:
+        first, second, third, fourth = _widen(_MARLIN_TO_SCALED_BF16, words, scales.to(tl.float32) * 128.0)
+        values = tl.join(tl.join(first, second), tl.join(third, fourth)).to(tl.bfloat16, bitcast=True)
+    else:
+        codes = tl.join(tl.join(words, words >> 16), tl.join(words >> 8, words >> 24)) & 0xFF
+        values = (codes - 128).to(scales.dtype) * tl.expand_dims(scales, (-2, -1))
     return values
 
 
 @triton.jit
 def decode_codes(words: tl.tensor, scales: tl.tensor, kv_cache: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
     """Values [rows, 4 n] from the int8 or e4m3 codes in int32 `words` [rows, n]. `scales` [rows] must fit BF16."""
-    if _HAS_PTX and dtype == tl.bfloat16:
+    if HAS_PTX and dtype == tl.bfloat16:
         text: tl.constexpr = _INT8_TO_SCALED_BF16 if kv_cache == "int8" else _E4M3_TO_SCALED_BF16
-        bits = (scales * 128.0 if kv_cache == "int8" else scales).to(tl.int32, bitcast=True)
-        first, second, third, fourth = tl.inline_asm_elementwise(
-            text,
-            "=h,=h,=h,=h,r,r",
-            [words, bits[:, None]],
-            (tl.int16, tl.int16, tl.int16, tl.int16),
-            is_pure=False,
-            pack=1,
-        )
+        first, second, third, fourth = _widen(text, words, (scales * 128.0 if kv_cache == "int8" else scales)[:, None])
         values = interleave_four(first, second, third, fourth).to(dtype, bitcast=True)
     else:
         codes = interleave_four(words, words >> 8, words >> 16, words >> 24).to(tl.int8)
-        exact = codes.to(tl.float32) if kv_cache == "int8" else _decode_e4m3(codes).to(tl.float32) * E4M3_OVER_FP16
+        exact = codes.to(tl.float32) if kv_cache == "int8" else decode_e4m3(codes).to(tl.float32) * E4M3_OVER_FP16
         values = (exact * scales[:, None]).to(dtype)
-    return _settle(values)
+    return settle(values)
+
+
+@triton.jit
+def halves(words: tl.tensor) -> tl.tuple:
+    """The low and the high int16, in a way that costs nothing once they are side by side again."""
+    if HAS_PTX:
+        low, high = tl.inline_asm_elementwise(
+            "mov.b32 {$0, $1}, $2;", "=h,=h,r", [words], (tl.int16, tl.int16), is_pure=False, pack=1
+        )
+    else:
+        low, high = words.to(tl.int16), (words >> 16).to(tl.int16)
+    return low, high
 
 
 @triton.jit
@@ -150,14 +180,10 @@ def decode_floats(words: tl.tensor, stored: tl.constexpr, dtype: tl.constexpr) -
     """The numbers of type `stored` in int32 `words` [rows, n]."""
     if stored.primitive_bitwidth == 32:
         values = words.to(stored, bitcast=True)
-    elif _HAS_PTX:
-        low, high = tl.inline_asm_elementwise(
-            "mov.b32 {$0, $1}, $2;", "=h,=h,r", [words], (tl.int16, tl.int16), is_pure=False, pack=1
-        )
-        values = tl.interleave(low, high).to(stored, bitcast=True)
     else:
-        values = tl.interleave(words, words >> 16).to(tl.int16).to(stored, bitcast=True)
-    return _settle(values.to(dtype))
+        low, high = halves(words)
+        values = tl.interleave(low, high).to(stored, bitcast=True)
+    return settle(values.to(dtype))
 
 
 @triton.jit

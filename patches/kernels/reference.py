@@ -1,23 +1,27 @@
 """What each portable kernel must compute, in plain PyTorch. The CPU engine runs these."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from patches.kernels import formats
-from patches.kernels.formats import INDEX_DIM, LATENT, PAGE, ROTATED, ROTATED_AT, SCALES_AT, Norm, Rope, Span, Tokens
+from patches.kernels.formats import INDEX_DIM, LATENT, PAGE, ROTATED, WHOLE, Norm, Rope, Share, Span, Tokens
+from patches.kernels.rows import pack_rows, round_up, unpack_rows
 from placement.plan import KvCache
 
 _ROWS_AT_ONCE = 32  # Bounds the gathered keys, at 4.5 MiB a row for the real top-k.
 
 
-def locate_tokens(starts: Tensor, seq_lens: Tensor, tokens: Tokens) -> None:
+def locate_tokens(starts: Tensor, seq_lens: Tensor, tokens: Tokens, share: Share = WHOLE) -> None:
     """Fill in `tokens`. Request r owns tokens starts[r] to starts[r + 1], and any after the last are padding."""
     token = torch.arange(len(tokens.lengths), device=starts.device)
     real = token < starts[-1]
     request = torch.searchsorted(starts[1:].long(), token, right=True) * real
     tokens.requests.copy_(request)
-    tokens.lengths.copy_((seq_lens[request] - starts[request + 1] + token + 1).clamp(min=0) * real)
+    lengths = (seq_lens[request] - starts[request + 1] + token + 1).clamp(min=0) * real
+    tokens.lengths.copy_((lengths + share.ranks - 1 - share.rank) // share.ranks)
 
 
 def write_latents(
@@ -96,52 +100,67 @@ def select_keys(logits: Tensor, lengths: Tensor, out: Tensor) -> None:
     out[:, : best.shape[1]] = best.masked_fill(best >= lengths[:, None], -1)
 
 
+def offer_keys(logits: Tensor, picks: Tensor, share: Share, offers: Tensor) -> None:
+    """Write an int64 for each of this rank's `picks`. Offers order as the logits do, and then by earlier position."""
+    bits = logits.gather(1, picks.clamp(min=0).long()).view(torch.int32).long()
+    ordered = torch.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+    offered = ordered << 32 | (0x7FFFFFFF - (picks.long() * share.ranks + share.rank))
+    offers.copy_(offered.masked_fill(picks < 0, formats.NO_OFFER))
+
+
+def choose_keys(offers: Tensor, out: Tensor) -> None:
+    """Write the positions of the best of `offers` [ranks, tokens, top-k] to `out`, in the order offered, then -1."""
+    offered = offers.transpose(0, 1).flatten(1)
+    kept = (offered >= offered.topk(out.shape[1]).values[:, -1:]) & (offered != formats.NO_OFFER)
+    out.copy_(_to_front(0x7FFFFFFF - (offered & 0x7FFFFFFF), kept)[:, : out.shape[1]])
+
+
+def own_keys(selected: Tensor, share: Share) -> tuple[Tensor, Tensor]:
+    """The selected keys that this rank holds, by its own numbers and followed by -1, and how many each token has."""
+    own = (selected >= 0) & (selected % share.ranks == share.rank)
+    return _to_front(selected // share.ranks, own), own.sum(1).int()
+
+
 def sparse_attention(
-    latent: Tensor, rotated: Tensor, cache: Tensor, selected: Tensor, tokens: Tokens, scale: float, kv_cache: KvCache
-) -> Tensor:
+    latent: Tensor,
+    rotated: Tensor,
+    cache: Tensor,
+    selected: Tensor,
+    tokens: Tokens,
+    scale: float,
+    kv_cache: KvCache,
+    counts: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
     """Attend from queries `latent` [tokens, heads, 512] and `rotated` [tokens, heads, 64] to their selected keys.
 
-    `selected` [tokens, top-k] holds positions within the request. Only a token's first `length` entries count, and
-    of those only the ones from 0 to `length - 1`. A token with no key gets zeros.
+    `selected` [tokens, top-k] holds positions within the request. Only a token's first `counts` entries count, by
+    default its first `length`, and of those only the ones from 0 to `length - 1`. A token with no key gets zeros.
+
+    Also returns the base-2 logarithm of each softmax's sum, as fp32 [tokens, heads]. With no key it is hugely
+    negative, but finite.
     """
+    counts = tokens.lengths if counts is None else counts
+    log_sums = latent.new_empty(latent.shape[:2], dtype=torch.float32)
     out = torch.zeros_like(latent, memory_format=torch.contiguous_format)
     for start in range(0, len(latent), _ROWS_AT_ONCE):
         rows = slice(start, min(start + _ROWS_AT_ONCE, len(latent)))
-        lengths = tokens.lengths[rows, None]
-        picks = selected[rows, : int(lengths.max())].long()
-        valid = (picks >= 0) & (picks < lengths) & (torch.arange(picks.shape[1], device=picks.device) < lengths)
+        lengths, count = tokens.lengths[rows, None], counts[rows, None]
+        picks = selected[rows, : int(count.max())].long()
+        valid = (picks >= 0) & (picks < lengths) & (torch.arange(picks.shape[1], device=picks.device) < count)
         picks = picks * valid
         pages = tokens.pages[tokens.requests[rows, None].long(), picks // PAGE].long()
         keys = unpack_rows(cache[pages, picks % PAGE], kv_cache).masked_fill(~valid[..., None], 0)
         scores = torch.cat([latent[rows], rotated[rows]], -1).float() @ keys.mT * scale
-        shares = scores.masked_fill(~valid[:, None], -torch.inf).softmax(-1).masked_fill(~valid[:, None], 0)
-        out[rows] = shares @ keys[..., :LATENT]
-    return out
+        scores = scores.masked_fill(~valid[:, None], -torch.inf)
+        out[rows] = scores.softmax(-1).masked_fill(~valid[:, None], 0) @ keys[..., :LATENT]
+        log_sums[rows] = (scores.logsumexp(-1) / math.log(2)).clamp(min=formats.LOWEST)
+    return out, log_sums
 
 
-def pack_rows(latent: Tensor, rotated: Tensor, kv_cache: KvCache) -> Tensor:
-    """Cache rows from the two fp32 parts of a key."""
-    if kv_cache == "bf16":
-        return torch.cat([latent, rotated], -1)
-    tiles = latent.unflatten(-1, (formats.TILES, formats.TILE))
-    peaks = tiles.abs().amax(-1, keepdim=True)
-    if kv_cache == "int8":
-        scales = _round_up((peaks / 127).clamp(min=formats.INT8_SCALE_FLOOR), dropped_bits=16)
-        values = (tiles / scales).round().to(torch.int8)
-    else:
-        scales = _round_up((peaks / formats.E4M3_MAX).clamp(min=formats.FP8_SCALE_FLOOR), dropped_bits=23)
-        values = (tiles / scales).to(torch.float8_e4m3fn)
-    parts = (values.flatten(-2), scales.flatten(-2), rotated.bfloat16())
-    return torch.cat([part.contiguous().view(torch.uint8) for part in parts], -1)
-
-
-def unpack_rows(rows: Tensor, kv_cache: KvCache) -> Tensor:
-    """The fp32 keys [..., 576] that cache rows stand for."""
-    if kv_cache == "bf16":
-        return rows.float()
-    values = rows[..., :SCALES_AT].view(torch.int8 if kv_cache == "int8" else torch.float8_e4m3fn).float()
-    scales = rows[..., SCALES_AT:ROTATED_AT].view(torch.float32).repeat_interleave(formats.TILE, -1)
-    return torch.cat([values * scales, rows[..., ROTATED_AT:].view(torch.bfloat16).float()], -1)
+def merge_attention(partial: Tensor, log_sums: Tensor) -> tuple[Tensor, Tensor]:
+    """Attention over all the keys, from `partial` [vectors, parts, 512] and its `log_sums` over parts of them."""
+    natural = log_sums * math.log(2)
+    return (natural.softmax(1)[..., None] * partial).sum(1).to(partial.dtype), natural.logsumexp(1) / math.log(2)
 
 
 def index_cache_views(cache: Tensor) -> tuple[Tensor, Tensor]:
@@ -153,13 +172,12 @@ def index_cache_views(cache: Tensor) -> tuple[Tensor, Tensor]:
 def round_index_vectors(vectors: Tensor) -> tuple[Tensor, Tensor]:
     """e4m3 values, and a power-of-two scale for each vector."""
     peaks = vectors.abs().amax(-1, keepdim=True).clamp(min=formats.INDEX_PEAK_FLOOR)
-    scales = _round_up(peaks / formats.E4M3_MAX, dropped_bits=23)
+    scales = round_up(peaks / formats.E4M3_MAX, dropped_bits=23)
     return (vectors / scales).to(torch.float8_e4m3fn), scales
 
 
-def _round_up(positive: Tensor, dropped_bits: int) -> Tensor:
-    low = (1 << dropped_bits) - 1
-    return ((positive.view(torch.int32) + low) & ~low).view(torch.float32)
+def _to_front(values: Tensor, kept: Tensor) -> Tensor:
+    return values.masked_fill(~kept, -1).gather(1, kept.byte().argsort(dim=1, descending=True, stable=True))
 
 
 def _rms_norm(values: Tensor, norm: Norm) -> Tensor:

@@ -4,12 +4,12 @@ import torch
 import triton
 import triton.language as tl
 
-from patches.kernels.formats import Tokens
+from patches.kernels.formats import WHOLE, Share, Tokens
 
 _BLOCK = 256
 
 
-@triton.jit(do_not_specialize=["request_count", "token_count"])
+@triton.jit(do_not_specialize=["request_count", "token_count", "rank"])
 def _locate_tokens(
     starts: tl.tensor,
     seq_lens: tl.tensor,
@@ -17,6 +17,8 @@ def _locate_tokens(
     lengths: tl.tensor,
     request_count: int,
     token_count: int,
+    rank: int,
+    ranks: int,
     block: tl.constexpr,
 ) -> None:
     token = tl.program_id(0) * block + tl.arange(0, block)
@@ -28,10 +30,10 @@ def _locate_tokens(
         owner = tl.where(mine, request, owner)
         length = tl.where(mine, tl.load(seq_lens + request) - stop + token + 1, length)
     tl.store(requests + token, owner, token < token_count)
-    tl.store(lengths + token, tl.maximum(length, 0), token < token_count)
+    tl.store(lengths + token, tl.cdiv(tl.maximum(length - rank, 0), ranks), token < token_count)
 
 
-def locate_tokens(starts: torch.Tensor, seq_lens: torch.Tensor, tokens: Tokens) -> None:
+def locate_tokens(starts: torch.Tensor, seq_lens: torch.Tensor, tokens: Tokens, share: Share = WHOLE) -> None:
     count = len(tokens.lengths)
     grid = (triton.cdiv(count, _BLOCK),)
-    _locate_tokens[grid](starts, seq_lens, tokens.requests, tokens.lengths, len(starts) - 1, count, _BLOCK)
+    _locate_tokens[grid](starts, seq_lens, tokens.requests, tokens.lengths, len(starts) - 1, count, *share, _BLOCK)

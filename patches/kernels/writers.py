@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from patches.kernels import numerics
+from patches.kernels import fp4, numerics
 from patches.kernels.formats import Norm, Rope
 from patches.kernels.numerics import (
     E4M3_MAX,
@@ -76,6 +76,9 @@ def _write_latents(
             if kv_cache == "bf16":
                 tl.store(row + tl.arange(0, LATENT), latent)
                 tail = row + LATENT
+            elif kv_cache == "nvfp4":
+                fp4.store_latent(row, latent)
+                tail = (row + fp4.ROTATED_AT).to(tl.pointer_type(tl.int8))
             else:
                 _store_tiles(row, latent, kv_cache)
                 tail = (row + ROTATED_AT).to(tl.pointer_type(tl.bfloat16))
@@ -83,6 +86,8 @@ def _write_latents(
             first = tl.load(source + q_width + LATENT + even).to(tl.float32)
             second = tl.load(source + q_width + LATENT + odd).to(tl.float32)
             first, second = numerics.rotate(first, second, table, tl.load(positions + token))
+            if kv_cache == "nvfp4":
+                first, second = fp4.encode_unscaled(first), fp4.encode_unscaled(second)
             tl.store(tail + even, first)
             tl.store(tail + odd, second)
 

@@ -9,12 +9,16 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
+from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.logger import init_logger
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 from patches.loader.reader import Reader
 from patches.stage import own_stage
+from patches.weights.drafter import quantised_experts
+from patches.weights.exl3 import hand_over, is_for_rank
+from placement import exl3
 from placement.errors import UserError
 from placement.headers import read_entries
 from placement.launch import Launch
@@ -41,9 +45,20 @@ class StageLoader(DefaultModelLoader):
         self._stage = own_stage(self._launch)
         self._host = self._launch.plan.assignment.seats[self._stage].host
         self._drafter = model_config is not vllm_config.model_config
+        self._sliced = hasattr(model_config.hf_config, exl3.KEY)
+        self._device = vllm_config.device_config.device
         return super().load_model(vllm_config, model_config, prefix)
 
+    @property
+    def quantises(self) -> bool:
+        return self._drafter and self._launch.plan.layout.draft_weights != "bf16"
+
     def get_all_weights(self, model_config: Any, model: torch.nn.Module) -> Weights:
+        weights = hand_over(self._stored_weights(model_config, model), model)
+        form = self._launch.plan.layout.draft_weights
+        return quantised_experts(weights, form, self._device) if self.quantises else weights
+
+    def _stored_weights(self, model_config: Any, model: torch.nn.Module) -> Weights:
         folder = Path(model_config.model)
         ours = folder == Path(self._launch.sites[self._host].model_path).expanduser() and folder.is_dir()
         shards = Shards(folder, self._launch.plan.layout) if ours else None
@@ -51,10 +66,11 @@ class StageLoader(DefaultModelLoader):
             # A Hugging Face id, a drafter from another folder, or weights in another format.
             return super().get_all_weights(model_config, model)
         unused = getattr(model, "is_unused_checkpoint_weight", lambda tensor: False)
+        rank = get_tensor_model_parallel_rank()
 
         def wanted(tensor: str) -> bool:
             here = shards.in_drafter(tensor) if self._drafter else shards.in_stage(tensor, self._stage)
-            return here and not unused(tensor)
+            return here and not unused(tensor) and is_for_rank(tensor, rank)
 
         self._elsewhere = {tensor for tensor in shards.index if layer_of(tensor) is None and not wanted(tensor)}
         return self._read(folder, shards.index, wanted)
@@ -65,6 +81,8 @@ class StageLoader(DefaultModelLoader):
         # A stage's ranks read the same bytes at the same pace, so the drive sees each stage once.
         cap = self._launch.sites[self._host].read_mb_s
         share = cap and cap / len(stages_by_host(self._launch.plan.assignment)[self._host])
+        if share and self._sliced:
+            share /= self._launch.plan.layout.tp  # Each rank reads slices of its own.
         reader, nbytes = Reader(share), 0
         self.counter_before_loading_weights = began = time.perf_counter()
         for shard in files:

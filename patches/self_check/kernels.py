@@ -37,7 +37,7 @@ def _outputs(kernels: ModuleType, dtype: torch.dtype) -> dict[str, torch.Tensor]
         noise(_HEADS, _QUERIES, 512).transpose(0, 1),
         kernels.rotate_queries(noise(_QUERIES, _HEADS, 64), last, rope),
     )
-    attended = kernels.sparse_attention(latent, rotated, rows, selected, tokens, 0.1, "int8")
+    attended = kernels.sparse_attention(latent, rotated, rows, selected, tokens, 0.1, "int8")[0]
     return {"the cache writer": query, "the indexer": logits[:, : _KEYS - _QUERIES], "sparse attention": attended}
 
 

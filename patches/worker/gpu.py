@@ -6,6 +6,8 @@ import torch
 from vllm.logger import init_logger
 from vllm.utils.torch_utils import current_stream
 
+from patches.kernels import tuning
+from patches.weights.projections import use_tuned
 from patches.worker.choice import make_runner
 from patches.worker.planned import PlannedWorker
 
@@ -13,6 +15,8 @@ logger = init_logger("vllm.rigserve")  # Only names under vLLM's own reach its l
 
 
 class GpuWorker(PlannedWorker):
+    rebindings = ("marlin",)
+
     def _init_workspace_and_model_runner(self) -> None:
         found = f"GPU-{torch.cuda.get_device_properties(self.device).uuid}"
         if (planned := self.launch.uuid_of(self.rank)) not in (None, found):
@@ -25,6 +29,14 @@ class GpuWorker(PlannedWorker):
 
     def _make_model_runner(self) -> Any:
         return make_runner(self.vllm_config, self.device)
+
+    def load_model(self, **kwargs: Any) -> None:
+        super().load_model(**kwargs)
+        card = torch.cuda.get_device_name(self.device)
+        tuning.active = tuning.load(card)
+        models = filter(None, (self.get_model(), self.get_draft_model()))
+        if tuned := sum(map(use_tuned, models)):
+            logger.info("%d INT8 projections use our kernel, as tuned in %s", tuned, tuning.path_for(card))
 
     def determine_available_memory(self) -> int:
         if self.launch.ranks_on_card(self.rank) > 1 and self.cache_config.kv_cache_memory_bytes is None:

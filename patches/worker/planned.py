@@ -3,11 +3,15 @@
 from pathlib import Path
 from typing import Any
 
+from vllm.config import set_current_vllm_config
 from vllm.v1.worker.gpu_worker import Worker
 
 from patches import rebind
 from patches.loader.stage import StageLoader
+from patches.weights.drafter import quantise_projections
+from patches.weights.exl3_config import Exl3Config
 from patches.worker.progress import report
+from placement.exl3 import exl3_of
 from placement.launch import Launch
 
 
@@ -24,6 +28,8 @@ class PlannedWorker(Worker):
         if drafter and drafter.model == vllm_config.model_config.model:
             drafter.model = path
         vllm_config.model_config.model = path
+        if exl3 := exl3_of(vllm_config.model_config.hf_config.to_dict(), path):
+            vllm_config.quant_config = Exl3Config.of_folder(Path(path), exl3, self.launch.plan.layout.tp)
         if vllm_config.load_config.load_format == "auto":
             vllm_config.load_config.load_format = self.load_format
         vllm_config.cache_config.gpu_memory_utilization = site.memory_utilization / self.launch.ranks_on_card(rank)
@@ -41,6 +47,10 @@ class PlannedWorker(Worker):
     def load_model(self, **kwargs: Any) -> None:
         report(self.launch, self.rank, "loading weights")
         super().load_model(**kwargs)
+        form, drafter = self.launch.plan.layout.draft_weights, self.get_draft_model()
+        if drafter is not None and form != "bf16":
+            with set_current_vllm_config(self.vllm_config):
+                self.model_runner.model_memory_usage += quantise_projections(drafter, form)
         report(self.launch, self.rank, "sizing the cache")
 
     def compile_or_warm_up_model(self) -> Any:

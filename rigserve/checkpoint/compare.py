@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from patches.loader.packed import widen_int8, widen_nvfp4
+from patches.loader.packed import int8_steps, widen_int8, widen_nvfp4
 from patches.loader.reader import CHUNK_BYTES, Reader
 from placement.headers import Entry
 from rigserve.checkpoint.folder import Folder
-from rigserve.checkpoint.hybrid import as_tensor, int8_steps
+from rigserve.checkpoint.hybrid import as_tensor
 from rigserve.checkpoint.rewrite import Output, reciprocal
 from rigserve.checkpoint.schema import INT8_GROUP, Module, Storage
 

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
 from torch import Tensor
 
+from patches.loader.packed import pack_int8
 from rigserve.checkpoint.schema import INT8_GROUP, NVFP4_GROUP
 
 DTYPES = {
@@ -25,19 +25,10 @@ def as_tensor(data: np.ndarray, dtype: str) -> Tensor:
     return torch.from_numpy(data).view(DTYPES[dtype])
 
 
-def int8_steps(groups: Tensor) -> Tensor:
-    return groups.abs().amax(-1, keepdim=True).clamp_(min=1e-8).div_(127)
-
-
 def quantise_int8(data: np.ndarray, dtype: str) -> tuple[np.ndarray, np.ndarray]:
-    """From the bytes of whole groups to those of `weight_packed` and `weight_scale`.
-
-    As in the public recipe, values are rounded with the fp32 scale, and only then is the scale rounded to BF16.
-    """
-    groups = as_tensor(data, dtype).view(-1, INT8_GROUP).to(torch.float32, copy=True)
-    steps = int8_steps(groups)
-    packed = pack_to_int32(groups.div_(steps).round_().to(torch.int8), 8)
-    return packed.view(torch.uint8).numpy().ravel(), steps.bfloat16().view(torch.uint8).numpy().ravel()
+    """From the bytes of whole groups to those of `weight_packed` and `weight_scale`."""
+    packed, steps = pack_int8(as_tensor(data, dtype).view(1, -1))
+    return packed.view(torch.uint8).numpy().ravel(), steps.view(torch.uint8).numpy().ravel()
 
 
 def quantization_config(layers: int, mtp_layers: int) -> dict[str, Any]:

@@ -27,15 +27,11 @@ def modelopt_config(layers: int) -> dict[str, Any]:
 
 def _quantise(module: str, weight: Tensor, largest: Tensor) -> dict[str, Tensor]:
     # Imported late, because it takes seconds and a BF16 sample does not need it.
-    from compressed_tensors.compressors.nvfp4.helpers import pack_fp4_to_uint8
-    from compressed_tensors.quantization.quant_args import FP4_E2M1_DATA
+    from patches.loader.packed import pack_nvfp4
 
-    multiplier = largest / (_E2M1_MAX * _E4M3_MAX)
-    groups = weight.float().unflatten(1, (-1, NVFP4_GROUP))
-    scales = (groups.abs().amax(-1) / _E2M1_MAX / multiplier).clamp(2**-9, _E4M3_MAX).to(torch.float8_e4m3fn)
-    values = (groups / (scales.float()[..., None] * multiplier)).clamp(-_E2M1_MAX, _E2M1_MAX).flatten(1)
+    values, scales, multiplier = pack_nvfp4(weight, largest)
     return {
-        f"{module}.weight": pack_fp4_to_uint8(FP4_E2M1_DATA.cast_to_fp4(values)),
+        f"{module}.weight": values,
         f"{module}.weight_scale": scales,
         f"{module}.weight_scale_2": multiplier,
         f"{module}.input_scale": torch.tensor(_ACTIVATION_MAX / (_E2M1_MAX * _E4M3_MAX)),

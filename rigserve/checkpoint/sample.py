@@ -16,7 +16,9 @@ import torch
 from safetensors.torch import save_file
 
 from placement.errors import UserError
+from placement.exl3 import Exl3
 from placement.shards import INDEX, layer_of
+from rigserve.checkpoint import trellises
 from rigserve.checkpoint.nvfp4 import modelopt_config, quantise_experts
 from rigserve.checkpoint.tokenizer import VOCABULARY, write_tokenizer
 
@@ -163,7 +165,13 @@ def _save(weights: dict[str, torch.Tensor], folder: Path, shards: int) -> None:
 
 
 def write_sample(
-    folder: Path, layers: int, real_attention: bool, seed: int, nvfp4: bool = False, shards: int = 1
+    folder: Path,
+    layers: int,
+    real_attention: bool,
+    seed: int,
+    nvfp4: bool = False,
+    shards: int = 1,
+    exl3: Exl3 | None = None,
 ) -> None:
     """The folder appears whole or not at all, and never over other files."""
     try:
@@ -176,10 +184,14 @@ def write_sample(
             tokenizer = write_tokenizer(draft)
             ends = {"eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id}
             config = sample_config(layers, real_attention) | ends
+            if exl3:
+                config |= trellises.config_for(exl3, config["moe_intermediate_size"])
             (draft / "generation_config.json").write_text(json.dumps(ends))
             printable = tokenizer.encode(string.ascii_letters + string.digits + " .,")
             weights = _weights(config, printable, seed)
-            if nvfp4:
+            if exl3:
+                weights = trellises.replace_experts(weights, exl3, layers, seed)
+            elif nvfp4:
                 weights, config["quantization_config"] = quantise_experts(weights, layers), modelopt_config(layers)
             (draft / "config.json").write_text(json.dumps(config, indent=2))
             _save(weights, draft, shards)

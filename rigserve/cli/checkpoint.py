@@ -11,6 +11,7 @@ from rich.console import Console
 
 from placement import planner
 from placement.errors import UserError
+from placement.exl3 import Exl3
 from placement.options import PlanOptions
 from placement.rig import MIN_READ_MB_S, Host, load_rig
 from placement.shards import summary
@@ -181,13 +182,18 @@ def sample(
         bool, typer.Option("--real-attention", help="GLM-5's heads and top-k, which vLLM's own kernels need.")
     ] = False,
     seed: Annotated[int, typer.Option(min=0, max=2**32)] = 0,
-    form: Annotated[Literal["bf16", "nvfp4"], typer.Option("--format", help="nvfp4 is what `convert` takes.")] = "bf16",
+    form: Annotated[
+        Literal["bf16", "nvfp4", "exl3"], typer.Option("--format", help="nvfp4 is what `convert` takes.")
+    ] = "bf16",
+    tp: Annotated[int, typer.Option(min=1, max=4, help="The TP size that exl3 experts are cut for.")] = 1,
     shards: Annotated[int | None, typer.Option(min=1, max=1000, help="At most. Default: 1, or 8 for nvfp4.")] = None,
 ) -> None:
     """Write a small random GLM with an MTP layer and a tokenizer."""
     require_serve_extra()
     from rigserve.checkpoint.sample import write_sample
 
-    nvfp4 = form == "nvfp4"
-    write_sample(folder, layers, real_attention, seed, nvfp4, shards or (8 if nvfp4 else 1))
+    if tp > 1 and (form != "exl3" or tp == 3):
+        raise UserError("--tp is for --format exl3, and takes 1, 2 or 4")
+    nvfp4, exl3 = form == "nvfp4", Exl3(format="exl3-trellis", tp=tp) if form == "exl3" else None
+    write_sample(folder, layers, real_attention, seed, nvfp4, shards or (8 if nvfp4 else 1), exl3)
     print(f"Wrote {folder}")

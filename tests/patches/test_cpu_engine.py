@@ -98,9 +98,10 @@ def launches():
         None,
     ]
     yield "_gather_block_tables_kernel", (2, STATES), gather, {"MASK_SLIDING_WINDOW": False, "BLOCK_SIZE": 4}
-    slots = [64, some_gone, starts, ints(32, 64).long(), tables, widths, torch.tensor([4, 16]), ints(2, 2).bool(), None]
-    constants = {"CP_SIZE": 1, "CP_INTERLEAVE": 1, "PAD_ID": -1, "TRITON_BLOCK_SIZE": 16}
-    yield "_compute_slot_mappings_kernel", (2, rows + 1), [*slots, ints(9, 2, 64).long(), 64, 0], constants
+    slots = [64, some_gone, starts, ints(32, 64).long(), tables, widths, torch.tensor([4, 16]), *ints(2, 2, 2).bool()]
+    ranks = int(ints(4, 1, low=1))
+    constants = {"CP_SIZE": ranks, "CP_INTERLEAVE": 1, "PAD_ID": -1, "TRITON_BLOCK_SIZE": 16}
+    yield "_compute_slot_mappings_kernel", (2, rows + 1), [*slots, ints(9, 2, 64).long(), 64, ranks // 2], constants
 
 
 def after(kernel, grid, args, constants):

@@ -5,72 +5,25 @@ import torch
 import triton
 import triton.language as tl
 
-from patches.kernels import numerics, portable, reference
+from patches.kernels import fp4, numerics, portable, reference, rows
 from patches.kernels.attention import Tiling, choose_tiling
-from patches.kernels.formats import PAGE, Norm, Rope, Span, Tokens
+from patches.kernels.formats import PAGE, Norm, Span, Tokens
 from patches.kernels.offline import ARCHITECTURES
+from tests.patches.batches import (
+    CACHES,
+    DTYPE,
+    TOLERANCE,
+    attention_queries,
+    error,
+    index_cache,
+    latent_cache,
+    needs_gpu,
+    ragged,
+    rope,
+    selection,
+)
 
-ON_GPU = not triton.knobs.runtime.interpret
-DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
-TOLERANCE = 6e-3 if ON_GPU else 1e-5
-CACHES = ["bf16", "int8", "fp8"]
-needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a CUDA card")
-
-
-@pytest.fixture(autouse=True)
-def seeded_device():
-    torch.manual_seed(0)
-    with torch.device(DEVICE):
-        yield
-
-
-def error(got, want):
-    return ((got.double() - want.double()).norm() / want.double().norm()).item()
-
-
-def rope(interleaved=True):
-    angles = torch.rand(500, 32) * 7
-    return Rope(torch.cat([angles.cos(), angles.sin()], 1).to(DTYPE), interleaved)
-
-
-def ragged(queries, seq_lens, padding=0, first_page=0):
-    """A batch whose requests own shuffled pages, and how many pages that takes."""
-    width = -(-max(seq_lens) // PAGE)
-    pages = torch.randperm(len(queries) * width).view(len(queries), width).int() + first_page
-    tokens = Tokens(*torch.full((2, sum(queries) + padding), 9999, dtype=torch.int32), pages)
-    starts = torch.tensor([0, *queries]).cumsum(0).int()
-    reference.locate_tokens(starts, torch.tensor(seq_lens).int(), tokens)
-    return tokens, pages.numel()
-
-
-def latent_cache(pages, kv_cache, size=1.0):
-    # Tiles of unequal size, so that a scale applied to the wrong tile shows.
-    latent = torch.randn(pages, PAGE, 4, 128) * torch.rand(pages, PAGE, 4, 1) * size
-    rows = reference.pack_rows(latent.flatten(2), torch.randn(pages, PAGE, 64) * size, kv_cache)
-    return rows.to(DTYPE) if kv_cache == "bf16" else rows
-
-
-def index_cache(pages):
-    cache = torch.empty(pages, PAGE, 132, dtype=torch.uint8)
-    values, scales = reference.round_index_vectors(torch.randn(pages, PAGE, 128) * torch.rand(pages, PAGE, 1))
-    for view, content in zip(
-        reference.index_cache_views(cache), (values.view(torch.uint8), scales[..., 0]), strict=True
-    ):
-        view.copy_(content)
-    return cache
-
-
-def selection(tokens, top_k):
-    out = torch.empty(len(tokens.lengths), top_k, dtype=torch.int32)
-    reference.select_keys(torch.rand(len(out), int(tokens.lengths.max())), tokens.lengths, out)
-    return out
-
-
-def attention_queries(count, heads, size=1.0):
-    # Head-major, as the product that makes them leaves them.
-    return (torch.randn(heads, count, 512) * size).to(DTYPE).transpose(0, 1), (torch.randn(count, heads, 64) * size).to(
-        DTYPE
-    )
+pytestmark = pytest.mark.usefixtures("seeded_device")
 
 
 @triton.jit
@@ -153,6 +106,33 @@ def test_int8_rows_lose_under_one_percent_at_any_size(size):
     )
 
 
+@triton.jit
+def _decode_groups(groups, scales, decoded):
+    at = tl.arange(0, 32)[:, None] * 4 + tl.arange(0, 4)
+    values = fp4.decode_groups(tl.load(groups + at), tl.load(scales + at), decoded.dtype.element_ty)
+    tl.store(decoded + tl.arange(0, 32)[:, None] * 64 + tl.arange(0, 64), values)
+
+
+def test_every_nvfp4_code_decodes_exactly_under_every_scale():
+    codes, scales = torch.rand(128, 16).argsort().to(torch.uint8), torch.arange(128).clamp(max=126)
+    decoded, sizes = torch.empty(128, 16, dtype=DTYPE), torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    _decode_groups[(1,)]((codes[:, ::2] | codes[:, 1::2] << 4).view(torch.int64), scales, decoded)
+    want = torch.cat([sizes, -sizes])[codes.long()] * scales.byte().view(torch.float8_e4m3fn).float()[:, None]
+    assert torch.equal(decoded.float() * fp4.SHRINK.value, want)
+
+
+@pytest.mark.parametrize("size", [3.0, 0.05, 0.003, 1e-6])
+def test_with_its_gain_an_nvfp4_row_loses_the_same_at_any_size(size):
+    weight = (torch.rand(512) + 0.5) * size
+    normed = torch.nn.functional.rms_norm(
+        torch.cat([torch.randn(50, 512), torch.eye(512)[weight.argmax(), None]]), (512,)
+    )
+    latent = normed * weight * rows.nvfp4_gain(weight)
+    stored = rows.unpack_rows(rows.pack_rows(latent, torch.zeros(51, 64), "nvfp4"), "nvfp4")[:, :512]
+    assert error(stored[:50], latent[:50]) < 0.1
+    assert error(stored[50], latent[50]) < 0.07  # The largest value that the norm can give.
+
+
 @pytest.mark.parametrize("interleaved", [True, False])
 def test_index_key_writer(interleaved):
     keys, positions = torch.randn(5, 160).to(DTYPE)[:, :128], torch.randint(500, (5,))
@@ -219,8 +199,11 @@ def test_attention_on_a_ragged_batch(kv_cache, heads, tiling):
     selected[3, 40:] = 7  # Left over from an earlier batch.
     selected[-1] = 10**6
     arguments = (*attention_queries(5, heads), latent_cache(pages, kv_cache), selected, tokens, 0.1, kv_cache)
-    got = portable.sparse_attention(*arguments, tiling)
-    assert error(got, reference.sparse_attention(*arguments)) < TOLERANCE
+    got, log_sums = portable.sparse_attention(*arguments, None, tiling)
+    want, want_sums = reference.sparse_attention(*arguments)
+    assert error(got, want) < TOLERANCE
+    assert error(log_sums[:-1], want_sums[:-1]) < TOLERANCE
+    assert -torch.inf < log_sums[-1].min() <= log_sums[-1].max() < -1e37
     assert not got[-1].any()
 
 
@@ -231,12 +214,12 @@ def test_attention_over_many_turns_uses_only_the_selected_rows(kv_cache):
     selected[0, 32:64] = -1
     selected[0, 100:110] = 500
     arguments = (*attention_queries(2, 4), cache, selected, tokens, 0.1, kv_cache)
-    want = reference.sparse_attention(*arguments)
+    want = reference.sparse_attention(*arguments)[0]
     request, entry = ((selected >= 0) & (selected < tokens.lengths[:, None])).nonzero().T
     position, unused = selected[request, entry], torch.ones(pages + 1, PAGE, dtype=torch.bool)
     unused[tokens.pages[request, position // PAGE], position % PAGE] = False
     cache.view(torch.uint8)[unused] = 255  # NaN in every format.
-    assert error(portable.sparse_attention(*arguments, Tiling(16, 16, 3, 4)), want) < TOLERANCE
+    assert error(portable.sparse_attention(*arguments, None, Tiling(16, 16, 3, 4))[0], want) < TOLERANCE
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
@@ -258,13 +241,13 @@ def test_attention_on_tiny_and_huge_keys(size):
         0.1,
         "int8",
     )
-    assert error(portable.sparse_attention(*arguments), reference.sparse_attention(*arguments)) < TOLERANCE
+    assert error(portable.sparse_attention(*arguments)[0], reference.sparse_attention(*arguments)[0]) < TOLERANCE
 
 
 def test_the_attention_reference_is_softmax_attention():
     tokens, pages = ragged([5], [70])
     cache, (latent, rotated) = latent_cache(pages, "bf16"), attention_queries(5, 2)
-    got = reference.sparse_attention(latent, rotated, cache, selection(tokens, 96), tokens, 0.1, "bf16")
+    got = reference.sparse_attention(latent, rotated, cache, selection(tokens, 96), tokens, 0.1, "bf16")[0]
     keys = cache[tokens.pages[0].long()].flatten(0, 1)[:70].float()
     queries = torch.cat([latent, rotated], -1).float().transpose(0, 1)
     visible = torch.ones(5, 70, dtype=torch.bool).tril(65)
@@ -291,7 +274,7 @@ def test_latents_above_4_gib():
     stored = reference.unpack_rows(cache[slots // PAGE, 9], "int8")[:, :512]
     assert error(stored, torch.nn.functional.rms_norm(projected[:, :512].float(), (512,))) < 0.01
     arguments = (query[:, None], attention_queries(1, 1)[1], cache, selection(tokens, 128), tokens, 0.1, "int8")
-    assert error(portable.sparse_attention(*arguments), reference.sparse_attention(*arguments)) < TOLERANCE
+    assert error(portable.sparse_attention(*arguments)[0], reference.sparse_attention(*arguments)[0]) < TOLERANCE
 
 
 def test_index_keys_above_4_gib():
@@ -313,16 +296,16 @@ def test_attention_at_real_shapes_under_a_graph(queries, kv_cache):
     tokens, pages = ragged(queries, [5000] * len(queries))
     selected = selection(tokens, 2048)
     arguments = (*attention_queries(sum(queries), 32), latent_cache(pages, kv_cache), selected, tokens, 0.06, kv_cache)
-    portable.sparse_attention(*arguments)
+    portable.sparse_attention(*arguments)[0]
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        got = portable.sparse_attention(*arguments)
+        got = portable.sparse_attention(*arguments)[0]
     for shorter_by in (0, 3500):
         tokens.lengths.sub_(shorter_by)
         selected.copy_(selection(tokens, 2048))
         graph.replay()
-        assert error(got, reference.sparse_attention(*arguments)) < TOLERANCE
-        assert torch.equal(got, portable.sparse_attention(*arguments))
+        assert error(got, reference.sparse_attention(*arguments)[0]) < TOLERANCE
+        assert torch.equal(got, portable.sparse_attention(*arguments)[0])
 
 
 @needs_gpu

@@ -13,9 +13,10 @@ import pytest
 import torch
 import yaml
 
+from placement.plan import Layout, Stage
 from rigserve.bench.cpu_engine import STOCK_SCHEDULER
 from tests.oracle import easier_to_draft
-from tests.servers import TIGHT_JSON, Server, rigserve, wait_for
+from tests.servers import SERVE_LAYOUT, TIGHT_JSON, Server, rigserve, wait_for
 
 pytestmark = [
     pytest.mark.gpu,
@@ -51,25 +52,9 @@ FURTHER = {
 
 
 # The planner mixes kernels only across card types, so this stands in for a Blackwell stage before a CMP stage.
-MIXED = """
-import sys
-from rich.console import Console
-from cluster.local import on_loopback
-from cluster.this_host import sharing_first_card, visible_host
-from placement.plan import Layout, Stage
-from rigserve.cli.serve import wait_for_interrupt
-from rigserve.embedded import free_port, serving
-from serve_apps.service import Service
-
-host = sharing_first_card(visible_host(), 2).model_copy(update={"memory_utilization": 0.12})
-kinds = (("fp8", "stock"), ("int8", "portable"))
-stages = [Stage(gpu=host.gpu_types[0], layers=4, kv_cache=cache, kernels=kernels) for cache, kernels in kinds]
-layout = Layout(tp=1, stages=stages, context=8192, mtp=2, pipespec=True)
-service = Service(served_name="m", model=sys.argv[1], layout=layout)
-with serving(service, on_loopback(host, False), free_port(0), Console(), True) as url:
-    print(f"Serving m at {url}/v1", flush=True)
-    wait_for_interrupt()
-"""
+_KINDS = (("fp8", "stock"), ("int8", "portable"))
+_STAGES = [Stage(gpu="any", layers=4, kv_cache=cache, kernels=kernels) for cache, kernels in _KINDS]
+MIXED = Layout(tp=1, stages=_STAGES, context=8192, mtp=2, pipespec=True).model_dump_json()
 
 
 def prompt(length, seed=0):
@@ -94,7 +79,7 @@ def servers(request, tmp_path_factory):
         # They load together, so none may size its pool by watching the card's free memory.
         pool = f"--kv-cache-memory-bytes={1 << 30}"
         mixed = (
-            {"mixed": stack.enter_context(Server(folder / "glm", program=(sys.executable, "-c", MIXED)))}
+            {"mixed": stack.enter_context(Server(folder / "glm", MIXED, program=(sys.executable, "-c", SERVE_LAYOUT)))}
             if hopper and "mixed" in wanted
             else {}
         )

@@ -1,0 +1,11 @@
+"""Which kernels a device runs."""
+
+from types import ModuleType
+
+import torch
+
+from patches.kernels import portable, reference
+
+
+def kernels_for(device: torch.device) -> ModuleType:
+    return portable if device.type == "cuda" else reference

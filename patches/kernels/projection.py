@@ -1,0 +1,112 @@
+"""A few tokens times an INT8 projection, read in the layout that Marlin packs, so that weights are held once.
+
+Marlin cuts the inputs among programs, which then wait for each other. Here a program takes a few outputs whole, and
+its warps take turns at the groups of inputs. A load's rows count through lanes, then warps, then registers,
+which puts every value in the thread that the tensor core wants it in.
+
+`words` is int32 [inputs / 16, outputs x 4]. Of the 256 words for 64 outputs, number 32 g + 8 q + u holds output
+g + 8 u at inputs 2 q, 2 q + 8, 2 q + 1 and 2 q + 9, each plus 128. Its scale is number 8 g + u of the 64.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from patches.kernels import numerics, tuning
+
+GROUP = 128
+TUNED_TOKENS = (4, 8, 16, 32)
+_GROUP = tl.constexpr(GROUP)
+
+
+class Variant(NamedTuple):
+    outputs: int
+    """Of one program: 16 or 32."""
+    warps: int
+
+
+VARIANTS = tuple(Variant(outputs, warps) for outputs in (16, 32) for warps in (2, 4, 8, 16))
+
+
+def padded_tokens(count: int) -> int:
+    return max(4, triton.next_power_of_2(count))
+
+
+def variants_for(count: int) -> tuple[Variant, ...]:
+    """Sixteen warps have too few registers each for more than eight tokens."""
+    return tuple(variant for variant in VARIANTS if variant.warps < 16 or count <= 8)
+
+
+def tuned_variant(count: int, inputs: int, outputs: int) -> Variant | None:
+    """None wherever ours has not been measured to beat Marlin."""
+    tuned = tuning.active.projections.get(tuning.projection_key(padded_tokens(count), inputs, outputs))
+    return Variant(*tuned) if tuned in variants_for(count) else None
+
+
+@triton.jit
+def _threads(loads: tl.constexpr, warps: tl.constexpr) -> tl.tuple:
+    at = tl.arange(0, loads * warps * 32)[:, None]
+    return at % 32, at // 32 % warps, at // (32 * warps)
+
+
+@triton.jit
+def _place(row: tl.tensor, word: tl.tensor, vector: tl.constexpr) -> tl.tuple:
+    """The program's tile of 64 outputs, and the g and u of a word that one of the tensor core's eight rows loads."""
+    loads: tl.constexpr = 8 // vector
+    return tl.program_id(0) // loads, tl.program_id(0) % loads * vector + row // loads, row % loads * vector + word
+
+
+@triton.jit(do_not_specialize=["count"])
+def _project(
+    tokens: tl.tensor,
+    token_stride: int,
+    words: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    count: int,
+    groups: int,
+    outputs: int,
+    rows: tl.constexpr,
+    vector: tl.constexpr,
+    warps: tl.constexpr,
+) -> None:
+    lane, warp, load = _threads(8, warps)
+    tile, g, u = _place(lane // 4, tl.arange(0, vector)[None, :], vector)
+    words += (warp * 8 + load) * (4 * outputs) + tile * 256 + g * 32 + lane % 4 * 8 + u
+    lane, scale_warp, load = _threads(1, warps)
+    tile, g, u = _place(lane // 4, tl.arange(0, vector)[None, :], vector)
+    scales += scale_warp * outputs + tile * 64 + g * 8 + u
+    lane, input_warp, load = _threads(2 * rows, warps)
+    token = tl.program_id(1) * rows + load // 16 * 8 + lane // 4
+    tokens += token * token_stride + input_warp * _GROUP + load % 16 * 8 + lane % 4 * 2 + tl.arange(0, 2)
+
+    sums = tl.zeros([warps, 8 * vector, rows], tl.float32)
+    for group in range(0, groups, warps):
+        packed = tl.load(words + tl.cast(group, tl.int64) * 32 * outputs, group + warp < groups, 0)
+        steps = tl.load(scales + group * outputs, group + scale_warp < groups, 0.0)
+        inputs = tl.load(tokens + group * _GROUP, (group + input_warp < groups) & (token < count), 0.0)
+        weights = numerics.decode_marlin(tl.reshape(packed, (8, 32 * warps, vector)), steps[None])
+        weights = tl.reshape(weights, (8, warps, 8, 4, vector, 2, 2))
+        weights = tl.reshape(tl.permute(weights, (1, 4, 2, 0, 6, 3, 5)), (warps, 8 * vector, _GROUP))
+        inputs = tl.permute(tl.reshape(inputs, (rows // 8, 16, warps, 8, 4, 2)), (2, 1, 4, 5, 0, 3))
+        sums = tl.dot(numerics.settle(weights), numerics.settle(tl.reshape(inputs, (warps, _GROUP, rows))), sums)
+
+    output, row = tl.arange(0, 8 * vector)[:, None], tl.program_id(1) * rows + tl.arange(0, rows)[None, :]
+    tile, g, u = _place(output % 8, output // 8, vector)
+    tl.store(out + row * outputs + tile * 64 + g + 8 * u, tl.sum(sums, 0), row < count)
+
+
+def project(tokens: torch.Tensor, words: torch.Tensor, scales: torch.Tensor, variant: Variant) -> torch.Tensor:
+    """`tokens` [count, inputs] times the weight, with `scales` [groups, outputs] of the tokens' type."""
+    count, (groups, outputs) = len(tokens), scales.shape
+    out, rows = tokens.new_empty(count, outputs), 8 if count <= 8 else 16
+    _project[outputs // variant.outputs, triton.cdiv(count, rows)](
+        *(tokens, tokens.stride(0), words, scales, out, count, groups, outputs),
+        *(rows, variant.outputs // 8, variant.warps),
+        num_warps=variant.warps,
+        num_stages=1,
+        maxnreg=128 if variant.warps == 16 else 255,  # Left to itself, ptxas spills to fit more programs.
+    )
+    return out

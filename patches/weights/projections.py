@@ -1,0 +1,38 @@
+"""INT8 projections go to our kernel at the sizes where tuning found it faster than Marlin on this model of card."""
+
+from typing import Any
+
+import torch
+from vllm.model_executor.kernels.linear.mixed_precision.marlin import MarlinLinearKernel
+from vllm.scalar_type import scalar_types
+
+from patches.kernels import projection
+
+
+class TunedKernel(MarlinLinearKernel):
+    def __init__(self, marlin: MarlinLinearKernel) -> None:
+        self.__dict__ |= vars(marlin)
+
+    def apply_weights(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        variant = projection.tuned_variant(len(x), *self.config.partition_weight_shape)
+        if variant is None or bias is not None or x.ndim != 2 or x.stride(1) != 1:
+            return super().apply_weights(layer, x, bias)
+        words, scales, _ = self._get_weight_params(layer)
+        return projection.project(x, words, scales, variant)
+
+
+def use_tuned(model: torch.nn.Module) -> int:
+    """Returns how many layers it changed."""
+    changed = 0
+    for module in model.modules():
+        kernel: Any = getattr(getattr(module, "scheme", None), "kernel", None)
+        if type(kernel) is MarlinLinearKernel and _is_tuned(kernel.config):
+            module.scheme.kernel, changed = TunedKernel(kernel), changed + 1
+    return changed
+
+
+def _is_tuned(config: Any) -> bool:
+    form = (config.weight_type, config.act_type, config.group_size, config.zero_points)
+    return form == (scalar_types.uint8b128, torch.bfloat16, projection.GROUP, False) and any(
+        projection.tuned_variant(count, *config.partition_weight_shape) for count in projection.TUNED_TOKENS
+    )

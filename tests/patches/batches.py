@@ -1,0 +1,63 @@
+"""Inputs for the kernel tests: in BF16 on a card, or in fp32 under Triton's interpreter."""
+
+import pytest
+import torch
+import triton
+
+from patches.kernels import reference
+from patches.kernels.formats import PAGE, Rope, Tokens
+
+ON_GPU = not triton.knobs.runtime.interpret
+DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
+TOLERANCE = 6e-3 if ON_GPU else 1e-5
+CACHES = ["bf16", "int8", "fp8", "nvfp4"]
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a CUDA card")
+
+
+def error(got, want):
+    return ((got.double() - want.double()).norm() / want.double().norm()).item()
+
+
+def rope(interleaved=True):
+    angles = torch.rand(500, 32) * 7
+    return Rope(torch.cat([angles.cos(), angles.sin()], 1).to(DTYPE), interleaved)
+
+
+def ragged(queries, seq_lens, padding=0, first_page=0):
+    """A batch whose requests own shuffled pages, and how many pages that takes."""
+    width = -(-max(seq_lens) // PAGE)
+    pages = torch.randperm(len(queries) * width).view(len(queries), width).int() + first_page
+    tokens = Tokens(*torch.full((2, sum(queries) + padding), 9999, dtype=torch.int32), pages)
+    starts = torch.tensor([0, *queries]).cumsum(0).int()
+    reference.locate_tokens(starts, torch.tensor(seq_lens).int(), tokens)
+    return tokens, pages.numel()
+
+
+def latent_cache(pages, kv_cache, size=1.0):
+    # Tiles of unequal size, so that a scale applied to the wrong tile shows.
+    latent = torch.randn(pages, PAGE, 4, 128) * torch.rand(pages, PAGE, 4, 1) * size
+    rows = reference.pack_rows(latent.flatten(2), torch.randn(pages, PAGE, 64) * size, kv_cache)
+    return rows.to(DTYPE) if kv_cache == "bf16" else rows
+
+
+def index_cache(pages):
+    cache = torch.empty(pages, PAGE, 132, dtype=torch.uint8)
+    values, scales = reference.round_index_vectors(torch.randn(pages, PAGE, 128) * torch.rand(pages, PAGE, 1))
+    for view, content in zip(
+        reference.index_cache_views(cache), (values.view(torch.uint8), scales[..., 0]), strict=True
+    ):
+        view.copy_(content)
+    return cache
+
+
+def selection(tokens, top_k):
+    out = torch.empty(len(tokens.lengths), top_k, dtype=torch.int32)
+    reference.select_keys(torch.rand(len(out), int(tokens.lengths.max())), tokens.lengths, out)
+    return out
+
+
+def attention_queries(count, heads, size=1.0):
+    # Head-major, as the product that makes them leaves them.
+    return (torch.randn(heads, count, 512) * size).to(DTYPE).transpose(0, 1), (torch.randn(count, heads, 64) * size).to(
+        DTYPE
+    )
