@@ -2,13 +2,17 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 from typing import get_args
 
 import torch
 
-from patches.kernels import offline, portable
+from patches.kernels import offline, portable, projection
 from patches.kernels.attention import choose_tiling
+from patches.kernels.exl3.portable import run_experts
+from patches.kernels.exl3.reference import Experts
 from patches.kernels.formats import (
+    FP4_ROW_BYTES,
     INDEX_DIM,
     INDEX_ROW_BYTES,
     LATENT,
@@ -17,13 +21,14 @@ from patches.kernels.formats import (
     ROW_BYTES,
     Norm,
     Rope,
+    Share,
     Span,
     Tokens,
 )
 from patches.kernels.indexer import MAX_GROUP
 from placement.plan import KvCache
 
-_HEADS, _QUERY_RANK, _TOP_K, _PAGES = 32, 2048, 2048, 8192
+_HIDDEN, _HEADS, _QUERY_RANK, _TOP_K, _PAGES = 6144, 32, 2048, 2048, 8192
 
 
 def _empty(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
@@ -36,7 +41,7 @@ def _tokens(count: int) -> Tokens:
     )
 
 
-def _launches(arch: str) -> Iterator[tuple[str, Callable[[], object]]]:
+def _attention_launches(arch: str) -> Iterator[tuple[str, Callable[[], object]]]:
     rope, numbers, starts = Rope(_empty(64, ROTATED)), _empty(4, dtype=torch.int64), _empty(3, dtype=torch.int32)
     index_cache, index_queries = _empty(_PAGES, PAGE, INDEX_ROW_BYTES, dtype=torch.uint8), _empty(4, _HEADS, INDEX_DIM)
     index_norm = Norm(_empty(INDEX_DIM).float(), 1e-6, _empty(INDEX_DIM).float())
@@ -51,7 +56,7 @@ def _launches(arch: str) -> Iterator[tuple[str, Callable[[], object]]]:
         cache = (
             _empty(_PAGES, PAGE, LATENT + ROTATED)
             if kv_cache == "bf16"
-            else _empty(_PAGES, PAGE, ROW_BYTES, dtype=torch.uint8)
+            else _empty(_PAGES, PAGE, FP4_ROW_BYTES if kv_cache == "nvfp4" else ROW_BYTES, dtype=torch.uint8)
         )
         projected = _empty(4, _QUERY_RANK + LATENT + ROTATED)
         norms = Norm(_empty(_QUERY_RANK), 1e-5), Norm(_empty(LATENT), 1e-5)
@@ -66,13 +71,39 @@ def _launches(arch: str) -> Iterator[tuple[str, Callable[[], object]]]:
             )
             yield (
                 f"{kv_cache}, {count} tokens",
-                partial(portable.sparse_attention, *inputs, _tokens(count), 1.0, kv_cache, tiling),
+                partial(portable.sparse_attention, *inputs, _tokens(count), 1.0, kv_cache, None, tiling),
             )
+        if kv_cache != "bf16":
+            queries = _empty(12, 2 * _HEADS, LATENT), _empty(12, 2 * _HEADS, ROTATED)
+            keys, counts = (cache, _empty(12, _TOP_K).int(), _tokens(12)), _empty(12).int()
+            attend = partial(portable.sparse_attention, *queries, *keys, 1.0, kv_cache, counts)
+            yield f"{kv_cache}, a rank's share", attend
+
+
+def _share_launches() -> Iterator[tuple[str, Callable[[], object]]]:
+    picks = _empty(4, _TOP_K).int()
+    yield "", partial(portable.offer_keys, _empty(4, 4096).float(), picks, Share(1, 4), picks.long())
+    for ranks in (2, 4, 8):
+        yield f"{ranks} ranks", partial(portable.choose_keys, _empty(ranks, 4, _TOP_K).long(), picks)
+        yield f"{ranks} ranks", partial(portable.own_keys, picks, Share(1, ranks))
+
+
+def _weight_launches() -> Iterator[tuple[str, Callable[[], object]]]:
+    weight = _empty(_HIDDEN // 16, 4 * _QUERY_RANK).int(), _empty(_HIDDEN // projection.GROUP, _QUERY_RANK)
+    for count in (8, 16):
+        for variant in projection.variants_for(count):
+            name = f"{count} tokens, {variant.outputs} outputs, {variant.warps} warps"
+            yield name, partial(projection.project, _empty(count, _HIDDEN), *weight, variant)
+    vectors = (_empty(256, *shape).half() for shape in ((2, _HIDDEN), (3, 512), (_HIDDEN,)))
+    experts = Experts(_empty(16).int(), _empty(256, 3).long(), _empty(256, 3).int(), *vectors)
+    for count in (2, 16, 256, 2048):
+        routing = _empty(count, 8).float(), _empty(count, 8).int()
+        yield f"EXL3, {count} tokens", partial(run_experts, _empty(count, _HIDDEN), *routing, experts)
 
 
 def build_all(arch: str) -> list[offline.Build]:
     builds = {}
-    for variant, launch in _launches(arch):
+    for variant, launch in chain(_attention_launches(arch), _share_launches(), _weight_launches()):
         for kernel in offline.compile_launches(arch, launch):
             name = kernel.name.strip("_") + (f" ({variant})" if variant else "")
             if kernel.hash not in builds:

@@ -12,8 +12,20 @@ from vllm.v1.attention.ops import flashmla
 
 from patches.kernels import portable, reference
 from patches.kernels.card import current_card
-from patches.kernels.formats import INDEX_DIM, INDEX_ROW_BYTES, LATENT, PAGE, ROTATED, Span, Tokens
+from patches.kernels.formats import (
+    FP4_ROW_BYTES,
+    INDEX_DIM,
+    INDEX_ROW_BYTES,
+    LATENT,
+    PAGE,
+    ROTATED,
+    ROW_BYTES,
+    Span,
+    Tokens,
+)
 from patches.kernels.indexer import MAX_GROUP
+from placement.plan import KvCache
+from rigserve.bench import experts
 from rigserve.bench.results import Row
 from rigserve.bench.timing import median_us
 
@@ -30,28 +42,30 @@ def _last_tokens(count: int, keys: int) -> Tokens:
     return Tokens(torch.zeros_like(lengths), lengths, torch.randperm(keys // PAGE, dtype=torch.int32)[None])
 
 
-def _attention(count: int, keys: int, int8: torch.Tensor, fp8: torch.Tensor) -> Pair:
-    tokens = _last_tokens(count, keys)
-    selected = torch.randint(keys - count, (count, TOP_K), dtype=torch.int32)
-    slots = tokens.pages[0, selected // PAGE] * PAGE + selected % PAGE
-    padded = torch.randn(1, count, _FLASHMLA_HEADS, LATENT + ROTATED, dtype=torch.bfloat16)
-    latent, rotated = (part.contiguous() for part in padded[0, :, :HEADS].split([LATENT, ROTATED], -1))
-    plan = flashmla.get_mla_metadata()[0] if _on_hopper() else None
+def latent_cache(kv_cache: KvCache) -> torch.Tensor:
+    chunks = (torch.randn(1024, PAGE, LATENT + ROTATED) for _ in range(POOL // PAGE // 1024))
+    return torch.cat([reference.pack_rows(keys[..., :LATENT], keys[..., LATENT:], kv_cache) for keys in chunks])
 
-    def peer() -> object:
-        return flashmla.flash_mla_with_kvcache(
-            padded,
-            fp8[:, :, None],
-            None,
-            None,
-            LATENT,
-            plan,
-            softmax_scale=_SCALE,
-            is_fp8_kvcache=True,
-            indices=slots[None],
+
+class Attention:
+    """Queries, and the scattered keys that they have selected."""
+
+    def __init__(self, count: int, keys: int, heads: int = HEADS) -> None:
+        self.tokens, self.heads = _last_tokens(count, keys), heads
+        self.selected = torch.randint(keys - count, (count, TOP_K), dtype=torch.int32)
+        self.padded = torch.randn(1, count, _FLASHMLA_HEADS, LATENT + ROTATED, dtype=torch.bfloat16)
+
+    def ours(self, cache: torch.Tensor, kv_cache: KvCache) -> Callable[..., object]:
+        latent, rotated = (part.contiguous() for part in self.padded[0, :, : self.heads].split([LATENT, ROTATED], -1))
+        return partial(portable.sparse_attention, latent, rotated, cache, self.selected, self.tokens, _SCALE, kv_cache)
+
+    def flashmla(self, fp8: torch.Tensor) -> Callable[[], object]:
+        slots = self.tokens.pages[0, self.selected // PAGE] * PAGE + self.selected % PAGE
+        plan = flashmla.get_mla_metadata()[0] if _on_hopper() else None
+        arguments = (self.padded, fp8[:, :, None], None, None, LATENT, plan)
+        return partial(
+            flashmla.flash_mla_with_kvcache, *arguments, softmax_scale=_SCALE, is_fp8_kvcache=True, indices=slots[None]
         )
-
-    return partial(portable.sparse_attention, latent, rotated, int8, selected, tokens, _SCALE, "int8"), peer
 
 
 def _indexer(count: int, keys: int) -> Pair:
@@ -75,21 +89,27 @@ def _on_hopper() -> bool:
     return bool(torch.cuda.get_device_capability()[0] == 9)
 
 
-def _time(work: str, peer: str, make: Callable[[], Pair], sets: int) -> Row:
-    ours, theirs = zip(*(make() for _ in range(sets)), strict=True)
-    return Row(work, median_us(ours), peer, median_us(theirs) if _on_hopper() else None)
+def _attention_rows() -> Iterator[Row]:
+    int8, fp8, nvfp4 = latent_cache("int8"), latent_cache("fp8"), latent_cache("nvfp4")
+    four_bit = []
+    for count in (1, 3, 12, 24, CHUNK):
+        keys, sets = (CHUNK_KEYS, 2) if count == CHUNK else (POOL, 16)
+        work = "2,048-token chunk" if count == CHUNK else f"{count} {'query' if count == 1 else 'queries'}"
+        batches, rows = [Attention(count, keys) for _ in range(sets)], min(count * TOP_K, keys)
+        ours = median_us([batch.ours(int8, "int8") for batch in batches])
+        peer = median_us([batch.flashmla(fp8) for batch in batches]) if _on_hopper() else None
+        yield Row(f"Sparse attention, {work}", ours, "FlashMLA", peer, rows * ROW_BYTES)
+        small = median_us([batch.ours(nvfp4, "nvfp4") for batch in batches])
+        four_bit.append(Row(f"NVFP4 attention, {work}", small, "Ours, int8", ours, rows * FP4_ROW_BYTES))
+    yield from four_bit
 
 
 def measure() -> Iterator[Row]:
     torch.manual_seed(0)
     with torch.device("cuda"):
-        latent, rotated = torch.randn(POOL // PAGE, PAGE, LATENT + ROTATED).split([LATENT, ROTATED], -1)
-        caches = reference.pack_rows(latent, rotated, "int8"), reference.pack_rows(latent, rotated, "fp8")
-        for count in (1, 3, 12, 24):
-            work = f"Sparse attention, {count} {'query' if count == 1 else 'queries'}"
-            yield _time(work, "FlashMLA", partial(_attention, count, POOL, *caches), sets=16)
-        yield _time(
-            "Sparse attention, 2,048-token chunk", "FlashMLA", partial(_attention, CHUNK, CHUNK_KEYS, *caches), sets=2
-        )
-        for count, length, sets in ((3, 131072, 8), (3, POOL, 8), (CHUNK, CHUNK_KEYS, 1)):
-            yield _time(f"Indexer logits, {count:,} x {length:,}", "DeepGEMM", partial(_indexer, count, length), sets)
+        yield from _attention_rows()
+        for count, keys, sets in ((3, 131072, 8), (3, POOL, 8), (CHUNK, CHUNK_KEYS, 1)):
+            ours, theirs = zip(*(_indexer(count, keys) for _ in range(sets)), strict=True)
+            peer, nbytes = median_us(theirs) if _on_hopper() else None, keys * (INDEX_ROW_BYTES + 4 * count)
+            yield Row(f"Indexer logits, {count:,} x {keys:,}", median_us(ours), "DeepGEMM", peer, nbytes)
+        yield from experts.measure()

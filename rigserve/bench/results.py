@@ -14,25 +14,32 @@ class Row(NamedTuple):
     peer: str
     peer_us: float | None
     """None on a card that cannot run the peer."""
+    nbytes: float
+    """What our side must read or write in the card's memory, at least."""
 
     @property
     def speedup(self) -> float | None:
         return None if self.peer_us is None else self.peer_us / self.ours_us
 
+    def floor_us(self, bandwidth_gb_s: float) -> float:
+        return self.nbytes / bandwidth_gb_s / 1e3
 
-def as_json(rows: list[Row]) -> dict[str, Any]:
+
+def as_json(rows: list[Row], bandwidth_gb_s: float) -> dict[str, Any]:
     return {
         "card": torch.cuda.get_device_name(),
         "versions": {name: version(name) for name in ("rigserve", "vllm", "torch", "triton")},
-        "rows": [row._asdict() | {"speedup": row.speedup} for row in rows],
+        "bandwidth_gb_s": bandwidth_gb_s,
+        "rows": [row._asdict() | {"speedup": row.speedup, "floor_us": row.floor_us(bandwidth_gb_s)} for row in rows],
     }
 
 
-def as_table(rows: list[Row]) -> Table:
+def as_table(rows: list[Row], bandwidth_gb_s: float) -> Table:
     table = Table("Work", "Peer", box=box.SIMPLE_HEAD, title=f"Measured on {torch.cuda.get_device_name()}")
-    for title in ("Peer, µs", "Ours, µs", "Speed-up"):
+    table.caption = f"The floor is the time to move the data at {bandwidth_gb_s:,.0f} GB/s, this card's rate in a copy."
+    for title in ("Peer, µs", "Ours, µs", "Floor, µs", "Speed-up"):
         table.add_column(title, justify="right")
     for row in rows:
         peer, speedup = ("cannot run", "-") if row.peer_us is None else (f"{row.peer_us:,.1f}", f"{row.speedup:.2f}")
-        table.add_row(row.work, row.peer, peer, f"{row.ours_us:,.1f}", speedup)
+        table.add_row(row.work, row.peer, peer, f"{row.ours_us:,.1f}", f"{row.floor_us(bandwidth_gb_s):,.1f}", speedup)
     return table

@@ -1,133 +1,104 @@
-"""A whole last stage on our kernels and on stock vLLM, one after the other, each in a process of its own."""
+"""A whole last stage on our plugin and on stock vLLM, one after the other, each in a process of its own."""
 
-import json
 import multiprocessing
 import os
 import statistics
 import sys
 import tempfile
-import time
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from rich import box
+from rich.table import Table
+from rich.text import Text
 
-from placement.launch import SCHEDULER_CLASS, Launch, Site
-from placement.plan import Assignment, Layout, Plan, Seat, Stage
+from placement.memory import GIB
+from placement.plan import DraftWeights, Layout, Stage
 from rigserve.bench.results import Row
+from rigserve.bench.stage_engine import StageEngine
 
-_CONTEXT, _DECODE_PROMPT, _PREFILL_PROMPT = 524288, 4096, 32768
-_ROUNDS, _STEPS = 5, 40
-_POOL_BYTES = 6 << 30
+LAYERS = 12
+_CONTEXT, _DECODE_PROMPT, _PREFILL_PROMPT, _LONG_PROMPT = 524288, 4096, 32768, 519000
+_DECODES = {"Decode step, 1 stream": 1, "Decode step, 8 streams": 8}
 _DEADLINE_S = 1800
+_KERNELS_SHOWN = 16
 
 
-def measure() -> list[Row]:
-    ours = _in_own_process(True)
-    stock = _in_own_process(False) if torch.cuda.get_device_capability()[0] >= 9 else {}
-    return [Row(work, time_us, "stock vLLM", stock.get(work)) for work, time_us in ours.items()]
+class Side(NamedTuple):
+    times_us: dict[str, float]
+    nbytes: dict[str, float]
+    profiles: dict[str, list[dict[str, Any]]]
+    memory: dict[str, float]
 
 
-def _in_own_process(ours: bool) -> dict[str, float]:
+def measure(draft_weights: DraftWeights, memory: bool, profile: bool) -> tuple[list[Row], dict[str, Any]]:
+    """The rows, and what else was asked for."""
+    stage = Stage(gpu="local", layers=LAYERS, kv_cache="int8", kernels="portable")
+    layout = Layout(tp=1, stages=(stage,), context=_CONTEXT, mtp=2, draft_weights=draft_weights)
+    ours, stock = _in_own_process(layout, True, memory, profile), Side({}, {}, {}, {})
+    if torch.cuda.get_device_capability()[0] >= 9:
+        stock = _in_own_process(layout, False, False, profile)
+    rows = [
+        Row(work, us, "stock vLLM", stock.times_us.get(work), ours.nbytes[work]) for work, us in ours.times_us.items()
+    ]
+    extras: dict[str, Any] = {"draft_weights": draft_weights}
+    if memory:
+        extras["memory"] = ours.memory
+    if profile:
+        extras["profiles"] = {"ours": ours.profiles, "stock": stock.profiles}
+    return rows, extras
+
+
+def extra_tables(extras: dict[str, Any]) -> Iterator[Table | str]:
+    for side, profiles in extras.get("profiles", {}).items():
+        for work, kernels in profiles.items():
+            table = Table("Kernel", "Launches", "µs", box=box.SIMPLE_HEAD, title=f"{work}, {side}")
+            for each in kernels[:_KERNELS_SHOWN]:
+                table.add_row(Text(each["kernel"][:60]), f"{each['launches']:.0f}", f"{each['us']:.0f}")
+            yield table
+    if memory := extras.get("memory"):
+        yield (
+            "A prompt of {prompt_tokens:,} tokens took {prompt_s:.0f} s. Memory peaked at {peak_gib:.2f} GiB, and the "
+            "planner says {planned_gib:.2f}. Loading held {loading_overhead_gib:.2f} GiB beyond the weights."
+        ).format(**memory)
+
+
+def _in_own_process(*arguments: Any) -> Side:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         try:
-            return pool.submit(_measure_one, ours).result(_DEADLINE_S)
+            return pool.submit(_measure_one, *arguments).result(_DEADLINE_S)
         finally:
             for child in multiprocessing.active_children():
                 child.kill()
 
 
-def _measure_one(ours: bool) -> dict[str, float]:
+def _measure_one(layout: Layout, ours: bool, memory: bool, profile: bool) -> Side:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # vLLM logs to standard output, which `--json` owns.
     with tempfile.TemporaryDirectory() as folder:
-        engine = _start(folder, ours)
-        _decode_us(engine, 1)
-        _prefill_us(engine)  # The first long prompt compiles kernels.
-        return {
-            "Decode step, 1 stream": _decode_us(engine, 1),
-            "Decode step, 8 streams": _decode_us(engine, 8),
-            f"Prefill, {_PREFILL_PROMPT:,} tokens": statistics.median(_prefill_us(engine) for _ in range(3)),
-        }
+        engine, side = StageEngine(folder, layout, ours), Side({}, {}, {}, {})
+        from rigserve.bench.stage_model import RandomLoader, bytes_read, planned_memory
 
-
-def _start(folder: str, ours: bool) -> Any:
-    # Machete is for Hopper alone. Without it both sides multiply INT8 weights with Marlin, as the rig does.
-    os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_DISABLED_KERNELS="MacheteLinearKernel")
-    os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
-    from vllm import LLM
-
-    from rigserve.bench.stage_model import LAYERS, LOAD_FORMAT, stage_config
-
-    Path(folder, "config.json").write_text(json.dumps(stage_config()))
-    plugin = {}
-    if ours:
-        stage = Stage(gpu="local", layers=LAYERS, kv_cache="int8", kernels="portable")
-        layout, seat = Layout(tp=1, stages=(stage,), context=_CONTEXT, mtp=2), Seat(host="local", gpus=(0,), link="X")
-        site = Site(address="127.0.0.1", interface="lo", model_path=folder, memory_utilization=0.5)
-        launch = Launch(
-            plan=Plan(layout=layout, assignment=Assignment(seats=(seat,))), sites={"local": site}, on_cpu=False
-        )
-        plugin = {
-            "worker_cls": launch.worker_class,
-            "scheduler_cls": SCHEDULER_CLASS,
-            "additional_config": launch.additional_config(),
-        }
-    return LLM(
-        folder,
-        load_format=LOAD_FORMAT,
-        skip_tokenizer_init=True,
-        kv_cache_dtype="fp8_ds_mla",
-        block_size=64,
-        kv_cache_memory_bytes=_POOL_BYTES,
-        gpu_memory_utilization=0.5,
-        enable_extensible_kv_cache=False,
-        max_model_len=_CONTEXT,
-        max_num_seqs=8,
-        max_num_batched_tokens=2048,
-        enable_prefix_caching=False,
-        enable_flashinfer_autotune=False,
-        speculative_config={"method": "mtp", "num_speculative_tokens": 2, "draft_sample_method": "probabilistic"},
-        **plugin,
-    ).llm_engine
-
-
-def _prefill(engine: Any, streams: int, prompt_tokens: int) -> list[str]:
-    """Add requests and step until each has a first token."""
-    from vllm import SamplingParams
-
-    names = [f"{time.monotonic_ns()}-{stream}" for stream in range(streams)]
-    for name in names:
-        prompt = {"prompt_token_ids": torch.randint(engine.model_config.get_vocab_size(), (prompt_tokens,)).tolist()}
-        engine.add_request(name, prompt, SamplingParams(temperature=1, max_tokens=4096, ignore_eos=True))
-    begun: set[str] = set()
-    while len(begun) < streams:
-        begun.update(output.request_id for output in engine.step())
-    return names
-
-
-def _finish(engine: Any, names: list[str]) -> None:
-    engine.abort_request(names)
-    for _ in range(4):  # Steps that were already on the card.
-        engine.step()
-    torch.cuda.synchronize()
-
-
-def _prefill_us(engine: Any) -> float:
-    start = time.perf_counter()
-    names = _prefill(engine, 1, _PREFILL_PROMPT)
-    elapsed = time.perf_counter() - start
-    _finish(engine, names)
-    return elapsed * 1e6
-
-
-def _decode_us(engine: Any, streams: int) -> float:
-    """A step verifies three tokens a stream whatever is accepted, so its time does not depend on the weights."""
-    names, rounds = _prefill(engine, streams, _DECODE_PROMPT), []
-    for _ in range(1 + _ROUNDS):
-        start, steps = time.perf_counter(), 0
-        while steps < _STEPS:
-            steps += bool(engine.step())
-        rounds.append((time.perf_counter() - start) / _STEPS)
-    _finish(engine, names)
-    return statistics.median(rounds[1:]) * 1e6
+        engine.decode_us(1, _DECODE_PROMPT)
+        engine.prefill_us(_PREFILL_PROMPT)  # The first long prompt compiles kernels.
+        for work, streams in _DECODES.items():
+            side.times_us[work] = engine.decode_us(streams, _DECODE_PROMPT)
+            side.nbytes[work] = bytes_read(layout, streams, layout.mtp + 1)
+        work, chunk = f"Prefill, {_PREFILL_PROMPT:,} tokens", layout.max_batched_tokens
+        side.times_us[work] = statistics.median(engine.prefill_us(_PREFILL_PROMPT) for _ in range(3))
+        side.nbytes[work] = bytes_read(layout, 1, chunk) * _PREFILL_PROMPT / chunk
+        if memory:
+            seconds = engine.prefill_us(_LONG_PROMPT) / 1e6
+            free, total = torch.cuda.mem_get_info()
+            outside_torch = total - free - torch.cuda.memory_reserved()
+            side.memory.update(
+                prompt_tokens=_LONG_PROMPT,
+                prompt_s=seconds,
+                peak_gib=(outside_torch + torch.cuda.max_memory_reserved()) / GIB,
+                planned_gib=planned_memory(layout).need(layout.context) / GIB,
+                loading_overhead_gib=RandomLoader.overhead_bytes / GIB,
+            )
+        if profile:  # Last, since the profiler leaves launches slower.
+            side.profiles.update({work: engine.profile(streams, _DECODE_PROMPT) for work, streams in _DECODES.items()})
+        return side

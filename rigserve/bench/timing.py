@@ -28,3 +28,9 @@ def median_us(calls: Sequence[Callable[[], object]]) -> float:
         end.synchronize()
         times.append(start.elapsed_time(end) * 1e3 / len(calls))
     return statistics.median(times)
+
+
+def bandwidth_gb_s() -> float:
+    """Bytes read and written in a large copy. A plain one would go to the slower copy engine."""
+    source, target = torch.ones(2, 1 << 28, device="cuda")
+    return float(2 * source.nbytes / median_us([lambda: torch.neg(source, out=target)]) / 1e3)

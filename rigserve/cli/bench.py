@@ -2,9 +2,8 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterable
 from contextlib import redirect_stdout
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich import box
@@ -12,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 from placement.errors import UserError
+from placement.plan import DraftWeights
 from rigserve.cli.common import AsJson
 from rigserve.cli.extras import require_serve_extra
 
@@ -26,29 +26,51 @@ def kernels(
     archs: Annotated[
         str | None, typer.Option("--compile", metavar="LIST", help="Only build, for cards such as sm_80,sm_120.")
     ] = None,
+    tune: Annotated[bool, typer.Option("--tune", help="Find and store the best variants for this card.")] = False,
+    tp: Annotated[int, typer.Option(min=1, max=8, help="The TP size to tune for.")] = 2,
     as_json: AsJson = False,
 ) -> None:
-    """Time sparse attention and the indexer beside FlashMLA and DeepGEMM."""
+    """Time attention, the indexer and EXL3 experts beside FlashMLA, DeepGEMM and Marlin."""
     require_serve_extra()
+    if tune and (archs is not None or tp not in (1, 2, 4, 8)):
+        raise UserError("--tune goes without --compile, and with a --tp of 1, 2, 4 or 8")
     if archs is not None:
         _compile([arch.strip() for arch in archs.split(",")], as_json)
         return
-
-    def measure() -> Iterable["Row"]:
+    card = _require_card(need_gib=10)
+    with redirect_stdout(sys.stderr):  # vLLM logs to standard output.
+        from patches.kernels import tuning
         from rigserve.bench import kernels
+        from rigserve.bench import tune as tuner
 
-        return kernels.measure()
-
-    _report(measure, as_json, need_gib=8)
+        stored = tuning.load(card)
+        if tune:
+            rows, extras = tuner.tune(tp, stored), {"stored": str(tuning.save(card, stored))}
+        else:
+            tuning.active = stored
+            rows, extras = list(kernels.measure()), {}
+    _report(rows, extras, as_json)
+    if tune and not as_json:
+        print(f"Ranks on this model of card will use the winners, from {extras['stored']}")
 
 
 @app.command()
-def stage(as_json: AsJson = False) -> None:
+def stage(
+    draft_weights: Annotated[DraftWeights, typer.Option(help="Those of our side's drafter.")] = "int8",
+    memory: Annotated[bool, typer.Option("--memory", help="Also check the planner on a 519,000-token prompt.")] = False,
+    profile: Annotated[bool, typer.Option("--profile", help="Also list a decode step's kernels.")] = False,
+    as_json: AsJson = False,
+) -> None:
     """Time one TP2 rank's share of a 12-layer last stage beside stock vLLM."""
     require_serve_extra()
-    from rigserve.bench.stage import measure
+    _require_card(need_gib=56)
+    from rigserve.bench.stage import extra_tables, measure
 
-    _report(measure, as_json, need_gib=56)
+    with redirect_stdout(sys.stderr):
+        rows, extras = measure(draft_weights, memory, profile)
+    _report(rows, extras, as_json)
+    if not as_json:
+        Console().print(*extra_tables(extras))
 
 
 @app.command()
@@ -67,23 +89,28 @@ def pipeline(
         Console().print(as_table(report))
 
 
-def _report(measure: Callable[[], Iterable["Row"]], as_json: bool, need_gib: int) -> None:
+def _require_card(need_gib: int) -> str:
+    """Returns its name. It makes no CUDA context, which would count as a measured engine's memory."""
     import torch
-
-    from rigserve.bench import results
 
     if not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 0):
         raise UserError(
             "this benchmark needs a CUDA card of sm_80 or later; `bench kernels --compile sm_80` needs none"
         )
-    if (free_gib := torch.cuda.mem_get_info()[0] / 2**30) < need_gib:
+    free_gib = (torch.cuda.get_device_properties().total_memory - torch.cuda.device_memory_used()) / 2**30
+    if free_gib < need_gib:
         raise UserError(f"this benchmark needs {need_gib} GiB free on the first card, which has {free_gib:.0f}")
-    with redirect_stdout(sys.stderr):  # vLLM logs to standard output.
-        rows = list(measure())
+    return str(torch.cuda.get_device_name())
+
+
+def _report(rows: list["Row"], extras: dict[str, Any], as_json: bool) -> None:
+    from rigserve.bench import results
+    from rigserve.bench.timing import bandwidth_gb_s
+
     if as_json:
-        print(json.dumps(results.as_json(rows), indent=2))
+        print(json.dumps(results.as_json(rows, bandwidth_gb_s()) | extras, indent=2))
     else:
-        Console().print(results.as_table(rows))
+        Console().print(results.as_table(rows, bandwidth_gb_s()))
 
 
 def _compile(archs: list[str], as_json: bool) -> None:
