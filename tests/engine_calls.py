@@ -104,3 +104,30 @@ def count_messages(worker):
 
 def messages(worker):
     return worker.sent
+
+
+def _record_draft_logits(worker):
+    drafter, worker.draft_logits = worker.get_draft_model(), []
+    compute = drafter.compute_logits
+
+    def recorded(*args):
+        logits = compute(*args)
+        worker.draft_logits.append(logits.tolist())
+        return logits
+
+    drafter.compute_logits = recorded
+
+
+def _take_draft_logits(worker):
+    first, worker.draft_logits = worker.draft_logits[0], []
+    return first
+
+
+def first_draft_logits(engine, batches):
+    """Each batch of prompts must fit one step."""
+    on_ranks(engine, _record_draft_logits)
+    rows = []
+    for prompts in batches:
+        generate(engine, *((prompt, {"max_tokens": 3, "ignore_eos": True}, 0) for prompt in prompts))
+        rows += on_ranks(engine, _take_draft_logits)[0]
+    return rows

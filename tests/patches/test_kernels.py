@@ -5,10 +5,12 @@ import torch
 import triton
 import triton.language as tl
 
+from patches.attention.spans import cut_spans
 from patches.kernels import fp4, numerics, portable, reference, rows
 from patches.kernels.attention import Tiling, choose_tiling
 from patches.kernels.formats import PAGE, Norm, Span, Tokens
 from patches.kernels.offline import ARCHITECTURES
+from placement.launch import INDEX_LOGITS_MIB
 from tests.patches.batches import (
     CACHES,
     DTYPE,
@@ -337,3 +339,23 @@ def test_vllms_top_k_needs_no_logits_for_short_rows_and_pads_them(top_k, copies)
     reference.select_keys(logits, lengths, want)
     assert torch.equal(got.sort().values, want.sort().values)
     assert torch.equal(got < 0, want < 0)
+
+
+@needs_gpu
+@pytest.mark.gpu
+def test_the_indexer_needs_little_room_for_a_chunk_at_the_longest_context():
+    from patches.attention.indexer import top_k
+
+    tokens, pages = ragged([2048], [524288])
+    cache, out = index_cache(pages), torch.empty(2048, 2048, dtype=torch.int32)
+    queries, weights = torch.randn(2048, 32, 128).half(), torch.randn(2048, 32)
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    for span in cut_spans([2048], [524288], INDEX_LOGITS_MIB << 20):
+        some = slice(span.start, span.stop)
+        arguments = (tokens.lengths[some], out[some], span.keys)
+        top_k(portable.index_logits(queries, weights, cache, tokens, span, 2048), *arguments)
+    gib = (torch.cuda.max_memory_allocated() - before) / 2**30
+    print(f"\nthe indexer took {gib:.3f} GiB")
+    assert gib < 0.3
+    assert ((out >= 0) & (out < tokens.lengths[:, None])).all()

@@ -90,3 +90,39 @@ def test_shared_rotations_and_an_exl3_drafter_beside_another_engines_block(tmp_p
     other = edited(model, tmp_path / "other", dict, quantization_config={"quant_method": "exl3", "bits": 3})
     with start(other, (4,), draft_weights="int8") as engine:
         assert answers(engine) == expected(edited(model, tmp_path / "plain", reconstructed, **{KEY: None}))
+
+
+@pytest.mark.long
+def test_quantised_drafters_agree_with_the_plain_one(tiny_glm):
+    """On a prompt's first draft, where every drafter sees the same inputs. Run with `-s` to see the figures."""
+    batches, chances = torch.randint(256, (64, 8, 10), generator=torch.Generator().manual_seed(0)).tolist(), {}
+    for form in ("bf16", "int8", "nvfp4"):
+        with start(tiny_glm, (8,), mtp=1, draft_weights=form) as engine:
+            chances[form] = torch.tensor(engine.run(calls.first_draft_logits, batches)).softmax(1)
+    for form, least in (("int8", 0.96), ("nvfp4", 0.8)):
+        same = (chances[form].argmax(1) == chances["bf16"].argmax(1)).float().mean()
+        overlap = torch.minimum(chances[form], chances["bf16"]).sum(1).mean()
+        print(f"\n{form}: {same:.1%} of {len(chances[form])} first choices, overlap {overlap:.1%}")
+        assert min(same, overlap) > least
+        assert overlap < 0.9999
+
+
+def _expert(name):
+    return f"model.layers.3.mlp.experts.1.up_proj.rank0.{name}"
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda old: old | {_expert("mcg"): torch.tensor(7).int()}, "rank0.mcg marks a codebook other than mcg"),
+        (lambda old: old | {_expert("trellis"): old[_expert("trellis")][..., :32].clone()}, "and should be"),
+        (lambda old: {name: old[name] for name in old.keys() - {_expert("svh")}}, f"lacks {_expert('svh')}"),
+    ],
+    ids=["another codebook", "two bits", "a missing vector"],
+)
+def test_a_faulty_exl3_tensor_is_refused_by_name(tmp_path, capfd, edit, message):
+    model = edited(exl3_sample(tmp_path / "exl3", tp=1), tmp_path / "faulty", edit)
+    with pytest.raises(Exception, match="initialization failed"), start(model, (4,)) as engine:
+        answers(engine)
+    assert message in capfd.readouterr().err

@@ -175,6 +175,13 @@ def test_every_remedy_offered_for_a_plan_that_does_not_fit_works():
         assert proposal.kv_pool_tokens >= proposal.plan.layout.context
 
 
+@pytest.mark.parametrize("change", [{"codebook": "mul1"}, {"mcg_multiplier": 7}, {"rotation_layout": "shared_h_v2"}])
+def test_an_unknown_kind_of_exl3_is_refused_by_name(change):
+    config, ((key, value),) = PRESETS["glm-5.2-exl3"], change.items()
+    with pytest.raises(UserError, match=f"hybrid_tr3_tail.{key} is {value!r}, and rigserve reads only"):
+        shape_from_config(config | {"hybrid_tr3_tail": config["hybrid_tr3_tail"] | change})
+
+
 @pytest.mark.parametrize(
     ("rig", "shape", "options", "message"),
     [
