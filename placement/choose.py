@@ -39,8 +39,9 @@ class Chooser:
 
     def _searches(self, tp: int) -> Iterator[Search]:
         """From the least context parallelism up."""
-        free = self._options.dcp is None and self._shape.sparse and self._options.kernels != "stock"
-        sizes = [dcp for dcp in DCP_SIZES if tp % dcp == 0] if free else [self._options.dcp or 1]
+        options = self._options
+        free = options.context and options.dcp is None and self._shape.sparse and options.kernels != "stock"
+        sizes = [dcp for dcp in DCP_SIZES if tp % dcp == 0] if free else [options.dcp or 1]
         return (self.search(tp, dcp) for dcp in sizes)
 
     def brief(self, goal: Goal, need: float) -> Brief:
@@ -56,14 +57,19 @@ class Chooser:
         return list(dict.fromkeys(min(limit, max(least, floor)) for floor in CONTEXT_FLOORS))
 
     def best_at(self, tp: int, brief: Brief, effort: int = EFFORT) -> Found | None:
-        """Context parallelism costs time, so it is used only while the pool is short without it."""
+        """Context parallelism costs time, so it is used only for a context that would not fit, or would cost drafts."""
         best = None
         for search in self._searches(tp):
             found = self._best_of(search, brief, effort)
             best = min(filter(None, (best, found)), key=lambda one: one.rank, default=None)
-            if best and (brief.goal != "context" or best.tokens >= (self._options.context or self._shape.max_context)):
+            if best and best.tokens >= (self._options.context or 0) and not self._lacks_drafts(best, brief.goal):
                 break
         return best
+
+    def _lacks_drafts(self, found: Found, goal: Goal) -> bool:
+        """Whether the search may have given some up for room."""
+        searched = self._options.mtp is None and self._shape.mtp is not None
+        return searched and goal in ("latency", "throughput") and found.pipeline.engine.mtp < 2
 
     @staticmethod
     def _best_of(search: Search, brief: Brief, effort: int) -> Found | None:

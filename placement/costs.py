@@ -52,7 +52,7 @@ class Costs:
 
     def _speed(self, drafts: int) -> SpeedModel:
         options, tp = self._options, self.stations[0].tp if self.stations else 1
-        form = options.draft_weights or ("bf16" if self._shape.draft_problem(tp) else "int8")
+        form = options.draft_weights or self._shape.usual_draft_weights(tp)
         engine = Engine(
             drafts,
             options.max_seqs or DEFAULT_MAX_SEQS,

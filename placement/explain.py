@@ -52,7 +52,7 @@ def _dcp(pipeline: Pipeline, options: PlanOptions, context: int) -> str:
     speed, prompt = pipeline.speed, min(options.prompt_tokens or DEFAULT_PROMPT_TOKENS, context)
     step, chunk = (Terms.total(pipeline.stage_terms(load)) for load in (speed.in_batches(1, 1), speed.prefill(prompt)))
     return (
-        f"{'as given' if options.dcp else 'the pool is too small with less'}; it is {pipeline.engine.dcp} times as "
+        f"{'as given' if options.dcp else 'the context needs it'}; the pool is {pipeline.engine.dcp} times as "
         f"large, and the exchanges take {1e3 * step.exchanges:.1f} ms of a step and {chunk.exchanges / sum(chunk):.0%} "
         "of prefill"
     )
@@ -122,7 +122,9 @@ def reasons(
         tokens = tokens_per_step(drafts, pipeline.constants.acceptance)
         yield f"Drafts {drafts}", f"{why}; assumes {tokens:.2f} tokens a step" if drafts else why
     if drafts and shape.sparse:
-        why = shape.draft_problem(stations[0].tp) or "drafts cannot change an answer, and this saves memory and time"
+        gains = "drafts cannot change an answer, and this saves memory and time"
+        why = "the checkpoint has quantised its experts" if pipeline.engine.draft_weights == "bf16" else gains
+        why = shape.draft_problem(stations[0].tp) or why
         yield f"Draft weights {pipeline.engine.draft_weights}", "as given" if options.draft_weights else why
     if drafts and len(stations) > 1:
         gains = "a lone request's next drafts fill the idle stages"

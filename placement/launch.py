@@ -1,12 +1,10 @@
 """How a Plan becomes a running vLLM: its flags, each process's environment, and Ray's bundles."""
 
 import json
-from collections.abc import Sequence
 from typing import Any, Literal, Self, get_args
 
 from pydantic import Field
 
-from placement.errors import UserError
 from placement.plan import BLOCK_TOKENS, VLLM_CACHE_TYPES, Frozen, Plan
 
 EXECUTOR_CLASS = "patches.executor.planned.PlannedExecutor"
@@ -21,40 +19,6 @@ RANK_PHASES: tuple[str, ...] = get_args(RankPhase)
 
 _CONFIG_KEY = "rigserve"
 _CPU_POOL_TOKENS = 16384
-
-# What to use in place of each vLLM flag that would break the plan.
-_PLANNED_FLAGS = {
-    "--tensor-parallel-size": "--tp",
-    "-tp": "--tp",
-    "--pipeline-parallel-size": "--layers",
-    "-pp": "--layers",
-    "--decode-context-parallel-size": "--dcp",
-    "-dcp": "--dcp",
-    "--kv-cache-dtype": "--kv-cache",
-    "--max-model-len": "--context",
-    "--max-num-seqs": "--max-seqs",
-    "--kv-offloading-size": "--host-cache",
-    "--served-model-name": "--served-name",
-    "--port": "--port before the `--`",
-    "--gpu-memory-utilization": "`memory_utilization` in a rig file",
-    **dict.fromkeys(
-        (
-            *("--model", "--host", "--worker-cls", "--distributed-executor-backend", "--additional-config"),
-            *("--block-size", "--data-parallel-size", "-dp", "--dcp-comm-backend"),
-            *("--prefill-context-parallel-size", "-pcp", "--cp-kv-cache-interleave-size"),
-            "--dcp-kv-cache-interleave-size",
-        )
-    ),
-}
-
-
-def check_vllm_args(args: Sequence[str]) -> None:
-    """Refuse further vLLM arguments that would contradict the plan."""
-    for arg in args:
-        flag = arg.partition("=")[0].partition(".")[0].replace("_", "-")
-        if flag in _PLANNED_FLAGS:
-            fix = f"use {_PLANNED_FLAGS[flag]}" if _PLANNED_FLAGS[flag] else "leave it out"
-            raise UserError(f"rigserve sets vLLM's {flag} itself; {fix}")
 
 
 class Site(Frozen):

@@ -123,6 +123,10 @@ class ModelShape:
             return f"at TP{tp} an expert is {self.hidden} x {self.expert_width // tp}, not a multiple of {INT8.group}"
         return None
 
+    def usual_draft_weights(self, tp: int) -> DraftWeights:
+        """Where the experts are quantised already, a copy of the head would only take room."""
+        return "int8" if self.mtp and self.mtp.draft_params.experts and not self.draft_problem(tp) else "bf16"
+
     def tp_problem(self, tp: int) -> str | None:
         """Why vLLM cannot split this model `tp` ways, if it cannot."""
         if self.exl3 and (problem := self.exl3.tp_problem(tp)):

@@ -48,6 +48,7 @@ class Engine:
         self.name = serve.get_replica_context().replica_id.unique_id
         self.progress, self.supervision = Reporter(self.name), Supervision(self.name, service)
         self._notes: list[str] = []
+        self._survey = Survey([], [], [])
         try:
             await self._start()
         except Exception as error:
@@ -80,32 +81,30 @@ class Engine:
                 f"not started after {self.service.start_deadline_s:g} s: {self._phases(launch)}"
             ) from None
 
+    def _find_nodes(self) -> list[Node]:
+        self._survey = survey(self.service)
+        return self._survey.holding(self.service.layout)
+
+    def _claim_layout(self) -> Claim:
+        return claim(
+            self.service.layout,
+            self._find_nodes,
+            self.service.drain_s,
+            lambda reason: self.progress.phase(f"waiting for cards: {reason}"),
+        )
+
     def _claim(self) -> Claim:
-        surveys: list[Survey] = []
-
-        def attempt() -> Claim:
-            def find_nodes() -> list[Node]:
-                surveys[:] = [survey(self.service)]
-                return surveys[0].holding(self.service.layout)
-
-            return claim(
-                self.service.layout,
-                find_nodes,
-                self.service.drain_s,
-                lambda reason: self.progress.phase(f"waiting for cards: {reason}"),
-            )
-
         try:
-            cards = attempt()
+            cards = self._claim_layout()
         except PlacementError:
             # Only for a dead card. A host that is still booting must not leave us on a worse layout.
-            nodes = surveys[0].nodes if surveys and self.service.replan else []
+            nodes = self._survey.nodes if self.service.replan else []
             if not (any(node.barred for node in nodes) and (layout := replan(self.service, nodes))):
                 raise
             self.service = self.service.model_copy(update={"layout": layout})
             self._notes.append(f"Planned again without a card: TP{layout.tp}, context {layout.context:,}.")
-            cards = attempt()
-        self._notes += surveys[0].warnings
+            cards = self._claim_layout()
+        self._notes += self._survey.warnings
         for note in self._notes:
             _log.warning(note)
         return cards

@@ -37,9 +37,13 @@ def replan(service: Model, nodes: Sequence[Node]) -> Layout | None:
 
 def _best(old: Layout, rig: Rig, folder: Path) -> Layout | None:
     shape = shape_from_folder(folder)
+    # A config's `vllm_args` may rule out a quantised drafter or context parallelism, so neither is brought in.
+    options = PlanOptions(max_seqs=old.max_seqs, draft_weights=old.draft_weights, dcp=1 if old.dcp == 1 else None)
+    if old.stages[0].kv_cache == "nvfp4":
+        options = options.model_copy(update={"kv_cache": "nvfp4"})
     for context in (old.context, None):
         with suppress(UserError):
-            plan = planner.plan(rig, shape, PlanOptions(context=context, max_seqs=old.max_seqs)).plan
+            plan = planner.plan(rig, shape, options.model_copy(update={"context": context})).plan
             seats = zip(plan.layout.stages, plan.assignment.seats, strict=True)
             kept = {
                 "stages": tuple(stage.model_copy(update={"host": seat.host}) for stage, seat in seats),

@@ -8,7 +8,8 @@ from typing import Self
 from pydantic import Field, PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from placement.errors import UserError
-from placement.launch import check_vllm_args
+from placement.options import PlanOptions
+from placement.passed_args import options_beside
 from placement.plan import Frozen, Layout
 
 
@@ -85,9 +86,11 @@ class Model(Frozen):
 
     @field_validator("vllm_args")
     @classmethod
-    def _leave_the_plan_alone(cls, args: tuple[str, ...]) -> tuple[str, ...]:
+    def _leave_the_plan_alone(cls, args: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
+        layout = info.data.get("layout")
+        planned = {"dcp": layout.dcp, "draft_weights": layout.draft_weights} if layout else {}
         try:
-            check_vllm_args(args)
+            options_beside(args, PlanOptions().model_copy(update=planned))
         except UserError as error:
             raise ValueError(str(error)) from None
         return args

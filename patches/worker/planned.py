@@ -11,6 +11,7 @@ from patches.loader.stage import StageLoader
 from patches.weights.drafter import quantise_projections
 from patches.weights.exl3_config import Exl3Config
 from patches.worker.progress import report
+from placement.errors import UserError
 from placement.exl3 import exl3_of
 from placement.launch import Launch
 
@@ -32,6 +33,8 @@ class PlannedWorker(Worker):
             vllm_config.quant_config = Exl3Config.of_folder(Path(path), exl3, self.launch.plan.layout.tp)
         if vllm_config.load_config.load_format == "auto":
             vllm_config.load_config.load_format = self.load_format
+        elif exl3:
+            raise UserError("only rigserve's loader reads EXL3 experts; leave out --load-format")
         vllm_config.cache_config.gpu_memory_utilization = site.memory_utilization / self.launch.ranks_on_card(rank)
         vllm_config.parallel_config.disable_custom_all_reduce |= stage.all_reduce != "custom"
         rebind.apply(*self.rebindings)

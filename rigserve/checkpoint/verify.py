@@ -11,6 +11,7 @@ from blake3 import blake3
 from rich.console import Console
 
 from patches.loader.reader import Reader
+from placement import exl3
 from placement.errors import UserError
 from placement.headers import Entry
 from placement.quantization import Quantization
@@ -41,6 +42,8 @@ class Report:
 
 
 def _storage_by_config(folder: Folder) -> Callable[[Module], Storage]:
+    if folder.config.get(exl3.KEY):
+        raise UserError(f"{folder.path} has EXL3 experts, which cannot be verified; each is checked as it loads")
     if not folder.method:
         return lambda module: "plain"
     if folder.method != "compressed-tensors":

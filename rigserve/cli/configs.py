@@ -11,8 +11,8 @@ from rich.console import Console
 from placement import planner
 from placement.assign import replicas_that_fit
 from placement.errors import UserError
-from placement.launch import check_vllm_args
 from placement.options import PlanOptions
+from placement.passed_args import options_beside
 from placement.plan import Layout
 from placement.rig import Rig, load_rig
 from rigserve.cli import router_options as router
@@ -64,7 +64,7 @@ def configs(
         raise UserError(f"--python takes a version from 3.11 to 3.13, not {python!r}")
     if (max_replicas or min_replicas) < min_replicas:
         raise UserError("--max-replicas is below --min-replicas")
-    check_vllm_args(vllm_args or ())
+    options = options_beside(vllm_args or (), options)
     settings = router.router_settings(
         host=host,
         port=port,

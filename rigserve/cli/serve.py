@@ -10,9 +10,9 @@ from rich.console import Console
 
 from placement import planner
 from placement.errors import UserError
-from placement.launch import check_vllm_args
 from placement.logical import gpus_wanted, logical_host
 from placement.options import PlanOptions
+from placement.passed_args import options_beside
 from placement.proposal import Proposal
 from placement.rig import Rig, load_rig
 from rigserve.cli import router_options as router
@@ -52,7 +52,7 @@ def serve(
     require_serve_extra()
     from rigserve.embedded import free_port, serving
 
-    check_vllm_args(vllm_args or ())
+    options = options_beside(vllm_args or (), options)
     settings = router.router_settings(
         host=host,
         key_file=key_file and str(Path(key_file).expanduser().absolute()),
@@ -65,6 +65,8 @@ def serve(
     )
     settings.require_keys(Keyring(settings.key_file).required)
     port, console = free_port(port, host), Console(stderr=True, highlight=False)
+    if exl3 := read_shape(model).exl3:  # Logical and shared cards are counted before anything is planned.
+        options = options.model_copy(update={"tp": options.tp or exl3.tp})
     node = _local_node(rig, options, share_gpu)
     proposal, folder = plan_here(node, model, options)
     service = Service(

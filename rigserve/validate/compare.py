@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from placement.plan import Layout
 from rigserve.validate.folder import Folder
 from rigserve.validate.markdown import number, table
 from rigserve.validate.report import QUALITY_NAMES
@@ -68,6 +69,8 @@ def _setup(run: Folder) -> dict[str, Any]:
     model = next(iter(run.sections.values())).model
     facts: dict[str, Any] = {"Model": model, "Engine": found.engine, "Replicas": found.replicas}
     layout = dict((found.deployed or {}).get("plan", {}).get("layout", {}))
+    if layout:  # A run from an earlier release lacks the later keys.
+        layout |= {key: Layout.model_fields[key].default for key in ("dcp", "draft_weights") if key not in layout}
     for key in ("gpu", "layers", "kv_cache", "kernels", "all_reduce"):
         layout[key] = ",".join(str(stage.get(key)) for stage in layout.get("stages", ())) or None
     facts |= {key: value for key, value in layout.items() if key not in ("stages", "version")}

@@ -3,7 +3,9 @@ import json
 import pytest
 
 from placement.errors import UserError
-from placement.launch import Launch, Site, check_vllm_args
+from placement.launch import Launch, Site
+from placement.options import PlanOptions
+from placement.passed_args import options_beside
 from placement.plan import Assignment, Layout, Plan, Seat, Stage
 
 BLACKWELL = Stage(gpu="rtx-pro-6000", layers=30, kv_cache="fp8", kernels="stock", all_reduce="custom")
@@ -70,6 +72,21 @@ def test_a_rank_sees_its_own_stage_first_and_no_card_of_another_replica():
 
 @pytest.mark.parametrize("arg", ["-tp", "--tensor_parallel_size=4", "--max-model-len", "--additional-config.x=1"])
 def test_arguments_that_would_break_the_plan_are_refused(arg):
-    check_vllm_args(["--max-logprobs", "5"])
+    assert options_beside(["--max-logprobs", "5", "--moe-backend=marlin"], PlanOptions()) == PlanOptions()
     with pytest.raises(UserError, match="rigserve sets"):
-        check_vllm_args(["--max-logprobs", "5", arg])
+        options_beside(["--max-logprobs", "5", arg], PlanOptions())
+
+
+@pytest.mark.parametrize(
+    ("args", "name", "demanded", "other"),
+    [
+        ("--load_format runai_streamer", "draft_weights", "bf16", "int8"),
+        ("--moe-backend=flashinfer_cutlass", "draft_weights", "bf16", "nvfp4"),
+        ('--hf-overrides {"head_dtype":"float32"}', "draft_weights", "bf16", "int8"),
+        ("--dcp-comm-backend a2a", "dcp", 1, 2),
+    ],
+)
+def test_some_arguments_settle_a_plan_option(args, name, demanded, other):
+    assert options_beside(args.split(), PlanOptions()) == PlanOptions(**{name: demanded})
+    with pytest.raises(UserError, match=f"goes only with --.* {demanded}"):
+        options_beside(args.split(), PlanOptions(**{name: other}))

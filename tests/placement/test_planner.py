@@ -7,7 +7,7 @@ from placement.logical import gpus_wanted, logical_host
 from placement.model_config import shape_from_config
 from placement.options import PlanOptions
 from placement.planner import plan
-from placement.presets import PRESETS
+from placement.presets import HYBRID, PRESETS
 from placement.rig import Rig, load_rig
 from tests.placement.examples import GLM, LLAMA, RIGS, meshed, short_glm, wired
 
@@ -63,9 +63,17 @@ def test_an_nvfp4_cache_and_a_quantised_drafter_give_back_what_they_save():
         assert proposal.memory[:-1] == plain.memory[:-1]
 
 
+def test_a_drafter_whose_experts_are_quantised_already_is_left_alone():
+    config = PRESETS["glm-5.3"] | {"quantization_config": HYBRID | {"ignore": ["lm_head", "indexer"]}}
+    layout = planned(EIGHT, shape_from_config(config), mtp=2, context=262_144).plan.layout
+    assert (layout.draft_weights, layout.dcp) == ("bf16", 1)
+
+
 def test_four_blackwells_hold_the_exl3_checkpoint_as_published():
     four = load_rig(RIGS / "blackwell4.yaml")
-    assert planned(four, EXL3, context=524_288).kv_pool_tokens >= 524_288
+    chosen = planned(four, EXL3, context=524_288).plan.layout
+    assert (chosen.dcp, chosen.mtp > 0) == (4, True)  # Less would fit too, but only without drafts.
+    assert planned(four, EXL3).plan.layout.dcp == 1
     layout = planned(four, EXL3, context=524_288, dcp=4, kv_cache="nvfp4", mtp=1).plan.layout
     assert (layout.tp, layout.split, layout.stages[0].kernels) == (4, (78,), "portable")
     assert EXL3.blocks[-1].nbytes.experts == 256 * 14_315_568  # One expert's size in the published headers.
