@@ -33,7 +33,10 @@ def _outputs(kernels: ModuleType, dtype: torch.dtype) -> dict[str, torch.Tensor]
     asking = kernels.index_queries(noise(_QUERIES, _HEADS, 128), noise(_QUERIES, _HEADS), last, rope)
     logits = kernels.index_logits(*asking, keys, tokens, Span(0, _QUERIES, _QUERIES, _KEYS), _TOP_K)
     selected = torch.randperm(_KEYS - _QUERIES)[:_TOP_K].int().repeat(_QUERIES, 1)
-    latent, rotated = kernels.absorb_queries(noise(_QUERIES, _HEADS, 128), noise(_HEADS, 64, 512) / 8, last, rope)
+    latent, rotated = (
+        noise(_HEADS, _QUERIES, 512).transpose(0, 1),
+        kernels.rotate_queries(noise(_QUERIES, _HEADS, 64), last, rope),
+    )
     attended = kernels.sparse_attention(latent, rotated, rows, selected, tokens, 0.1, "int8")[0]
     return {"the cache writer": query, "the indexer": logits[:, : _KEYS - _QUERIES], "sparse attention": attended}
 

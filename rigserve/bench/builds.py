@@ -28,7 +28,7 @@ from patches.kernels.formats import (
 from patches.kernels.indexer import MAX_GROUP
 from placement.plan import KvCache
 
-_HIDDEN, _HEADS, _PLAIN, _QUERY_RANK, _TOP_K, _PAGES = 6144, 32, 192, 2048, 2048, 8192
+_HIDDEN, _HEADS, _QUERY_RANK, _TOP_K, _PAGES = 6144, 32, 2048, 2048, 8192
 
 
 def _empty(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
@@ -47,11 +47,8 @@ def _attention_launches(arch: str) -> Iterator[tuple[str, Callable[[], object]]]
     index_norm = Norm(_empty(INDEX_DIM).float(), 1e-6, _empty(INDEX_DIM).float())
     yield "", partial(portable.locate_tokens, starts, starts, _tokens(4))
     yield "", partial(portable.write_index_keys, _empty(4, INDEX_DIM), numbers, index_norm, rope, index_cache, numbers)
-    for count in (4, 2048):
-        queries, absorbed = _empty(count, _HEADS, _PLAIN + ROTATED), _empty(_HEADS, _PLAIN, LATENT)
-        yield f"{count} tokens", partial(portable.absorb_queries, queries, absorbed, numbers, rope)
-        asking = _empty(count, _HEADS, INDEX_DIM), _empty(count, _HEADS)
-        yield f"index, {count} tokens", partial(portable.index_queries, *asking, numbers, rope)
+    yield "rotary", partial(portable.rotate_queries, _empty(4, _HEADS, ROTATED), numbers, rope)
+    yield "index", partial(portable.index_queries, index_queries, _empty(4, _HEADS), numbers, rope)
     for group in range(1, MAX_GROUP + 1):
         inputs = (index_queries.half(), _empty(4, _HEADS).float(), index_cache, _tokens(4))
         yield f"group {group}", partial(portable.index_logits, *inputs, Span(0, 4, group, _PAGES * PAGE), _TOP_K)

@@ -148,15 +148,12 @@ def test_index_key_writer(interleaved):
 
 
 @pytest.mark.parametrize("interleaved", [True, False])
-@pytest.mark.parametrize(("count", "heads", "plain"), [(4, 6, 192), (19, 3, 80), (33, 3, 192)])
-def test_query_kernels(count, heads, plain, interleaved):
-    positions, table = torch.randint(500, (count,)), rope(interleaved)
-    queries, weight = torch.randn(count, heads, plain + 64).to(DTYPE), torch.randn(heads, plain, 512).to(DTYPE)
-    if interleaved:  # As vLLM leaves a weight that it has widened.
-        weight = weight.permute(2, 0, 1).contiguous().permute(1, 2, 0)
-    both = (kernels.absorb_queries(queries, weight, positions, table) for kernels in (portable, reference))
-    assert max(map(error, *both)) < TOLERANCE
-    queries, weights = torch.randn(count, heads, 128).to(DTYPE), torch.randn(count, 128 + heads).to(DTYPE)[:, 128:]
+@pytest.mark.parametrize("heads", [3, 32])
+def test_query_kernels(heads, interleaved):
+    positions, table = torch.randint(500, (4,)), rope(interleaved)
+    tails = torch.randn(4, heads, 256).to(DTYPE)[..., 192:]
+    assert error(*(kernels.rotate_queries(tails, positions, table) for kernels in (portable, reference))) < TOLERANCE
+    queries, weights = torch.randn(4, heads, 128).to(DTYPE), torch.randn(4, 128 + heads).to(DTYPE)[:, 128:]
     got, want = (kernels.index_queries(queries, weights, positions, table) for kernels in (portable, reference))
     assert (got[0] != want[0]).sum() <= 2
     assert error(got[1], want[1]) < 1e-6

@@ -25,7 +25,7 @@ _MCG = tl.constexpr(
 )
 _TURN = tl.constexpr(64)
 """Inputs in one turn of the loop: a tile for each of the four threads that share an output."""
-_RUNS, _AHEAD, _REGISTERS, _WARPS, _LEAST_TURNS = 32, True, 128, 64, 4
+_RESIDENT_WARPS = 12
 _MAX_PARTS = 16
 
 
@@ -114,26 +114,6 @@ def _split_eight(values: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _load_turn(
-    tiles: tl.tensor,
-    own: tl.tensor,
-    inputs: tl.tensor,
-    real: tl.tensor,
-    turn: tl.tensor,
-    outputs: tl.constexpr,
-    bits: tl.constexpr,
-) -> tl.tuple:
-    """The word before a run, its own words, and then the two halves of its inputs."""
-    here = tiles + turn * (_TURN * outputs * bits // 32)
-    loaded: tl.tuple = (tl.load(here + (own + 8 * bits - 1) % (8 * bits)).to(tl.uint32),)
-    for index in tl.static_range(bits):
-        loaded += (tl.load(here + own + index).to(tl.uint32),)
-    for half in tl.static_range(2):
-        loaded += (tl.load(inputs[:, None] + turn * _TURN + 8 * half + tl.arange(0, 8), real[:, None], 0),)
-    return loaded
-
-
-@triton.jit
 def _accumulate(
     trellis: tl.tensor,
     inputs: tl.tensor,
@@ -143,7 +123,6 @@ def _accumulate(
     runs: tl.constexpr,
     outputs: tl.constexpr,
     bits: tl.constexpr,
-    ahead: tl.constexpr,
 ) -> tl.tuple:
     """A run is two outputs, eight apart, for a tile's 16 inputs. Returns the sums [runs, rows] of each.
 
@@ -153,20 +132,17 @@ def _accumulate(
     tiles, own = trellis + (tile * (outputs // 16) + run // 8) * (8 * bits), run % 8 * bits
     left = tl.zeros([runs, real.shape[0] // 4], tl.float32)
     right = tl.zeros([runs, real.shape[0] // 4], tl.float32)
-    if ahead:
-        coming = _load_turn(tiles, own, inputs, real, tl.minimum(turns[0], turns[1] - 1), outputs, bits)
     for turn in range(turns[0], turns[1], turns[2]):
-        if ahead:
-            loaded, following = coming, tl.where(turn + turns[2] < turns[1], turn + turns[2], turn)
-            coming = _load_turn(tiles, own, inputs, real, following, outputs, bits)
-            tl.debug_barrier()  # Or ptxas would put those loads off until their registers are free.
-        else:
-            loaded = _load_turn(tiles, own, inputs, real, turn, outputs, bits)
+        here = tiles + turn * (_TURN * outputs * bits // 32)
+        word = tl.load(here + (own + 8 * bits - 1) % (8 * bits)).to(tl.uint32)
         words: tl.tuple = ()
         for index in tl.static_range(bits):
-            words += (loaded[index] << 16 | loaded[index + 1] >> 16, loaded[index + 1])
+            before, word = word, tl.load(here + own + index).to(tl.uint32)
+            words += (before << 16 | word >> 16, word)
         for half in tl.static_range(2):
-            values = _split_eight(loaded[bits + 1 + half])
+            values = _split_eight(
+                tl.load(inputs[:, None] + turn * _TURN + 8 * half + tl.arange(0, 8), real[:, None], 0)
+            )
             for pair in tl.static_range(4):
                 two = tl.join(values[2 * pair], values[2 * pair + 1])
                 twice = numerics.settle(tl.trans(_by_input(two, two)))
@@ -190,7 +166,6 @@ def _multiply_trellis(
     projections: tl.constexpr,
     rows: tl.constexpr,
     runs: tl.constexpr,
-    ahead: tl.constexpr,
 ) -> None:
     block, part, parts = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     lane = tl.arange(0, 4 * rows)
@@ -201,9 +176,9 @@ def _multiply_trellis(
         trellis, turns = words + tl.load(starts + matrix), (part, width // _TURN, parts)
         sources = inputs + (pair.to(tl.int64) * projections + projection) * width + lane % 4 * 16
         if tl.load(bits + matrix) == 3:
-            left, right = _accumulate(trellis, sources, pair >= 0, first_run, turns, runs, outputs, 3, ahead)
+            left, right = _accumulate(trellis, sources, pair >= 0, first_run, turns, runs, outputs, 3)
         else:
-            left, right = _accumulate(trellis, sources, pair >= 0, first_run, turns, runs, outputs, 4, ahead)
+            left, right = _accumulate(trellis, sources, pair >= 0, first_run, turns, runs, outputs, 4)
         run, owner = (
             first_run + tl.arange(0, runs)[:, None],
             tl.load(pairs + block * rows + tl.arange(0, rows))[None, :],
@@ -220,16 +195,16 @@ def multiply(
 ) -> torch.Tensor:
     """From fp16 [pairs, projections, width] to fp32 [pairs, projections, parts, outputs], to be summed over parts."""
     (count, projections, width), (block_count, rows) = inputs.shape, blocks.pairs.shape
-    runs = _RUNS if rows == 8 else 32
+    runs = 64 if rows == 8 else 32
     columns = projections * outputs // (2 * runs)
-    wanted = current_card().sms * _WARPS // (columns * block_count)
-    parts = 1 << max(min(wanted, width // _TURN.value // _LEAST_TURNS, _MAX_PARTS), 1).bit_length() - 1
+    wanted = current_card().sms * _RESIDENT_WARPS // (columns * block_count)
+    parts = min(1 << max(wanted, 1).bit_length() - 1, triton.next_power_of_2(width // _TURN.value), _MAX_PARTS)
     out = inputs.new_empty(count, projections, parts, outputs, dtype=torch.float32)
     _multiply_trellis[columns, block_count, parts](
         *(inputs, experts.words, experts.starts, experts.bits, blocks.pairs, blocks.owners, out),
-        *(width, outputs, first_projection, projections, rows, runs, _AHEAD),
+        *(width, outputs, first_projection, projections, rows, runs),
         num_warps=1,
         num_stages=1,
-        maxnreg=_REGISTERS if rows == 8 else 255,  # Left to itself, ptxas spills to keep twelve warps resident.
+        maxnreg=168 if rows == 8 else 255,  # Left to itself, ptxas spills to keep twelve warps resident.
     )
     return out
