@@ -93,7 +93,8 @@ def _plan_for_cards(rig: Rig, shape: ModelShape, options: PlanOptions) -> Propos
         other = found.pipeline.plan(chooser.context(found))
         if other != chosen and all(other != earlier.plan for earlier in runners_up):
             pool = found.pipeline.pool_tokens(other.layout.context)
-            runners_up.append(RunnerUp(label, other, pool, predict(found.pipeline, prompt_tokens)))
+            shared = f", DCP{other.layout.dcp}" * (other.layout.dcp != chosen.layout.dcp)
+            runners_up.append(RunnerUp(label + shared, other, pool, predict(found.pipeline, prompt_tokens)))
     predicted = predict(pipeline, prompt_tokens)
     return Proposal(
         plan=chosen,

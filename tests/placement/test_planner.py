@@ -35,6 +35,9 @@ def test_eight_cards_get_the_published_layout():
     assert proposal.kv_pool_tokens == pytest.approx(569_792, rel=0.03)
     assert proposal.predicted.step_ms == pytest.approx(36.2, rel=0.1)
     assert proposal.warnings == ()
+    shared = {other.label: other.plan.layout.dcp for other in proposal.runners_up if other.plan.layout.dcp > 1}
+    assert shared
+    assert all(label.endswith(f", DCP{dcp}") for label, dcp in shared.items())
     beyond, unmeasured = proposal.caveats
     assert "a quantised drafter" in beyond
     assert "unmeasured" in unmeasured
