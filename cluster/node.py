@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sysconfig
 from importlib.metadata import version
 from typing import Any, Self
 
@@ -58,6 +59,8 @@ class Node(Frozen):
         # Ray starts each worker through bash. As the first shell under SSH, bash would read ~/.bashrc, whose old
         # exports would then replace the rank's settings.
         own = {RECORD_VARIABLE: self.model_dump_json(), "CUDA_VISIBLE_DEVICES": ",".join(cards), "SHLVL": "2"}
+        # vLLM's just-in-time builds run `ninja`, and under systemd nothing has put our environment on the PATH.
+        own["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
         return own | {name: os.environ.get(name, value) for name, value in _ROTATION.items()}
 
     def raylet_options(self) -> dict[str, Any]:

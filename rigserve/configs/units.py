@@ -19,6 +19,8 @@ User={user}
 ExecStart=/bin/sh -c 'exec {command} --keep'
 Restart=always
 RestartSec=10
+# Serve replaces a rank that the kernel ends for want of memory. By default systemd would stop all of Ray here.
+OOMPolicy=continue
 LimitMEMLOCK=infinity
 LimitNOFILE=1048576
 TasksMax=infinity

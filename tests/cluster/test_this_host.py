@@ -1,3 +1,4 @@
+import shutil
 import socket
 
 import pytest
@@ -66,3 +67,10 @@ def test_an_address_or_interface_that_is_not_this_hosts_is_refused():
         Node.at("192.0.2.99", logical_host("rig", 1), on_cpu=True)
     with pytest.raises(UserError, match="no network interface 'nic9'"):
         Node.at("127.0.0.1", logical_host("rig", 1).model_copy(update={"interface": "nic9"}), on_cpu=True)
+
+
+def test_ranks_find_the_environments_programs_on_systemds_path(three_cards, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    path = Node.at("127.0.0.1", three_cards, on_cpu=False).raylet_env()["PATH"]
+    assert path.startswith(f"{tmp_path}:")
+    assert shutil.which("ninja", path=path)
