@@ -2,7 +2,9 @@
 
 import json
 import os
+import shutil
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -91,6 +93,11 @@ def test_a_card_that_has_gone_is_quarantined_by_its_address_and_its_host_still_j
     entry = machine.host.model_copy(update={"uuids": ()})
     assert this_host.described_host(Rig(hosts=(entry,)), "rig") == (machine.host, False)
     assert list(machine().barred) == [0]
+
+
+def test_a_quarantine_stored_with_a_release_still_holds(machine, tmp_path):
+    shutil.copy(Path(__file__).with_name("stored") / "cards-v1.json", tmp_path / "cards.json")
+    assert {index: "Xid 79" in reason for index, reason in machine().barred.items()} == {1: True}
 
 
 def test_a_damaged_record_stops_the_host_and_is_kept(machine, tmp_path):

@@ -43,10 +43,12 @@ def test_shipped_files_are_what_the_command_writes_and_what_ray_takes(folder, tm
 
 
 @pytest.mark.parametrize(
-    "stored", sorted(Path(__file__).with_name("stored").glob("serve-*.yaml")), ids=lambda path: path.name
+    ("name", "rig", "model"),
+    [("serve-v1.yaml", "cmp8-blackwell2.yaml", "glm-5.3"), ("serve-v1-dcp.yaml", "blackwell4.yaml", "glm-5.2-exl3")],
 )
-def test_configs_stored_with_a_release_still_open(stored):
-    assert "is valid" in configs("--check", stored, TWO_HOSTS)
+def test_configs_stored_with_a_release_still_open(name, rig, model):
+    stored = Path(__file__).with_name("stored") / name
+    assert "is valid" in configs("--check", stored, TWO_HOSTS.with_name(rig), "--model", model)
     assert build(yaml.safe_load(stored.read_text())["applications"][0]["args"])
 
 

@@ -1,0 +1,51 @@
+# For `serve deploy`. Written by `rigserve configs`.
+proxy_location: Disabled
+logging_config:
+  enable_access_log: false
+applications:
+- name: rigserve
+  route_prefix: /
+  import_path: rigserve.app:build
+  args:
+    version: 1
+    served_name: glm-5.2-exl3
+    model: /data/glm52-exl3
+    model_paths: {}
+    layout:
+      version: 1
+      tp: 4
+      dcp: 4
+      stages:
+      - gpu: rtx-pro-6000
+        layers: 78
+        link: NODE
+        kv_cache: nvfp4
+        kernels: portable
+        all_reduce: nccl
+      context: 524288
+      max_seqs: 8
+      max_batched_tokens: 2048
+      mtp: 1
+      draft_weights: int8
+      pipespec: false
+      host_cache_tokens: 0
+    rdma: false
+    network_gbit_s: 10.0
+    vllm_args: []
+    replicas:
+      min: 1
+      max: 1
+      upscale_delay_s: 120.0
+      downscale_delay_s: 1800.0
+    start_deadline_s: 7200.0
+    drain_s: 900.0
+    replan: false
+    router:
+      host: 127.0.0.1
+      port: 8000
+      allow_no_keys: false
+      separate_caches: false
+      max_queued: 256
+      queue_timeout_s: 1800.0
+      heartbeat_s: 10.0
+    more_models: []
