@@ -42,9 +42,7 @@ class Reporter:
 
     def fail(self, error: BaseException) -> Failure:
         """Replaces earlier replicas' failures, so that a replica that keeps failing does not fill the store."""
-        for replica, progress in read_progress().items():
-            if progress.failure:
-                Reporter(replica).clear()
+        forget_failures()
         cause = internal_kv._internal_kv_get(f"{self.key}/cause")
         failure = Failure(
             f"vLLM did not start: {cause.decode()}" if cause else str(error), isinstance(error, UserError)
@@ -52,8 +50,19 @@ class Reporter:
         internal_kv._internal_kv_put(f"{self.key}/failure", json.dumps(failure))
         return failure
 
+    def stopped(self) -> None:
+        """A failure outlives its replica. A phase must not, or it would seem to wait for ever."""
+        if not internal_kv._internal_kv_exists(f"{self.key}/failure"):
+            self.clear()
+
     def clear(self) -> None:
         internal_kv._internal_kv_del(f"{self.key}/", del_by_prefix=True)
+
+
+def forget_failures() -> None:
+    for replica, progress in read_progress().items():
+        if progress.failure:
+            Reporter(replica).clear()
 
 
 def read_progress() -> dict[str, Progress]:

@@ -51,4 +51,6 @@ def read_records() -> tuple[list[Record], list[Record]]:
 
 
 def crashes_of(config: str) -> list[Record]:
-    return [record for record in read_records()[1] if record.config == config]
+    """Serve starts a replacement while a failed replica still holds its cards, so that one counts already."""
+    holding, crashed = read_records()
+    return [record for record in (*crashed, *(each for each in holding if each.failure)) if record.config == config]

@@ -12,7 +12,7 @@ from ray import serve
 
 from cluster.claim import Claim, claim
 from cluster.node import Node
-from cluster.progress import Reporter, read_progress
+from cluster.progress import Reporter, forget_failures, read_progress
 from cluster.survey import installed_on, require_shards, require_sound_peers
 from placement.assign import replicas_that_fit
 from placement.deployed import Deployed
@@ -60,7 +60,7 @@ class Engine:
         self.progress.clear()
 
     async def _start(self) -> None:
-        self.supervision.require_no_crash_loop()
+        await self.supervision.await_leave_to_load(self.progress.phase)
         self.progress.phase("claiming cards")
         self.claim = await asyncio.to_thread(self._claim)
         self.progress.phase("starting the engine")
@@ -68,6 +68,7 @@ class Engine:
         await asyncio.to_thread(require_shards, launch, self.claim.nodes, self.service.vllm_args)
         await asyncio.to_thread(require_sound_peers, launch, self.claim.nodes)
         self.supervision.claimed(self.claim, self.service.rdma, self._notes)
+        forget_failures()
         self._installed = await asyncio.to_thread(installed_on, launch, self.claim.nodes)
         try:
             async with asyncio.timeout(self.service.start_deadline_s) as deadline:
@@ -207,6 +208,7 @@ class Engine:
 
     async def __del__(self) -> None:
         self.supervision.ended()  # First, as Serve may end a long drain by force.
+        self.progress.stopped()
         try:
             if hasattr(self, "_address"):
                 await self._drain()

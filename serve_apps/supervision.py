@@ -1,7 +1,9 @@
 """Keeps a replica's record, and stops a model that only crashes from loading for ever."""
 
+import asyncio
 import hashlib
 import time
+from collections.abc import Callable
 from typing import Any
 
 from cluster.claim import Claim
@@ -9,6 +11,8 @@ from cluster.replicas import MAX_CRASHES, STABLE_S, Record, crashes_of
 from placement.errors import UserError
 from serve_apps.autoscaling import Load
 from serve_apps.service import Model
+
+_REFUSE_AFTER_S, _POLL_S = 600, 2
 
 
 def stages_of(claim: Claim) -> list[dict[str, Any]]:
@@ -25,14 +29,26 @@ class Supervision:
         self._record: Record | None = None
         self._stable_at_s: float | None = None
 
-    def require_no_crash_loop(self) -> None:
-        if len(crashes := crashes_of(self._config)) >= MAX_CRASHES:
-            raise UserError(
-                f"not restarting after {len(crashes)} crashes in a row ({'; '.join(each.cause for each in crashes)}). "
-                "See `rigserve logs` and `rigserve doctor`, and then run `rigserve resume`"
-            )
+    def _refusal(self) -> str | None:
+        if len(crashes := crashes_of(self._config)) < MAX_CRASHES:
+            return None
+        return (
+            f"not restarting after {len(crashes)} crashes in a row ({'; '.join(each.cause for each in crashes)}). "
+            "See `rigserve logs` and `rigserve doctor`, and then run `rigserve resume`"
+        )
+
+    async def await_leave_to_load(self, tell: Callable[[str], None]) -> None:
+        """Serve would replace a refusing replica every few seconds, and their tracebacks would bury the cause."""
+        deadline = time.monotonic() + _REFUSE_AFTER_S
+        while refusal := self._refusal():
+            if time.monotonic() > deadline:
+                raise UserError(refusal)
+            tell(refusal)
+            await asyncio.sleep(_POLL_S)
 
     def claimed(self, claim: Claim, rdma: bool, notes: list[str]) -> None:
+        if refusal := self._refusal():  # A replica that was killed outright counts only once its cards are free.
+            raise UserError(refusal)
         self._record = Record(
             name=self._name,
             model=self._model,

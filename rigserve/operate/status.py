@@ -28,12 +28,11 @@ def read_status() -> dict[str, Any]:
         fields = record.model_dump(exclude={"config", "group", "serving", "rdma", "claimed_s"})
         replicas.append(fields | {"state": state, "ranks": loading.ranks if loading else {}})
     held = {record.name for record in (*live, *crashed)}
+    waiting = (each.failure.message if each.failure else each.phase for n, each in progress.items() if n not in held)
     return {
         "applications": {name: each.status.value for name, each in serve.status().applications.items()},
         "replicas": replicas,
-        "waiting": [
-            each.failure.message if each.failure else each.phase for n, each in progress.items() if n not in held
-        ],
+        "waiting": list(dict.fromkeys(waiting)),
         "crashes": [record.cause for record in crashed],
         "cards": [
             {"host": name, "gpu": gpu, "card": card, **readings.get((name, gpu), {})}

@@ -117,7 +117,8 @@ def assert_back(rig, ranks=2):
     await_health(rig, 200, RETURN_S)
     assert rig.api.greedy("Hello", 8)[0] == rig.answer
     kinds = ("ray::Rank", "EngineCore", "ServeReplica:rigserve:Engine", "/raylet/raylet ", "sleep 86400")
-    assert [sum(len(pids(host, kind)) for host in rig.hosts) for kind in kinds] == [ranks, 1, 1, 2, 2]
+    counts = [sum(len(pids(host, kind)) for host in rig.hosts) for kind in kinds]
+    assert counts == [ranks, 1, 1, 2, 2], "\n".join(host.run("ps -eo pid,stat,args") for host in rig.hosts)
     groups = json.loads(rig.head.run("ray list placement-groups --filter state!=REMOVED --format json 2>/dev/null"))
     assert [group["state"] for group in groups] == ["CREATED"]
 
@@ -169,9 +170,13 @@ def test_the_third_crash_stops_the_restarts_until_the_owner_resumes(rig):
     strike(rig, signal_rank(rig.head, "KILL"), busy=False)
     reason = wait_for(lambda: [each for each in status(rig)["waiting"] if "3 crashes" in each], 240, "the refusal")[0]
     assert (reason.count("a rank or the engine died"), reason.count("no step within")) == (2, 1)
+    wait_for(lambda: len(status(rig)["crashes"]) == 3, 120, "its cards to be freed")
+    time.sleep(20)
     assert not [pid for host in rig.hosts for pid in pids(host, "ray::Rank|EngineCore")]
+    assert rig.head.run("rigserve logs -n 0").count("not restarting") == 0
     rig.worker.run("rigserve resume")
     assert_back(rig)
+    assert status(rig)["waiting"] == []
 
 
 def test_a_frozen_first_stage_ends_open_streams(rig):
