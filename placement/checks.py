@@ -36,6 +36,8 @@ def _check_model(shape: ModelShape, options: PlanOptions) -> None:
         )
     if (options.dcp or 1) > 1 and not shape.sparse:
         raise UserError(f"--dcp {options.dcp} is for sparse (DSA) models only")
+    if options.dcp and not options.tp and all(map(shape.tp_problem, range(options.dcp, 65, options.dcp))):
+        raise UserError(f"--dcp {options.dcp} must divide the TP size, and {shape.tp_problem(options.dcp)}")
     if (options.dcp or 1) > 1 and options.kernels == "stock":
         raise UserError(f"--dcp {options.dcp} needs the portable kernels; use --kernels auto")
     if options.context and options.context > shape.max_context:
@@ -60,7 +62,8 @@ def _check_rig(rig: Rig, options: PlanOptions) -> None:
             raise UserError(f"{stages} stage(s) at TP{tp} need {stages * tp} GPUs on {name}, which has {counts[name]}")
     stages = options.stages or 1
     if stages * tp > sum(counts.values()):
-        raise UserError(f"{stages} stage(s) at TP{tp} need {stages * tp} GPUs, and the rig has {sum(counts.values())}")
+        size = f"TP{tp}" + f", the least for --dcp {tp}," * (tp > 1 and not options.tp)
+        raise UserError(f"{stages} stage(s) at {size} need {stages * tp} GPUs, and the rig has {sum(counts.values())}")
 
 
 def check_options(rig: Rig, shape: ModelShape, options: PlanOptions) -> None:

@@ -46,6 +46,8 @@ class Exl3(BaseModel, frozen=True):
 
 def exl3_of(config: Mapping[str, Any], where: object) -> Exl3 | None:
     if config.get(KEY) is None:
+        if isinstance(block := config.get("quantization_config"), dict) and block.get("quant_method") == "exl3":
+            raise UserError(f"{where}: rigserve reads EXL3 only as routed experts cut by rank, with a {KEY} block")
         return None
     try:
         return Exl3.model_validate(config[KEY])

@@ -42,7 +42,7 @@ def _tp(pipeline: Pipeline, options: PlanOptions, ranking: Sequence[Found]) -> s
     if options.tp:
         return "as the EXL3 experts are cut" if pipeline.shape.exl3 else "as given"
     if len(ranking) == 1:
-        return "no other size fits"
+        return "no other size holds this context"
     margin = abs(ranking[1].rank[0] / ranking[0].rank[0] - 1)
     ahead = f", by {margin:.1%}" if all(station.card.has_speed for station in pipeline.stations) else ""
     return f"ahead of TP{ranking[1].pipeline.stations[0].tp} for {AIMS[options.optimize or 'latency']}{ahead}"
@@ -51,10 +51,10 @@ def _tp(pipeline: Pipeline, options: PlanOptions, ranking: Sequence[Found]) -> s
 def _dcp(pipeline: Pipeline, options: PlanOptions, context: int) -> str:
     speed, prompt = pipeline.speed, min(options.prompt_tokens or DEFAULT_PROMPT_TOKENS, context)
     step, chunk = (Terms.total(pipeline.stage_terms(load)) for load in (speed.in_batches(1, 1), speed.prefill(prompt)))
+    why = "as given" if options.dcp else "less would not hold the context, or would cost drafts"
     return (
-        f"{'as given' if options.dcp else 'the context needs it'}; the pool is {pipeline.engine.dcp} times as "
-        f"large, and the exchanges take {1e3 * step.exchanges:.1f} ms of a step and {chunk.exchanges / sum(chunk):.0%} "
-        "of prefill"
+        f"{why}; the pool is {pipeline.engine.dcp} times as large, and the exchanges take "
+        f"{1e3 * step.exchanges:.1f} ms of a step and {chunk.exchanges / sum(chunk):.0%} of prefill"
     )
 
 

@@ -46,12 +46,20 @@ def _refuse_planned(args: Sequence[str]) -> None:
             raise UserError(f"rigserve sets vLLM's {flag} itself; {fix}")
 
 
+def _as_text(args: Sequence[str]) -> str:
+    return " ".join(args).replace("_", "-").replace("=", " ")
+
+
+def refuse_beside_exl3(args: Sequence[str]) -> None:
+    if found := re.search(r"--load-format (?!auto)|--enable-expert-parallel|(?<!\S)-ep\b", _as_text(args)):
+        raise UserError(f"EXL3 experts cannot run with vLLM's {found[0].strip()}; leave it out")
+
+
 def options_beside(args: Sequence[str], options: PlanOptions) -> PlanOptions:
     """`options`, with what the arguments demand. Refuses arguments that contradict them."""
     _refuse_planned(args)
-    text = " ".join(args).replace("_", "-").replace("=", " ")
     for name, value, pattern in _DEMANDS:
-        if found := re.search(pattern, text):
+        if found := re.search(pattern, _as_text(args)):
             if getattr(options, name) not in (None, value):
                 raise UserError(f"vLLM's {found[0].strip()} goes only with --{name.replace('_', '-')} {value}")
             options = options.model_copy(update={name: value})

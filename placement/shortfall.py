@@ -24,8 +24,8 @@ def _fit(rig: Rig, shape: ModelShape, options: PlanOptions) -> Found | None:
     return next(iter(chooser.ranking(chooser.brief("latency", chooser.needs()[-1]), EFFORT)), None)
 
 
-def _remedies(rig: Rig, shape: ModelShape, options: PlanOptions) -> Iterator[str]:
-    """Single changes, each checked by planning with it."""
+def _remedies(rig: Rig, shape: ModelShape, options: PlanOptions, dcp: int) -> Iterator[str]:
+    """Single changes, each checked by planning with it. `dcp` is that of the plan that came closest."""
 
     def without(*names: str) -> Found | None:
         return _fit(rig, shape, options.model_copy(update=dict.fromkeys(names)))
@@ -40,13 +40,18 @@ def _remedies(rig: Rig, shape: ModelShape, options: PlanOptions) -> Iterator[str
         yield f"--dcp {found.pipeline.engine.dcp}"
     if options.draft_weights == "bf16" and without("draft_weights"):
         yield "--draft-weights int8"
-    if options.context and (found := without("context", "prompt_tokens")):
-        chooser = Chooser(rig, shape, options.model_copy(update={"context": None, "prompt_tokens": None}))
+    if options.kernels == "stock" and without("kernels"):
+        yield "--kernels auto"
+    open_ended = options.model_copy(update={"context": None, "prompt_tokens": None, "dcp": dcp})
+    if options.context and (found := _fit(rig, shape, open_ended)):
+        chooser = Chooser(rig, shape, open_ended)
         longest = chooser.context((chooser.ranking(chooser.brief("context", 1), EFFORT) or [found])[0])
         if longest < options.context:
             yield f"--context {longest}"
     if options.mtp and without("mtp"):
         yield "--mtp 0"
+    if shape.sparse and _fit(rig, shape, options.model_copy(update={"kv_cache": "nvfp4"})):
+        yield "--kv-cache nvfp4"
     if options.tp and (found := without("tp")):
         yield f"--tp {found.pipeline.stations[0].tp}"
     if options.hosts and without("hosts"):
@@ -74,7 +79,7 @@ def does_not_fit(rig: Rig, shape: ModelShape, options: PlanOptions, chooser: Cho
         f"{stage.buffers / GIB:.2f} buffers, {context * stage.token_bytes / GIB:.2f} cache) and has "
         f"{stage.budget / GIB:.2f} GiB ({group.host.memory_utilization:g} of a {group.card.name}). "
     )
-    if remedies := list(_remedies(rig, shape, options)):
+    if remedies := list(_remedies(rig, shape, options, closest.engine.dcp)):
         return UserError(f"{message}It would fit with {', or with '.join(remedies)}")
     if options != PlanOptions() and _fit(rig, shape, PlanOptions()):
         return UserError(f"{message}No single change is enough, but it fits with every option left out")

@@ -88,14 +88,18 @@ def _await_health(url: str, phases: _Phases, limit_s: float) -> None:
     from ray import serve
 
     from cluster.progress import read_progress
+    from cluster.replicas import read_records
 
-    deadline = time.monotonic() + limit_s
+    deadline, told = time.monotonic() + limit_s, set()
     with httpx.Client(trust_env=False, timeout=15) as client:
         while time.monotonic() < deadline:
             starting = list(read_progress().values())
             for progress in starting:
                 if failure := progress.failure:
                     raise UserError(failure.message) if failure.users else StartError(failure.message)
+            for crash in (each for each in read_records()[1] if each.name not in told):
+                told.add(crash.name)
+                phases.show(f"trying again after replica {crash.cause}")
             phases.show(", ".join(sorted({progress.phase for progress in starting})))
             status = serve.status().applications["rigserve"]
             if status.status == "DEPLOY_FAILED":

@@ -10,6 +10,7 @@ from blake3 import blake3
 from rich.console import Console
 
 from patches.loader.reader import Reader
+from placement import exl3
 from placement.errors import UserError
 from placement.shards import CONFIG, INDEX, companions, summary
 from rigserve.checkpoint.destination import Destination
@@ -28,6 +29,8 @@ _CONFIG_BYTES = 1 << 16
 def open_source(path: Path) -> tuple[Folder, Schema]:
     """Raises `UserError` unless the folder is whole and in the format that `convert` takes."""
     folder = Folder(path)
+    if folder.config.get(exl3.KEY):
+        raise UserError(f"{path} has EXL3 experts, which need no conversion; serve it as it is")
     schema = Schema(folder)
     if (method := folder.method) not in ("nvfp4", "modelopt", "modelopt-fp4"):
         found = f"is in the {method!r} format" if method else "is not quantised"

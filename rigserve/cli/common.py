@@ -6,7 +6,7 @@ import typer
 from rich.console import Console
 
 from placement.proposal import Proposal
-from rigserve.report.table import placement_table
+from rigserve.report.table import headline, placement_table
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")]
 ServedName = Annotated[str | None, typer.Option(help="The model's id in the API. By default, MODEL.")]
@@ -15,6 +15,9 @@ VllmArgs = Annotated[list[str] | None, typer.Argument(metavar="[-- VLLM_ARGS]", 
 
 
 def show_proposal(proposal: Proposal, console: Console) -> None:
-    console.print(placement_table(proposal.plan))
+    console.print(headline(proposal.plan), placement_table(proposal.plan), sep="\n")
+    for choice, why in proposal.reasons:
+        if choice.startswith(("DCP", "Draft weights")):  # The table does not show these.
+            console.print(f"{choice}: {why}", markup=False)
     for warning in proposal.warnings:
         console.print(warning, markup=False)

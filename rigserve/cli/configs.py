@@ -12,7 +12,7 @@ from placement import planner
 from placement.assign import replicas_that_fit
 from placement.errors import UserError
 from placement.options import PlanOptions
-from placement.passed_args import options_beside
+from placement.passed_args import options_beside, refuse_beside_exl3
 from placement.plan import Layout
 from placement.rig import Rig, load_rig
 from rigserve.cli import router_options as router
@@ -79,8 +79,10 @@ def configs(
     settings.require_keys(bool(key_file))
     if key_file and not key_file.startswith(("/", "~")):
         raise UserError("--key-file is a path on the head, so start it with / or ~")
-    rig = load_rig(rig_file)
-    proposal = planner.plan(rig, read_shape(model), options)
+    rig, shape = load_rig(rig_file), read_shape(model)
+    if shape.exl3:
+        refuse_beside_exl3(vllm_args or ())
+    proposal = planner.plan(rig, shape, options)
     layout = proposal.plan.layout
     require_room(rig, layout, min_replicas)
     default_path, paths = _model_paths(rig, model)

@@ -1,10 +1,12 @@
 """The `rigserve` command: its sub-commands, and how failures reach the user."""
 
 import sys
+from typing import Annotated
 
 import typer
 
 from placement.errors import StartError, UserError
+from rigserve import __version__
 from rigserve.cli import bench, checkpoint, configs, demo, dry_run, node, operate, plan, probe, serve, validate
 
 app = typer.Typer(
@@ -22,6 +24,19 @@ app.add_typer(node.app, name="node")
 app.add_typer(bench.app, name="bench")
 app.add_typer(checkpoint.app, name="checkpoint")
 app.add_typer(validate.app, name="validate")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"rigserve {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the release.")] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

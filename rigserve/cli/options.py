@@ -33,12 +33,14 @@ def items(text: str | None) -> list[str] | None:
 
 def _parse(
     tp: Annotated[int | None, _option("Cards in each stage.", "N")] = None,
-    dcp: Annotated[int | None, _option("Cards that share out a request's cache. Default: as it needs.", "N")] = None,
+    dcp: Annotated[int | None, _option("Cards that share out the cache. Default: as --context needs.", "N")] = None,
     layers: Annotated[str | None, _option("Layers in each stage, like 22,20,20,16.", "LIST")] = None,
     hosts: Annotated[str | None, _option("The host of each stage, like bw,cmp,cmp.", "LIST")] = None,
     kv_cache: Annotated[KvCache | None, _option("Default: 8 bits, where bf16 would cost context.")] = None,
     mtp: Annotated[int | None, _option("Draft tokens a step; 0 turns drafting off.", "K")] = None,
-    draft_weights: Annotated[DraftWeights | None, _option("The drafter's experts and head. Default: int8.")] = None,
+    draft_weights: Annotated[
+        DraftWeights | None, _option("The drafter's format. Default: int8 where it can be.")
+    ] = None,
     pipespec: Annotated[
         bool | None, _option("Send a lone request's next drafts behind its first. Default: where it gains.")
     ] = None,

@@ -12,7 +12,7 @@ from placement import planner
 from placement.errors import UserError
 from placement.logical import gpus_wanted, logical_host
 from placement.options import PlanOptions
-from placement.passed_args import options_beside
+from placement.passed_args import options_beside, refuse_beside_exl3
 from placement.proposal import Proposal
 from placement.rig import Rig, load_rig
 from rigserve.cli import router_options as router
@@ -66,6 +66,7 @@ def serve(
     settings.require_keys(Keyring(settings.key_file).required)
     port, console = free_port(port, host), Console(stderr=True, highlight=False)
     if exl3 := read_shape(model).exl3:  # Logical and shared cards are counted before anything is planned.
+        refuse_beside_exl3(vllm_args or ())
         options = options.model_copy(update={"tp": options.tp or exl3.tp})
     node = _local_node(rig, options, share_gpu)
     proposal, folder = plan_here(node, model, options)
@@ -114,6 +115,8 @@ def plan_here(node: "Node", model: str, options: PlanOptions) -> tuple[Proposal,
         if not node.host.model_path:
             raise UserError(f"{model} is a preset, with no weights; name its folder, or a --rig with a `model_path`")
         model = str(Path(node.host.model_path).expanduser())
+        if not Path(model).exists():
+            raise UserError(f"the `model_path` of host {node.host.name}, {model}, does not exist")
     return planner.plan(Rig(hosts=(node.host,)), read_shape(model), options), fetch_model(model).absolute()
 
 

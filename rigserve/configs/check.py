@@ -3,13 +3,15 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationError, field_validator, model_validator
 
 from placement import planner
 from placement.assign import assign, replicas_that_fit
 from placement.errors import PlacementError, UserError
+from placement.memory import Engine
 from placement.model import ModelShape
 from placement.options import PlanOptions
+from placement.passed_args import refuse_beside_exl3
 from placement.plan import Frozen
 from placement.rig import Rig, load_rig
 from placement.yaml_file import check_keys, load_yaml
@@ -72,11 +74,7 @@ def check_config(path: Path, rig_file: Path | None, model: str | None) -> list[s
         try:
             notes += _check_router(service.router, config)
             for index, each in enumerate(service.models):
-                shape = read_shape(model) if model and index == 0 else _shape_at_hand(each)
-                _check_service(each, rig, shape)
-                if shape is None:
-                    fix = "; give --model" if index == 0 else ""
-                    notes.append(f"Layers and memory were not checked, as {each.served_name} is not here{fix}.")
+                notes += _check_model(each, rig, model if index == 0 else None, "; give --model" * (index == 0))
             if rig and service.more_models:
                 _check_together(service, rig)
         except UserError as error:
@@ -113,15 +111,30 @@ def _check_together(service: Service, rig: Rig) -> None:
                 free[seat.host] -= set(seat.gpus)
 
 
-def _shape_at_hand(service: Model) -> ModelShape | None:
-    for model in (service.model, *service.model_paths.values()):
-        if Path(model, "config.json").is_file():
-            return read_shape(model)
-    return read_shape(service.served_name) if is_preset(service.served_name) else None
+def _check_model(service: Model, rig: Rig | None, named: str | None, fix: str) -> list[str]:
+    here = (each for each in (service.model, *service.model_paths.values()) if Path(each, "config.json").is_file())
+    known = named or next(here, None)
+    guess = service.served_name if not known and is_preset(service.served_name) else None
+    shape = read_shape(model) if (model := known or guess) else None
+    try:
+        _check_service(service, rig, shape)
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        raise UserError(f"layout.{error['loc'][0]} {error['msg'].removeprefix('Input ')}") from None
+    except UserError as error:
+        doubt = f". This takes the model to be the preset {guess}, by its served_name{fix} if it is not"
+        raise UserError(f"{error}{doubt if guess and fix else ''}") from None
+    if shape is None:
+        return [f"Layers and memory were not checked, as {service.served_name} is not here{fix}."]
+    if service.layout.max_batched_tokens > (usual := Engine.batched_tokens):
+        return [f"Memory was checked for steps of {usual:,} tokens; a larger max_batched_tokens needs more."]
+    return []
 
 
 def _check_service(service: Model, rig: Rig | None, shape: ModelShape | None) -> None:
     layout = service.layout
+    if shape and shape.exl3:
+        refuse_beside_exl3(service.vllm_args)
     if shape and sum(layout.split) != shape.layers:
         raise UserError(f"the stages hold {sum(layout.split)} layers, and the model has {shape.layers}")
     if rig is None:

@@ -180,10 +180,25 @@ def test_every_remedy_offered_for_a_plan_that_does_not_fit_works():
     with pytest.raises(UserError, match=r"stage 3 on cmp needs 6\d\.\d+ GiB .* has 61\.49 GiB") as caught:
         planned(EIGHT, **asked)
     remedies = dict(re.findall(r"--([\w-]+) ([\w,]*\d)", str(caught.value)))
-    assert remedies.keys() == {"layers", "context", "mtp", "dcp", "draft-weights"}
+    assert remedies.keys() == {"layers", "context", "mtp", "dcp", "draft-weights", "kv-cache"}
     for name, value in remedies.items():
         proposal = planned(EIGHT, **asked | {name.replace("-", "_"): value.split(",") if name == "layers" else value})
         assert proposal.kv_pool_tokens >= proposal.plan.layout.context
+
+
+def test_the_context_offered_counts_on_context_parallelism():
+    four = load_rig(RIGS / "blackwell4.yaml")
+    with pytest.raises(UserError, match="--kv-cache nvfp4") as caught:
+        planned(four, EXL3, context=2**20, mtp=2)
+    offered = int(re.search(r"--context (\d+)", str(caught.value))[1])
+    assert 0.95 < offered / planned(four, EXL3, context=offered, mtp=2).kv_pool_tokens <= 0.97
+    with pytest.raises(UserError, match="--kernels auto"):
+        planned(four, EXL3, context=2**19, kernels="stock")
+
+
+def test_a_whole_model_in_exl3_is_refused():
+    with pytest.raises(UserError, match="with a hybrid_tr3_tail block"):
+        shape_from_config(PRESETS["glm-5.2"] | {"quantization_config": {"quant_method": "exl3"}})
 
 
 @pytest.mark.parametrize("change", [{"codebook": "mul1"}, {"mcg_multiplier": 7}, {"rotation_layout": "shared_h_v2"}])
@@ -204,6 +219,8 @@ def test_an_unknown_kind_of_exl3_is_refused_by_name(change):
         (EIGHT, GLM, {"kernels": "stock"}, "does not run on cmp-170hx"),
         (EIGHT, GLM, {"context": 2**21}, "model's limit"),
         (EIGHT, GLM, {"tp": 2, "dcp": 4}, "must divide the TP size"),
+        (EIGHT, GLM, {"dcp": 3}, "heads are not divisible by 3"),
+        (EIGHT, GLM, {"dcp": 4, "layers": (26, 26, 26)}, "TP4, the least for --dcp 4,"),
         (EIGHT, GLM, {"dcp": 2, "kernels": "stock"}, "needs the portable kernels"),
         (EIGHT, GLM, {"kv_cache": "nvfp4", "kernels": "stock"}, "only the portable kernels read the nvfp4"),
         (EIGHT, EXL3, {"tp": 2}, "cut for TP4, not TP2; use 4"),

@@ -62,6 +62,9 @@ def test_configs_stored_with_a_release_still_open(name, rig, model):
         ("kv_cache: fp8", "kv_cache: int8", "only the portable kernels"),
         ("gpu: rtx-pro-6000", "gpu: h100", "stage 0 needs 2 free h100 cards"),
         ("context: 524288", "context: 1048576", "(?i)stage 0"),
+        ("context: 524288", "context: 524288000", "layout.context should be less than"),
+        ("mtp: 2", "mtp: 9", "layout.mtp should be less than or equal to 8"),
+        ("layers: 30", "layers: 29", "takes the model to be the preset glm-5.3, by its served_name; give --model"),
         ("min: 1", "min: 2", r"min \(2\) is above max"),
         ("vllm_args: []", "vllm_args: [-tp, 4]", "use --tp"),
         ("model_paths: {}", "model_paths: {cpm: /x}", "'cpm', which is not a host"),
@@ -72,6 +75,19 @@ def test_configs_stored_with_a_release_still_open(name, rig, model):
 def test_check_names_the_mistake(tmp_path, old, new, message):
     with pytest.raises(UserError, match=message):
         configs("--check", edited(ROOT / "ray_configs/glm53.yaml", tmp_path / "edited.yaml", old, new), TWO_HOSTS)
+
+
+def test_context_parallelism_is_shown_and_exl3_refuses_what_its_ranks_would(tmp_path):
+    four = (TWO_HOSTS.with_name("blackwell4.yaml"), "--model", "glm-5.2-exl3")
+    said = " ".join(configs(*four, "--context", "512K", "--out", tmp_path).split())
+    assert all(part in said for part in ("TP4 (DCP4) x PP1", "of prefill", "Draft weights int8"))
+    with pytest.raises(UserError, match="cannot run with vLLM's --load-format"):
+        configs(*four, "--out", tmp_path, "--", "--load_format=safetensors")
+    path = edited(tmp_path / "glm52exl3.yaml", tmp_path / "ep.yaml", "vllm_args: []", "vllm_args: [-ep]")
+    with pytest.raises(UserError, match="cannot run with vLLM's -ep"):
+        configs("--check", path)
+    path = edited(tmp_path / "glm52exl3.yaml", tmp_path / "wide.yaml", "tokens: 2048", "tokens: 8192")
+    assert "larger max_batched_tokens" in configs("--check", path)
 
 
 def test_check_says_what_it_could_not_check(tmp_path):
