@@ -25,6 +25,8 @@ pytestmark = [
 ]
 
 NOTICE_S, RETURN_S = 60, 420
+ENGINE_CORE = "EngineCore|spawn_main"
+"""vLLM's title for that process does not always take."""
 
 
 def boot(host, folder, role):
@@ -110,13 +112,13 @@ def pids(host, pattern):
 
 
 def replica_host(rig):
-    return next(host for host in rig.hosts if pids(host, "EngineCore"))
+    return next(host for host in rig.hosts if pids(host, ENGINE_CORE))
 
 
 def assert_back(rig, ranks=2):
     await_health(rig, 200, RETURN_S)
     assert rig.api.greedy("Hello", 8)[0] == rig.answer
-    kinds = ("ray::Rank", "EngineCore", "ServeReplica:rigserve:Engine", "/raylet/raylet ", "sleep 86400")
+    kinds = ("ray::Rank", ENGINE_CORE, "ServeReplica:rigserve:Engine", "/raylet/raylet ", "sleep 86400")
     counts = [sum(len(pids(host, kind)) for host in rig.hosts) for kind in kinds]
     assert counts == [ranks, 1, 1, 2, 2], "\n".join(host.run("ps -eo pid,stat,args") for host in rig.hosts)
     groups = json.loads(rig.head.run("ray list placement-groups --filter state!=REMOVED --format json 2>/dev/null"))
@@ -172,7 +174,7 @@ def test_the_third_crash_stops_the_restarts_until_the_owner_resumes(rig):
     assert (reason.count("a rank or the engine died"), reason.count("no step within")) == (2, 1)
     wait_for(lambda: len(status(rig)["crashes"]) == 3, 120, "its cards to be freed")
     time.sleep(20)
-    assert not [pid for host in rig.hosts for pid in pids(host, "ray::Rank|EngineCore")]
+    assert not [pid for host in rig.hosts for pid in pids(host, f"ray::Rank|{ENGINE_CORE}")]
     assert rig.head.run("rigserve logs -n 0").count("not restarting") == 0
     rig.worker.run("rigserve resume")
     assert_back(rig)

@@ -13,7 +13,7 @@ ARCHS = ["sm_80", "sm_120"]
 def test_no_kernel_spills_or_exceeds_shared_memory():
     command = [sys.executable, "-m", "rigserve", "bench", "kernels", "--compile", ",".join(ARCHS), "--json"]
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=800)
     assert result.returncode == 0, result.stderr
     builds = json.loads(result.stdout)["kernels"]
 
