@@ -17,6 +17,8 @@ import psutil
 RIGSERVE = [sys.executable, "-m", "rigserve"]
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 START_S = 600
+ENGINE_CORE = "EngineCore|spawn_main"
+"""vLLM's title for that process does not always take."""
 TIGHT_JSON = '--structured-outputs-config={"backend": "xgrammar", "disable_any_whitespace": true}'
 """A random model would write spaces until it ran out of tokens."""
 

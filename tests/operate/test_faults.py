@@ -16,7 +16,7 @@ import yaml
 from rigserve.checkpoint.sample import write_sample
 from tests import namespaces
 from tests.fake_nvml import IN_RAYS_WORKERS
-from tests.servers import Api, rigserve, wait_for
+from tests.servers import ENGINE_CORE, Api, rigserve, wait_for
 
 pytestmark = [
     pytest.mark.engine,
@@ -25,8 +25,6 @@ pytestmark = [
 ]
 
 NOTICE_S, RETURN_S = 60, 420
-ENGINE_CORE = "EngineCore|spawn_main"
-"""vLLM's title for that process does not always take."""
 
 
 def boot(host, folder, role):

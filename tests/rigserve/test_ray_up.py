@@ -15,7 +15,7 @@ import yaml
 
 from tests import namespaces
 from tests.oracle import Oracle
-from tests.servers import START_S, Api, rigserve, users_env, wait_for
+from tests.servers import ENGINE_CORE, START_S, Api, rigserve, users_env, wait_for
 
 pytestmark = [pytest.mark.engine, pytest.mark.skipif(bool(reason := namespaces.unavailable()), reason=str(reason))]
 
@@ -105,7 +105,7 @@ def test_a_pipeline_spans_both_hosts_wherever_its_replica_is(rig, tiny_glm, side
     deploy(rig, f"glm-on-{side}", host)
     assert rig.api.greedy(PROMPT, 24)[0] == Oracle(tiny_glm).greedy(PROMPT, 24)
     assert rig.api.metric("vllm:spec_decode_num_accepted_tokens_total") > 0
-    assert "EngineCore" in processes(host)
+    assert re.search(ENGINE_CORE, processes(host))
     for each, stage in ((rig.worker, "0"), (rig.head, "1")):
         assert processes(each).count("ray::Rank") == 1
         assert set(re.findall(r"Worker_PP(\d)", each.run("cat $TMPDIR/ray/session_latest/logs/worker-*"))) == {stage}

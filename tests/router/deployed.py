@@ -15,7 +15,7 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.servers import Api, wait_for
+from tests.servers import ENGINE_CORE, Api, wait_for
 
 SOLO, TWINS = "solo", "twins <b>2</b>"
 MAX_SEQS, MAX_QUEUED, CONTEXT, HEARTBEAT_S = 2, 24, 8192, 2
@@ -84,7 +84,8 @@ class Site(Api):
     def stalled(self, model=SOLO):
         """The engines take no step, as during a long prefill."""
         replicas = [self.process_of(each["name"]) for each in self.status(model)["replicas"]]
-        cores = [child for each in replicas for child in each.children() if "EngineCore" in " ".join(child.cmdline())]
+        children = [child for each in replicas for child in each.children()]
+        cores = [child for child in children if re.search(ENGINE_CORE, " ".join(child.cmdline()))]
         assert len(cores) == len(replicas)
         for core in cores:
             core.suspend()

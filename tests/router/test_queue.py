@@ -1,4 +1,5 @@
 import asyncio
+import re
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack
@@ -8,7 +9,7 @@ import pytest
 
 from tests.router.deployed import AGENT, HEAVY, LIGHT, MAX_QUEUED, MAX_SEQS, SOLO, WEB, body_for
 from tests.router.parrot import ENDLESS, write_parrot
-from tests.servers import Server, wait_for
+from tests.servers import ENGINE_CORE, Server, wait_for
 
 pytestmark = pytest.mark.engine
 
@@ -101,8 +102,10 @@ def test_memory_is_flat_over_ten_thousand_requests(tmp_path):
     with Server(
         write_parrot(tmp_path / "parrot"), *options, RIGSERVE_API_KEYS=AGENT, CUDA_VISIBLE_DEVICES=""
     ) as server:
-        api, roles = server.api, ("rigserve:Router", "rigserve:Engine", "EngineCore")
-        watched = [next(each for each in server.processes if role in " ".join(each.cmdline())) for role in roles]
+        api, roles = server.api, ("rigserve:Router", "rigserve:Engine", ENGINE_CORE)
+        watched = [
+            next(each for each in server.processes if re.search(role, " ".join(each.cmdline()))) for role in roles
+        ]
 
         def megabytes_after(numbers):
             bodies = [body_for(COMPLETE, f"{number} x", SOLO, 1, stream=bool(number % 2)) for number in numbers]
