@@ -1,54 +1,98 @@
-"""Our kernels against their references, on each card. On a new architecture, a kernel can silently do nothing."""
+"""Our kernels against their references, on each card. In a trial, each kernel reads what the one before it wrote."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from types import ModuleType
+from typing import get_args
 
 import torch
 
 from patches.kernels import portable, reference
-from patches.kernels.formats import PAGE, Norm, Rope, Span, Tokens
+from patches.kernels.agreement import disagreement
+from patches.kernels.exl3 import portable as exl3_portable
+from patches.kernels.exl3 import reference as exl3_reference
+from patches.kernels.formats import PAGE, Norm, Rope, Share, Span, Tokens
+from placement.exl3 import TILE
+from placement.plan import KvCache
 
 _KEYS, _QUERIES, _HEADS, _TOP_K = 2 * PAGE, 3, 32, 64
-_TOLERANCE = 0.02
+
+Outputs = tuple[torch.Tensor, ...]
+Trial = Callable[[ModuleType], Outputs]
 
 
-def _outputs(kernels: ModuleType, dtype: torch.dtype) -> dict[str, torch.Tensor]:
-    """A short decode step, in which each kernel reads what the one before it wrote."""
-    torch.manual_seed(0)
+def _on_a_card() -> bool:
+    return bool(torch.get_default_device().type == "cuda")
 
-    def noise(*shape: int) -> torch.Tensor:
-        return torch.randn(shape).to(dtype)
 
-    angles, slots = torch.rand(_KEYS, 32) * 7, torch.arange(_KEYS)
-    rope, last = Rope(torch.cat([angles.cos(), angles.sin()], 1).to(dtype), True), slots[-_QUERIES:]
+def _noise(*shape: int) -> torch.Tensor:
+    """Triton's interpreter cannot multiply BF16."""
+    return torch.randn(shape).to(torch.bfloat16 if _on_a_card() else torch.float32)
+
+
+def _step(kernels: ModuleType) -> tuple[Tokens, Rope, torch.Tensor]:
+    """A short decode step's tokens, and the slots of its request's keys, which are also their positions."""
+    angles = torch.rand(_KEYS, 32) * 7
     tokens = Tokens(torch.zeros(_QUERIES).int(), torch.zeros(_QUERIES).int(), torch.tensor([[0, 1]]).int())
     kernels.locate_tokens(torch.tensor([0, _QUERIES]).int(), torch.tensor([_KEYS]).int(), tokens)
+    return tokens, Rope(torch.cat([angles.cos(), angles.sin()], 1).to(_noise(1))), torch.arange(_KEYS)
 
-    rows = reference.pack_rows(torch.zeros(2, PAGE, 512), torch.zeros(2, PAGE, 64), "int8")
-    norms = Norm(torch.rand(96).to(dtype), 1e-5), Norm(torch.rand(512).to(dtype), 1e-5)
-    query = kernels.write_latents(noise(_KEYS, 96 + 576), slots, *norms, rope, rows, slots, "int8")
-    keys = torch.zeros(2, PAGE, 132, dtype=torch.uint8)
-    kernels.write_index_keys(noise(_KEYS, 128), slots, Norm(torch.rand(128), 1e-6, torch.randn(128)), rope, keys, slots)
 
-    asking = kernels.index_queries(noise(_QUERIES, _HEADS, 128), noise(_QUERIES, _HEADS), last, rope)
-    logits = kernels.index_logits(*asking, keys, tokens, Span(0, _QUERIES, _QUERIES, _KEYS), _TOP_K)
+def _attention(kv_cache: KvCache, kernels: ModuleType) -> Outputs:
+    (tokens, rope, slots), projected = _step(kernels), _noise(_KEYS, 96 + 576)
+    rows = reference.pack_rows(torch.zeros(2, PAGE, 512), torch.zeros(2, PAGE, 64), kv_cache)
+    rows = rows.to(projected) if kv_cache == "bf16" else rows
+    norms = (Norm(torch.rand(size).to(projected), 1e-5) for size in (96, 512))
+    query = kernels.write_latents(projected, slots, *norms, rope, rows, slots, kv_cache)
     selected = torch.randperm(_KEYS - _QUERIES)[:_TOP_K].int().repeat(_QUERIES, 1)
-    latent, rotated = (
-        noise(_HEADS, _QUERIES, 512).transpose(0, 1),
-        kernels.rotate_queries(noise(_QUERIES, _HEADS, 64), last, rope),
-    )
-    attended = kernels.sparse_attention(latent, rotated, rows, selected, tokens, 0.1, "int8")[0]
-    return {"the cache writer": query, "the indexer": logits[:, : _KEYS - _QUERIES], "sparse attention": attended}
+    latent = _noise(_HEADS, _QUERIES, 512).transpose(0, 1)
+    rotated = kernels.rotate_queries(_noise(_QUERIES, _HEADS, 64), slots[-_QUERIES:], rope)
+    return query, kernels.sparse_attention(latent, rotated, rows, selected, tokens, 0.1, kv_cache)[0]
 
 
-def _wrong(device: torch.device) -> Iterator[str]:
-    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-    with device:
-        got, want = _outputs(portable, dtype), _outputs(reference, dtype)
-    for name in want:
-        error = (got[name].double() - want[name].double()).norm() / want[name].double().norm()
-        if not error < _TOLERANCE:
-            yield f"{name} is off by {error:.0%}"
+def _indexer(kernels: ModuleType) -> Outputs:
+    (tokens, rope, slots), keys = _step(kernels), torch.zeros(2, PAGE, 132, dtype=torch.uint8)
+    norm = Norm(torch.rand(128), 1e-6, torch.randn(128))
+    kernels.write_index_keys(_noise(_KEYS, 128), slots, norm, rope, keys, slots)
+    asking = kernels.index_queries(_noise(_QUERIES, _HEADS, 128), _noise(_QUERIES, _HEADS), slots[-_QUERIES:], rope)
+    logits = kernels.index_logits(*asking, keys, tokens, Span(0, _QUERIES, _QUERIES, _KEYS), _TOP_K)
+    return (logits[:, : _KEYS - _QUERIES],)
+
+
+def _shares(kernels: ModuleType) -> Outputs:
+    offers, chosen = torch.zeros(2, _QUERIES, _TOP_K).long(), torch.zeros(_QUERIES, _TOP_K).int()
+    for rank, logits in enumerate(torch.randn(2, _QUERIES, _KEYS)):
+        kernels.offer_keys(logits, logits.topk(_TOP_K).indices.int(), Share(rank, 2), offers[rank])
+    kernels.choose_keys(offers, chosen)
+    merged = kernels.merge_attention(_noise(2, _HEADS, 512).transpose(0, 1), torch.randn(2, _HEADS).T)
+    return *kernels.own_keys(chosen, Share(1, 2)), *merged
+
+
+def _experts(kernels: ModuleType) -> Outputs:
+    hidden, width = (6144, 512) if _on_a_card() else (128, 128)
+    shapes = [(hidden // TILE, width // TILE)] * 2 + [(width // TILE, hidden // TILE)]
+    trellises = [torch.randint(-(2**15), 2**15, (*shape, TILE * bits)).short() for bits in (3, 4) for shape in shapes]
+    vectors = torch.randn(2, 2, hidden), torch.randn(2, 3, width) / hidden**0.5, torch.randn(2, hidden)
+    experts = exl3_reference.Experts.pack(trellises, *(each.half() for each in vectors))
+    return (kernels.run_experts(_noise(2, hidden), torch.rand(2, 2), torch.tensor([[0, 1], [1, 0]]).int(), experts),)
+
+
+_TRIALS: dict[str, tuple[Trial, ModuleType, ModuleType]] = {
+    **{f"attention on {each} rows": (partial(_attention, each), portable, reference) for each in get_args(KvCache)},
+    "the indexer": (_indexer, portable, reference),
+    "context parallelism": (_shares, portable, reference),
+    "an EXL3 layer": (_experts, exl3_portable, exl3_reference),
+}
+
+
+def _faults() -> Iterator[str]:
+    for name, (trial, *sides) in _TRIALS.items():
+        outputs = []
+        for kernels in sides:
+            torch.manual_seed(0)
+            outputs.append(trial(kernels))
+        if fault := next(filter(None, map(disagreement, *outputs)), None):
+            yield f"{name} {fault}"
 
 
 def check() -> Iterator[tuple[str, str]]:
@@ -59,10 +103,10 @@ def check() -> Iterator[tuple[str, str]]:
             torch.cuda.set_device(device)
         if cards and torch.cuda.get_device_capability() < (8, 0):
             yield "skipped", f"{where} is older than sm_80"
-        elif wrong := list(_wrong(device)):
-            yield (
-                "fail",
-                f"on {where}, {' and '.join(wrong)}. Do not serve on it; report this with `rigserve logs --bundle`",
-            )
+            continue
+        with device:
+            faults = "; ".join(_faults())
+        if faults:
+            yield "fail", f"on {where}, {faults}. Do not serve on it; report this with `rigserve logs --bundle`"
         else:
             yield "ok", f"they match their references on {where}"

@@ -55,7 +55,7 @@ class Attention:
         self.selected = torch.randint(keys - count, (count, TOP_K), dtype=torch.int32)
         self.padded = torch.randn(1, count, _FLASHMLA_HEADS, LATENT + ROTATED, dtype=torch.bfloat16)
 
-    def ours(self, cache: torch.Tensor, kv_cache: KvCache) -> Callable[..., object]:
+    def ours(self, cache: torch.Tensor, kv_cache: KvCache) -> Callable[..., tuple[torch.Tensor, torch.Tensor]]:
         latent, rotated = (part.contiguous() for part in self.padded[0, :, : self.heads].split([LATENT, ROTATED], -1))
         return partial(portable.sparse_attention, latent, rotated, cache, self.selected, self.tokens, _SCALE, kv_cache)
 

@@ -8,8 +8,10 @@ from vllm.model_executor.layers.quantization.utils.marlin_utils import apply_gpt
 from vllm.scalar_type import scalar_types
 
 from patches.kernels import projection, tuning
+from patches.kernels.agreement import disagreement
 from patches.kernels.attention import choose_tiling, tilings_for
 from patches.kernels.card import current_card
+from placement.errors import UserError
 from placement.presets import GLM_5
 from rigserve.bench import kernels
 from rigserve.bench.results import Row
@@ -40,6 +42,12 @@ def projection_shapes(tp: int) -> dict[str, tuple[int, int]]:
     }
 
 
+def require_agreement(work: str, got: torch.Tensor, want: torch.Tensor) -> None:
+    """A variant that skips its work on this card would be the fastest."""
+    if fault := disagreement(got, want):
+        raise UserError(f"the fastest variant for {work} {fault}. Nothing was stored; run `rigserve doctor`")
+
+
 def _projections(tp: int, found: tuning.Tuning) -> Iterator[Row]:
     for name, (inputs, outputs) in projection_shapes(tp).items():
         if outputs % 64:  # Marlin pads it, and our kernel does not.
@@ -62,11 +70,12 @@ def _projections(tp: int, found: tuning.Tuning) -> Iterator[Row]:
                 (median_us([partial(projection.project, tokens, *weight, each) for weight in weights]), each)
                 for each in projection.variants_for(padded)
             )
-            key = tuning.projection_key(padded, inputs, outputs)
+            work, key = f"INT8 {name}, {len(tokens)} tokens", tuning.projection_key(padded, inputs, outputs)
             found.projections.pop(key, None)
             if ours * MARGIN < peer:
+                require_agreement(work, projection.project(tokens, *weights[0], variant), marlin(tokens, *weights[0]))
                 found.projections[key] = variant
-            yield Row(f"INT8 {name}, {len(tokens)} tokens", ours, "Marlin", peer, words[0].nbytes)
+            yield Row(work, ours, "Marlin", peer, words[0].nbytes)
 
 
 def _attention(tp: int, found: tuning.Tuning) -> Iterator[Row]:
@@ -80,11 +89,13 @@ def _attention(tp: int, found: tuning.Tuning) -> Iterator[Row]:
             if tiling == usual or card.sms / 4 <= count * tiling.parts * -(-heads // tiling.heads) <= 4 * card.sms
         }
         best, key = min(times, key=times.__getitem__), tuning.attention_key("int8", count, heads, kernels.TOP_K)
+        work = f"Sparse attention, {count} tokens"
         found.attention.pop(key, None)
         if times[best] * MARGIN < times[usual]:
+            require_agreement(work, calls[0](tiling=best)[0], calls[0](tiling=usual)[0])
             found.attention[key] = best
         nbytes = count * kernels.TOP_K * cache.shape[-1]
-        yield Row(f"Sparse attention, {count} tokens", times[best], "Untuned", times[usual], nbytes)
+        yield Row(work, times[best], "Untuned", times[usual], nbytes)
 
 
 def tune(tp: int, found: tuning.Tuning) -> list[Row]:
