@@ -22,6 +22,7 @@ class Record(BaseModel):
     """Its placement group."""
     stages: list[dict[str, Any]]
     context: int
+    dcp: int = 1
     rdma: bool = False
     notes: list[str] = []
     claimed_s: float = Field(default_factory=time.time)

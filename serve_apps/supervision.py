@@ -56,6 +56,7 @@ class Supervision:
             group=claim.group.id.hex(),
             stages=stages_of(claim),
             context=claim.plan.layout.context,
+            dcp=claim.plan.layout.dcp,
             rdma=rdma,
             notes=notes,
         )

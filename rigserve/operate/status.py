@@ -61,6 +61,7 @@ def status_report(status: dict[str, Any]) -> Iterator[RenderableType]:
     for replica in status["replicas"]:
         load = f"{replica['requests']} request(s), {replica['kv_use']:.0%} of the KV pool"
         title = f"\n{replica['model']}, replica {replica['name']}: {replica['state']}, context {replica['context']:,}"
+        title += f", DCP{replica['dcp']}" if replica["dcp"] > 1 else ""
         yield Text(f"{title}, {load}" if replica["state"] == "serving" else title, "bold")
         rows: list[tuple[object, ...]] = []
         for index, stage in enumerate(replica["stages"]):
