@@ -1,6 +1,6 @@
 """Every kernel that serving GLM-5 launches, compiled for a card that need not be here."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import chain
 from typing import get_args
@@ -27,6 +27,7 @@ from patches.kernels.formats import (
 )
 from patches.kernels.indexer import MAX_GROUP
 from placement.plan import KvCache
+from rigserve.bench.processes import in_own_processes
 
 _HIDDEN, _HEADS, _QUERY_RANK, _TOP_K, _PAGES = 6144, 32, 2048, 2048, 8192
 
@@ -101,7 +102,7 @@ def _weight_launches() -> Iterator[tuple[str, Callable[[], object]]]:
         yield f"EXL3, {count} tokens", partial(run_experts, _empty(count, _HIDDEN), *routing, experts)
 
 
-def build_all(arch: str) -> list[offline.Build]:
+def _build_for(arch: str) -> list[offline.Build]:
     builds = {}
     for variant, launch in chain(_attention_launches(arch), _share_launches(), _weight_launches()):
         for kernel in offline.compile_launches(arch, launch):
@@ -109,3 +110,8 @@ def build_all(arch: str) -> list[offline.Build]:
             if kernel.hash not in builds:
                 builds[kernel.hash] = offline.inspect(kernel, name, arch)
     return list(builds.values())
+
+
+def build_all(archs: Sequence[str]) -> list[offline.Build]:
+    """In a process for each card, since Triton compiles on one core."""
+    return list(chain.from_iterable(in_own_processes(_build_for, archs)))

@@ -1,12 +1,11 @@
 """A whole last stage on our plugin and on stock vLLM, one after the other, each in a process of its own."""
 
-import multiprocessing
 import os
 import statistics
 import sys
 import tempfile
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,13 +15,13 @@ from rich.text import Text
 
 from placement.memory import GIB
 from placement.plan import DraftWeights, Layout, Stage
+from rigserve.bench.processes import in_own_processes
 from rigserve.bench.results import Row
 from rigserve.bench.stage_engine import StageEngine
 
 LAYERS = 12
 _CONTEXT, _DECODE_PROMPT, _PREFILL_PROMPT, _LONG_PROMPT = 524288, 4096, 32768, 519000
 _DECODES = {"Decode step, 1 stream": 1, "Decode step, 8 streams": 8}
-_DEADLINE_S = 1800
 _KERNELS_SHOWN = 16
 
 
@@ -65,13 +64,8 @@ def extra_tables(extras: dict[str, Any]) -> Iterator[Table | str]:
         ).format(**memory)
 
 
-def _in_own_process(*arguments: Any) -> Side:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        try:
-            return pool.submit(_measure_one, *arguments).result(_DEADLINE_S)
-        finally:
-            for child in multiprocessing.active_children():
-                child.kill()
+def _in_own_process(layout: Layout, ours: bool, memory: bool, profile: bool) -> Side:
+    return in_own_processes(partial(_measure_one, ours=ours, memory=memory, profile=profile), [layout])[0]
 
 
 def _measure_one(layout: Layout, ours: bool, memory: bool, profile: bool) -> Side:

@@ -119,7 +119,7 @@ def _compile(archs: list[str], as_json: bool) -> None:
 
     if unknown := [arch for arch in archs if arch not in ARCHITECTURES]:
         raise UserError(f"cannot compile for {unknown[0]!r}; choose from {', '.join(ARCHITECTURES)}")
-    builds = [build for arch in archs for build in build_all(arch)]
+    builds = build_all(list(dict.fromkeys(archs)))
     if as_json:
         print(json.dumps({"kernels": [build._asdict() for build in builds]}, indent=2))
         return

@@ -5,11 +5,14 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from patches.kernels.offline import ARCHITECTURES
 
 ARCHS = ["sm_80", "sm_120"]
 
 
+@pytest.mark.alone
 def test_no_kernel_spills_or_exceeds_shared_memory():
     command = [sys.executable, "-m", "rigserve", "bench", "kernels", "--compile", ",".join(ARCHS), "--json"]
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

@@ -52,6 +52,7 @@ def test_exl3_experts_under_dcp_in_two_stages_with_a_4_bit_drafter(tmp_path):
         assert answers(engine) == expected(edited(model, tmp_path / "plain", reconstructed, **{KEY: None}))
 
 
+@pytest.mark.long
 def test_the_nvfp4_cache_keeps_latents_too_small_for_its_scales(tiny_glm, tmp_path):
     def shrunk(weights):
         gains = {"kv_a_layernorm.weight": 2.0**-12, "kv_b_proj.weight": 2.0**12}

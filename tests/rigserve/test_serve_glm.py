@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 from tests.oracle import Oracle
 from tests.servers import TIGHT_JSON, Server, wait_for
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.long]
 
 TOP_K = 128
 
@@ -65,7 +65,6 @@ class TestTwoStagesOfTwoCards:
 
         wait_for(counted, 20, "the stages' counts")
 
-    @pytest.mark.long
     def test_named_tools_and_schemas_work_with_drafts_side_by_side(self, api, tiny_glm):
         schema = {"type": "object", "properties": {"unit": {"enum": ["C", "F"]}}, "required": ["unit"]}
         schema["additionalProperties"] = False
@@ -118,7 +117,6 @@ class TestTwoStagesOfTwoCards:
         assert api.client.chat.completions.create(**ask, tools=[tool], tool_choice="auto").choices[0].message.content
 
 
-@pytest.mark.long
 def test_the_int8_cache_keeps_logits_within_tolerance(tiny_glm, oracle):
     with serve(tiny_glm, "--tp", 2, "--kv-cache", "int8") as server:
         errors = logprob_errors(server.api, oracle, 3 * TOP_K)
@@ -130,7 +128,6 @@ def test_the_int8_cache_keeps_logits_within_tolerance(tiny_glm, oracle):
     assert answer == oracle.greedy(prompt(20), 24)
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("flags", ["--layers 8 --mtp 0", "--layers 1,2,2,3 --mtp 3", "--tp 4 --layers 8 --mtp 1"])
 def test_other_layouts_give_transformers_tokens(tiny_glm, oracle, flags):
     with Server(tiny_glm, *flags.split(), "--context", 1024, CUDA_VISIBLE_DEVICES="") as server:

@@ -39,6 +39,7 @@ def test_every_query_and_alert_names_real_metrics_and_labels(site):
     assert site.total("rigserve_gpu_temperature_celsius", host="desk", gpu="2") == 88
 
 
+@pytest.mark.long
 def test_validate_reads_the_plan_the_cards_and_the_engines_counters(site, tmp_path):
     assert site.http.get("/provenance.json", headers={"x-api-key": "wrong"}).status_code == 401
     options = ("--only", "provenance,decode,prefill,thermals", "--seconds", 2, "--concurrency", 2, "--contexts", 512)
