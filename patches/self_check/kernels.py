@@ -25,9 +25,13 @@ def _on_a_card() -> bool:
     return bool(torch.get_default_device().type == "cuda")
 
 
-def _noise(*shape: int) -> torch.Tensor:
+def _dtype() -> torch.dtype:
     """Triton's interpreter cannot multiply BF16."""
-    return torch.randn(shape).to(torch.bfloat16 if _on_a_card() else torch.float32)
+    return torch.bfloat16 if _on_a_card() else torch.float32
+
+
+def _noise(*shape: int) -> torch.Tensor:
+    return torch.randn(shape).to(_dtype())
 
 
 def _step(kernels: ModuleType) -> tuple[Tokens, Rope, torch.Tensor]:
@@ -35,14 +39,14 @@ def _step(kernels: ModuleType) -> tuple[Tokens, Rope, torch.Tensor]:
     angles = torch.rand(_KEYS, 32) * 7
     tokens = Tokens(torch.zeros(_QUERIES).int(), torch.zeros(_QUERIES).int(), torch.tensor([[0, 1]]).int())
     kernels.locate_tokens(torch.tensor([0, _QUERIES]).int(), torch.tensor([_KEYS]).int(), tokens)
-    return tokens, Rope(torch.cat([angles.cos(), angles.sin()], 1).to(_noise(1))), torch.arange(_KEYS)
+    return tokens, Rope(torch.cat([angles.cos(), angles.sin()], 1).to(_dtype())), torch.arange(_KEYS)
 
 
 def _attention(kv_cache: KvCache, kernels: ModuleType) -> Outputs:
     (tokens, rope, slots), projected = _step(kernels), _noise(_KEYS, 96 + 576)
     rows = reference.pack_rows(torch.zeros(2, PAGE, 512), torch.zeros(2, PAGE, 64), kv_cache)
-    rows = rows.to(projected) if kv_cache == "bf16" else rows
-    norms = (Norm(torch.rand(size).to(projected), 1e-5) for size in (96, 512))
+    rows = rows.to(_dtype()) if kv_cache == "bf16" else rows
+    norms = (Norm(torch.rand(size).to(_dtype()), 1e-5) for size in (96, 512))
     query = kernels.write_latents(projected, slots, *norms, rope, rows, slots, kv_cache)
     selected = torch.randperm(_KEYS - _QUERIES)[:_TOP_K].int().repeat(_QUERIES, 1)
     latent = _noise(_HEADS, _QUERIES, 512).transpose(0, 1)
