@@ -10,6 +10,7 @@ import torch
 
 from patches.kernels.exl3 import portable, products, reference
 from patches.kernels.exl3.reference import DOWN, Experts
+from patches.kernels.pairs import sort_pairs
 from tests.patches.batches import DTYPE, ON_GPU, error, needs_gpu
 
 pytestmark = pytest.mark.usefixtures("seeded_device")
@@ -83,7 +84,7 @@ def test_exllamav3_reconstructs_the_same_weights(tmp_path):
 def test_the_kernel_decodes_every_value_exactly(bits):
     trellis = trellis_of(bits, 128, 128)
     experts = Experts.pack([trellis] * 3, *(torch.ones(1, *shape).half() for shape in ((2, 128), (3, 128), (128,))))
-    blocks = products.sort_pairs(torch.zeros(128, 1, dtype=torch.int32), 1)
+    blocks = sort_pairs(torch.zeros(128, 1, dtype=torch.int32), 1)
     got = products.multiply(torch.eye(128).half()[:, None], blocks, experts, DOWN, 128).sum((1, 2))
     assert torch.equal(got.half(), reference.decode_trellis(trellis))
 
@@ -91,7 +92,7 @@ def test_the_kernel_decodes_every_value_exactly(bits):
 @pytest.mark.parametrize("count", [1, 30, 400, 2100])
 def test_each_pair_is_in_one_block_of_its_expert(count):
     chosen = (torch.rand(count, 1) ** 3 * 41).int() - 1
-    pairs, owners = products.sort_pairs(chosen, 40)
+    pairs, owners = sort_pairs(chosen, 40)
     pairs, owners = pairs[owners >= 0], owners[owners >= 0, None].expand(-1, pairs.shape[1])
     assert sorted(pairs[pairs >= 0].tolist()) == (chosen[:, 0] >= 0).nonzero()[:, 0].tolist()
     assert torch.equal(chosen[pairs[pairs >= 0], 0], owners[pairs >= 0])

@@ -6,6 +6,7 @@ import triton.language as tl
 
 from patches.kernels.exl3 import products
 from patches.kernels.exl3.reference import DOWN, GATE, Experts
+from patches.kernels.pairs import sort_pairs
 from placement import exl3
 
 _BLOCK = tl.constexpr(exl3.BLOCK)
@@ -114,7 +115,7 @@ def _combine(
 
 def run_experts(tokens: torch.Tensor, shares: torch.Tensor, chosen: torch.Tensor, experts: Experts) -> torch.Tensor:
     (count, picks), hidden, width = chosen.shape, tokens.shape[1], experts.middle.shape[-1]
-    pairs, blocks = count * picks, products.sort_pairs(chosen, len(experts.bits))
+    pairs, blocks = count * picks, sort_pairs(chosen, len(experts.bits))
     peaks, middle_peaks = (tokens.new_empty(pairs, each, dtype=torch.float32) for each in (2, 1))
     rows = tokens.new_empty(pairs, 2, hidden, dtype=torch.float16)
     _rotate_inputs[pairs, 2](

@@ -1,11 +1,9 @@
-"""Rows times their experts' trellises, decoded in registers. A *pair* is a token and one of its chosen experts.
+"""Rows times their experts' trellises, decoded in registers.
 
 Decoding costs more than reading, so the kernel is shaped to spend four instructions on a weight. A thread takes 32
 consecutive values of a tile, which makes every shift a constant. The two halves that sum to a value go to the tensor
 core apart, against an input given twice. A program is one warp, and needs no shared memory in its loop.
 """
-
-from typing import NamedTuple
 
 import torch
 import triton
@@ -15,6 +13,7 @@ from patches.kernels import numerics
 from patches.kernels.card import current_card
 from patches.kernels.exl3 import reference
 from patches.kernels.exl3.reference import Experts
+from patches.kernels.pairs import Blocks
 from placement import exl3
 
 _MULTIPLIER = tl.constexpr(exl3.MULTIPLIER)
@@ -25,55 +24,10 @@ _MCG = tl.constexpr(
 )
 _TURN = tl.constexpr(64)
 """Inputs in one turn of the loop: a tile for each of the four threads that share an output."""
-_RESIDENT_WARPS = 12
-_MAX_PARTS = 16
-
-
-class Blocks(NamedTuple):
-    """The pairs, sorted into blocks that each have one expert."""
-
-    pairs: torch.Tensor
-    """int32 [blocks, rows], padded with -1."""
-    owners: torch.Tensor
-    """int32 [blocks]: the expert, or -1 for a block that this batch does not need."""
-
-
-@triton.jit(do_not_specialize=["count", "blocks"])
-def _sort_pairs(
-    chosen: tl.tensor,
-    pairs: tl.tensor,
-    owners: tl.tensor,
-    count: int,
-    blocks: int,
-    rows: tl.constexpr,
-    bins: tl.constexpr,
-    width: tl.constexpr,
-) -> None:
-    expert, place, at = tl.program_id(0), tl.arange(0, bins), tl.arange(0, width)
-    sizes = tl.zeros([bins], tl.int32)
-    for first in range(0, count, width):
-        ids = tl.load(chosen + first + at, first + at < count, -1).to(tl.int32)
-        sizes += tl.histogram(tl.maximum(ids, 0), bins, ids >= 0)
-    start = tl.sum(tl.where(place < expert, tl.cdiv(sizes, rows), 0))
-    filled = start * rows
-    for first in range(0, count, width):
-        mine = (tl.load(chosen + first + at, first + at < count, -1) == expert).to(tl.int32)
-        tl.store(pairs + filled + tl.cumsum(mine) - 1, first + at, mine > 0)
-        filled += tl.sum(mine)
-    stop = tl.cdiv(filled, rows)
-    tl.store(pairs + filled + at, -1, filled + at < stop * rows)
-    end = tl.where(expert == tl.num_programs(0) - 1, blocks, stop)
-    for first in range(start, end, width):
-        tl.store(owners + first + at, tl.where(first + at < stop, expert, -1), first + at < end)
-
-
-def sort_pairs(chosen: torch.Tensor, experts: int) -> Blocks:
-    count = chosen.numel()
-    rows = 8 if count <= 4 * experts else 16 if count <= 12 * experts else 32
-    owners = chosen.new_empty(min(count, experts + count // rows), dtype=torch.int32)
-    pairs, bins = owners.new_empty(len(owners), rows), max(32, triton.next_power_of_2(experts))
-    _sort_pairs[(experts,)](chosen, pairs, owners, count, len(owners), rows, bins, 128 if rows == 8 else 1024)
-    return Blocks(pairs, owners)
+_RUNS = 32
+_PROGRAMS_PER_SM = 128
+"""Several times what is resident, so that no SM idles for long at the end."""
+_LEAST_TURNS, _MAX_PARTS = 8, 16
 
 
 @triton.jit
@@ -195,16 +149,15 @@ def multiply(
 ) -> torch.Tensor:
     """From fp16 [pairs, projections, width] to fp32 [pairs, projections, parts, outputs], to be summed over parts."""
     (count, projections, width), (block_count, rows) = inputs.shape, blocks.pairs.shape
-    runs = 64 if rows == 8 else 32
-    columns = projections * outputs // (2 * runs)
-    wanted = current_card().sms * _RESIDENT_WARPS // (columns * block_count)
-    parts = min(1 << max(wanted, 1).bit_length() - 1, triton.next_power_of_2(width // _TURN.value), _MAX_PARTS)
+    columns = projections * outputs // (2 * _RUNS)
+    wanted = current_card().sms * _PROGRAMS_PER_SM // (columns * block_count)
+    parts = 1 << max(min(wanted, width // _TURN.value // _LEAST_TURNS, _MAX_PARTS), 1).bit_length() - 1
     out = inputs.new_empty(count, projections, parts, outputs, dtype=torch.float32)
     _multiply_trellis[columns, block_count, parts](
         *(inputs, experts.words, experts.starts, experts.bits, blocks.pairs, blocks.owners, out),
-        *(width, outputs, first_projection, projections, rows, runs),
+        *(width, outputs, first_projection, projections, rows, _RUNS),
         num_warps=1,
         num_stages=1,
-        maxnreg=168 if rows == 8 else 255,  # Left to itself, ptxas spills to keep twelve warps resident.
+        maxnreg=96 if rows == 8 else 255,  # Left to itself, ptxas spills to keep more warps resident.
     )
     return out
