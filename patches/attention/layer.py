@@ -1,11 +1,15 @@
 """vLLM's DSA attention layer, with its weights and its cache, and a forward pass on the portable kernels."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.forward_context import get_forward_context
 from vllm.models.deepseek_v32.attention import DeepseekV32Attention
+from vllm.utils.multi_stream_utils import maybe_execute_in_parallel
+from vllm.utils.torch_utils import aux_stream
 
 from patches.attention.backend import PortableBackend
 from patches.attention.context import attend_across_ranks, claim_scratch, own_share
@@ -16,6 +20,15 @@ from patches.kernels.formats import Norm, Rope
 from patches.kernels.rows import nvfp4_gain
 from patches.stage import own_stage
 from placement.launch import Launch
+
+_FEW_TOKENS = 64
+
+
+def _side_by_side(first: Callable[[], Any], second: Callable[[], Any], tokens: torch.Tensor) -> Any:
+    """A few tokens leave most of the card idle in either."""
+    if not tokens.is_cuda or len(tokens) > _FEW_TOKENS:
+        return first(), second()
+    return maybe_execute_in_parallel(first, second, torch.cuda.Event(), torch.cuda.Event(), aux_stream())
 
 
 class PortableAttention(DeepseekV32Attention):
@@ -59,17 +72,20 @@ class PortableAttention(DeepseekV32Attention):
             None if context.attn_metadata is None else context.slot_mapping[self.layer_name],
             self.row_format,
         )
-        index_queries = index_weights = None
-        if self.indexer is not None and not self.skip_topk:
+        absorb = partial(self._absorb, query_latents, positions, rope)
+        if self.indexer is None or self.skip_topk:
+            queries, asking = absorb(), (None, None)
+        else:
             index_rope = Rope(self.indexer_rope_emb.cos_sin_cache, self._index_rope_interleave)
-            index_queries, index_weights = self.indexer.prepare(hidden_states, query_latents, positions, index_rope)
-
-        queries = self.q_b_proj(query_latents)[0].view(-1, self.num_local_heads, self.qk_head_dim)
-        plain, rotary = queries.split([self.qk_nope_head_dim, formats.ROTATED], -1)
-        latent = torch.bmm(plain.transpose(0, 1), self.W_UK_T).transpose(0, 1)
-        out = hidden_states.new_empty(len(queries), self.num_local_heads, self.v_head_dim)
-        self._attend(latent, kernels.rotate_queries(rotary, positions, rope), index_queries, index_weights, out)
+            prepare = partial(self.indexer.prepare, hidden_states, query_latents, positions, index_rope)
+            queries, asking = _side_by_side(absorb, prepare, hidden_states)
+        out = hidden_states.new_empty(len(hidden_states), self.num_local_heads, self.v_head_dim)
+        self._attend(*queries, *asking, out)
         return self.o_proj(out.flatten(1))[0]
+
+    def _absorb(self, query_latents: torch.Tensor, positions: torch.Tensor, rope: Rope) -> Any:
+        queries = self.q_b_proj(query_latents)[0].view(-1, self.num_local_heads, self.qk_head_dim)
+        return kernels_for(queries.device).absorb_queries(queries, self.W_UK_T, positions, rope)
 
     @eager_break_during_capture
     def _attend(

@@ -130,6 +130,13 @@ def settle(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def threads(loads: tl.constexpr, warps: tl.constexpr) -> tl.tuple:
+    """The lane, the warp and the register of each row of a load."""
+    at = tl.arange(0, loads * warps * 32)[:, None]
+    return at % 32, at // 32 % warps, at // (32 * warps)
+
+
+@triton.jit
 def _widen(text: tl.constexpr, words: tl.tensor, scales: tl.tensor) -> tl.tuple:
     inputs = (words, scales.to(tl.int32, bitcast=True))
     return tl.inline_asm_elementwise(

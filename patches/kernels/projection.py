@@ -17,7 +17,6 @@ import triton.language as tl
 from patches.kernels import numerics, tuning
 
 GROUP = 128
-TUNED_TOKENS = (4, 8, 16, 32)
 _GROUP = tl.constexpr(GROUP)
 
 
@@ -30,10 +29,6 @@ class Variant(NamedTuple):
 VARIANTS = tuple(Variant(outputs, warps) for outputs in (16, 32) for warps in (2, 4, 8, 16))
 
 
-def padded_tokens(count: int) -> int:
-    return max(4, triton.next_power_of_2(count))
-
-
 def variants_for(count: int) -> tuple[Variant, ...]:
     """Sixteen warps have too few registers each for more than eight tokens."""
     return tuple(variant for variant in VARIANTS if variant.warps < 16 or count <= 8)
@@ -41,14 +36,8 @@ def variants_for(count: int) -> tuple[Variant, ...]:
 
 def tuned_variant(count: int, inputs: int, outputs: int) -> Variant | None:
     """None wherever ours has not been measured to beat Marlin."""
-    tuned = tuning.active.projections.get(tuning.projection_key(padded_tokens(count), inputs, outputs))
+    tuned = tuning.active.projections.get(tuning.product_key(count, inputs, outputs))
     return Variant(*tuned) if tuned in variants_for(count) else None
-
-
-@triton.jit
-def _threads(loads: tl.constexpr, warps: tl.constexpr) -> tl.tuple:
-    at = tl.arange(0, loads * warps * 32)[:, None]
-    return at % 32, at // 32 % warps, at // (32 * warps)
 
 
 @triton.jit
@@ -72,13 +61,13 @@ def _project(
     vector: tl.constexpr,
     warps: tl.constexpr,
 ) -> None:
-    lane, warp, load = _threads(8, warps)
+    lane, warp, load = numerics.threads(8, warps)
     tile, g, u = _place(lane // 4, tl.arange(0, vector)[None, :], vector)
     words += (warp * 8 + load) * (4 * outputs) + tile * 256 + g * 32 + lane % 4 * 8 + u
-    lane, scale_warp, load = _threads(1, warps)
+    lane, scale_warp, load = numerics.threads(1, warps)
     tile, g, u = _place(lane // 4, tl.arange(0, vector)[None, :], vector)
     scales += scale_warp * outputs + tile * 64 + g * 8 + u
-    lane, input_warp, load = _threads(2 * rows, warps)
+    lane, input_warp, load = numerics.threads(2 * rows, warps)
     token = tl.program_id(1) * rows + load // 16 * 8 + lane // 4
     tokens += token * token_stride + input_warp * _GROUP + load % 16 * 8 + lane % 4 * 2 + tl.arange(0, 2)
 

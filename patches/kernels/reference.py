@@ -59,9 +59,10 @@ def write_index_keys(keys: Tensor, positions: Tensor, norm: Norm, rope: Rope, ca
     stored_scales[at // PAGE, at % PAGE] = scales[kept, 0]
 
 
-def rotate_queries(queries: Tensor, positions: Tensor, rope: Rope) -> Tensor:
-    """Rotate `queries` [tokens, heads, 64]."""
-    return _rotate(queries.float(), positions, rope).to(queries.dtype)
+def absorb_queries(queries: Tensor, weight: Tensor, positions: Tensor, rope: Rope) -> tuple[Tensor, Tensor]:
+    """Multiply the front of `queries` [tokens, heads, n + 64] by `weight` [heads, n, 512], and rotate the rest."""
+    plain, rotary = queries.tensor_split([weight.shape[1]], -1)
+    return torch.einsum("thp,hpl->thl", plain, weight), _rotate(rotary.float(), positions, rope).to(queries.dtype)
 
 
 def index_queries(queries: Tensor, weights: Tensor, positions: Tensor, rope: Rope) -> tuple[Tensor, Tensor]:

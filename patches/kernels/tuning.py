@@ -8,6 +8,7 @@ from placement.cards import to_label
 from placement.errors import UserError
 from placement.files import read_bytes, save_durably, state_folder
 
+TUNED_TOKENS = (4, 8, 16, 32)
 _MAX_BYTES = 1 << 20
 
 
@@ -18,14 +19,17 @@ class Tuning(BaseModel):
     attention: dict[str, tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt]] = {}
     projections: dict[str, tuple[PositiveInt, PositiveInt]] = {}
     """Only where ours beat Marlin."""
+    experts: dict[str, tuple[tuple[PositiveInt, PositiveInt], tuple[PositiveInt, PositiveInt]]] = {}
+    """Likewise."""
 
 
 def attention_key(kv_cache: str, tokens: int, heads: int, top_k: int) -> str:
     return f"{kv_cache}, {tokens} tokens, {heads} heads, top {top_k}"
 
 
-def projection_key(tokens: int, inputs: int, outputs: int) -> str:
-    return f"{tokens} x {inputs} x {outputs}"
+def product_key(tokens: int, inputs: int, outputs: int) -> str:
+    """Each of TUNED_TOKENS also stands for the counts below it."""
+    return f"{max(TUNED_TOKENS[0], 1 << (tokens - 1).bit_length())} x {inputs} x {outputs}"
 
 
 def path_for(card: str) -> Path:

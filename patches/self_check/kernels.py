@@ -49,8 +49,9 @@ def _attention(kv_cache: KvCache, kernels: ModuleType) -> Outputs:
     norms = (Norm(torch.rand(size).to(_dtype()), 1e-5) for size in (96, 512))
     query = kernels.write_latents(projected, slots, *norms, rope, rows, slots, kv_cache)
     selected = torch.randperm(_KEYS - _QUERIES)[:_TOP_K].int().repeat(_QUERIES, 1)
-    latent = _noise(_HEADS, _QUERIES, 512).transpose(0, 1)
-    rotated = kernels.rotate_queries(_noise(_QUERIES, _HEADS, 64), slots[-_QUERIES:], rope)
+    latent, rotated = kernels.absorb_queries(
+        _noise(_QUERIES, _HEADS, 256), _noise(_HEADS, 192, 512) / 14, slots[-_QUERIES:], rope
+    )
     return query, kernels.sparse_attention(latent, rotated, rows, selected, tokens, 0.1, kv_cache)[0]
 
 

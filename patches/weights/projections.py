@@ -6,7 +6,7 @@ import torch
 from vllm.model_executor.kernels.linear.mixed_precision.marlin import MarlinLinearKernel
 from vllm.scalar_type import scalar_types
 
-from patches.kernels import projection
+from patches.kernels import projection, tuning
 
 
 class TunedKernel(MarlinLinearKernel):
@@ -34,5 +34,5 @@ def use_tuned(model: torch.nn.Module) -> int:
 def _is_tuned(config: Any) -> bool:
     form = (config.weight_type, config.act_type, config.group_size, config.zero_points)
     return form == (scalar_types.uint8b128, torch.bfloat16, projection.GROUP, False) and any(
-        projection.tuned_variant(count, *config.partition_weight_shape) for count in projection.TUNED_TOKENS
+        projection.tuned_variant(count, *config.partition_weight_shape) for count in tuning.TUNED_TOKENS
     )

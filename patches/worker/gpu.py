@@ -7,7 +7,7 @@ from vllm.logger import init_logger
 from vllm.utils.torch_utils import current_stream
 
 from patches.kernels import tuning
-from patches.weights.projections import use_tuned
+from patches.weights import experts, projections
 from patches.worker.choice import make_runner
 from patches.worker.planned import PlannedWorker
 
@@ -34,9 +34,10 @@ class GpuWorker(PlannedWorker):
         super().load_model(**kwargs)
         card = torch.cuda.get_device_name(self.device)
         tuning.active = tuning.load(card)
-        models = filter(None, (self.get_model(), self.get_draft_model()))
-        if tuned := sum(map(use_tuned, models)):
-            logger.info("%d INT8 projections use our kernel, as tuned in %s", tuned, tuning.path_for(card))
+        models = list(filter(None, (self.get_model(), self.get_draft_model())))
+        for what, kind in (("INT8 projections", projections), ("layers of NVFP4 experts", experts)):
+            if tuned := sum(map(kind.use_tuned, models)):
+                logger.info("%d %s use our kernel, as tuned in %s", tuned, what, tuning.path_for(card))
 
     def determine_available_memory(self) -> int:
         if self.launch.ranks_on_card(self.rank) > 1 and self.cache_config.kv_cache_memory_bytes is None:

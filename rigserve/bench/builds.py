@@ -7,7 +7,7 @@ from typing import get_args
 
 import torch
 
-from patches.kernels import offline, portable, projection
+from patches.kernels import experts, offline, portable, projection
 from patches.kernels.attention import choose_tiling
 from patches.kernels.exl3.portable import run_experts
 from patches.kernels.exl3.reference import Experts
@@ -29,7 +29,7 @@ from patches.kernels.indexer import MAX_GROUP
 from placement.plan import KvCache
 from rigserve.bench.processes import in_own_processes
 
-_HIDDEN, _HEADS, _QUERY_RANK, _TOP_K, _PAGES = 6144, 32, 2048, 2048, 8192
+_HIDDEN, _HEADS, _PLAIN, _QUERY_RANK, _WIDTH, _TOP_K, _PAGES = 6144, 32, 192, 2048, 1024, 2048, 8192
 
 
 def _empty(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
@@ -48,8 +48,11 @@ def _attention_launches(arch: str) -> Iterator[tuple[str, Callable[[], object]]]
     index_norm = Norm(_empty(INDEX_DIM).float(), 1e-6, _empty(INDEX_DIM).float())
     yield "", partial(portable.locate_tokens, starts, starts, _tokens(4))
     yield "", partial(portable.write_index_keys, _empty(4, INDEX_DIM), numbers, index_norm, rope, index_cache, numbers)
-    yield "rotary", partial(portable.rotate_queries, _empty(4, _HEADS, ROTATED), numbers, rope)
-    yield "index", partial(portable.index_queries, index_queries, _empty(4, _HEADS), numbers, rope)
+    for count in (4, 2048):
+        queries, absorbed = _empty(count, _HEADS, _PLAIN + ROTATED), _empty(_HEADS, _PLAIN, LATENT)
+        yield f"{count} tokens", partial(portable.absorb_queries, queries, absorbed, numbers, rope)
+        asking = _empty(count, _HEADS, INDEX_DIM), _empty(count, _HEADS)
+        yield f"index, {count} tokens", partial(portable.index_queries, *asking, numbers, rope)
     for group in range(1, MAX_GROUP + 1):
         inputs = (index_queries.half(), _empty(4, _HEADS).float(), index_cache, _tokens(4))
         yield f"group {group}", partial(portable.index_logits, *inputs, Span(0, 4, group, _PAGES * PAGE), _TOP_K)
@@ -95,11 +98,19 @@ def _weight_launches() -> Iterator[tuple[str, Callable[[], object]]]:
         for variant in projection.variants_for(count):
             name = f"{count} tokens, {variant.outputs} outputs, {variant.warps} warps"
             yield name, partial(projection.project, _empty(count, _HIDDEN), *weight, variant)
+    first, second = (
+        experts.Weights(_empty(256, k // 16, 2 * n).int(), _empty(256, k // 16, n).char(), _empty(256).float())
+        for k, n in ((_HIDDEN, 2 * _WIDTH), (_WIDTH, _HIDDEN))
+    )
+    tokens, routing = _empty(3, _HIDDEN), (_empty(3, 8).float(), _empty(3, 8).int())
+    for each in experts.VARIANTS:
+        name = f"NVFP4, teams of {each.team}, {each.tiles} tiles"
+        yield name, partial(experts.run_experts, tokens, *routing, (first, second), (each, each), tokens)
     vectors = (_empty(256, *shape).half() for shape in ((2, _HIDDEN), (3, 512), (_HIDDEN,)))
-    experts = Experts(_empty(16).int(), _empty(256, 3).long(), _empty(256, 3).int(), *vectors)
+    trellises = Experts(_empty(16).int(), _empty(256, 3).long(), _empty(256, 3).int(), *vectors)
     for count in (2, 16, 256, 2048):
         routing = _empty(count, 8).float(), _empty(count, 8).int()
-        yield f"EXL3, {count} tokens", partial(run_experts, _empty(count, _HIDDEN), *routing, experts)
+        yield f"EXL3, {count} tokens", partial(run_experts, _empty(count, _HIDDEN), *routing, trellises)
 
 
 def _build_for(arch: str) -> list[offline.Build]:

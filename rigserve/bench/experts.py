@@ -6,11 +6,13 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from vllm import _custom_ops as ops
 from vllm.model_executor.layers.fused_moe.experts.marlin_moe import fused_marlin_moe
 from vllm.scalar_type import scalar_types
 
 from patches.kernels.exl3.portable import run_experts
 from patches.kernels.exl3.reference import Experts
+from patches.kernels.experts import Weights
 from patches.weights.repack import repack_nvfp4
 from rigserve.bench.results import Row
 from rigserve.bench.timing import median_us
@@ -25,25 +27,41 @@ def _exl3() -> Experts:
     return Experts.pack(trellises.unbind(), *vectors)
 
 
-def _nvfp4() -> dict[str, torch.Tensor]:
+def nvfp4_layer(width: int) -> tuple[Weights, Weights]:
     stored: tuple[Any, ...] = ()
-    for rows, columns in ((2 * WIDTH, HIDDEN), (HIDDEN, WIDTH)):
+    for rows, columns in ((2 * width, HIDDEN), (HIDDEN, width)):
         values = torch.randint(256, (EXPERTS, rows, columns // 2), dtype=torch.uint8)
-        scales = torch.ones(EXPERTS, rows, columns // 16, dtype=torch.float8_e4m3fn)
-        stored += (values, scales, torch.full((EXPERTS,), 0.01))
-    layer = SimpleNamespace(hidden_size=HIDDEN, intermediate_size_per_partition=WIDTH, params_dtype=torch.bfloat16)
-    names = ("w1", "w1_scale", "global_scale1", "w2", "w2_scale", "global_scale2")
-    return dict(zip(names, repack_nvfp4(layer, *(*stored, True)), strict=True))
+        scales = torch.randint(0x30, 0x40, (EXPERTS, rows, columns // 16), dtype=torch.uint8)  # From 0.5 to 2.
+        stored += (values, scales.view(torch.float8_e4m3fn), (torch.rand(EXPERTS) + 0.5) / 100)
+    layer = SimpleNamespace(hidden_size=HIDDEN, intermediate_size_per_partition=width, params_dtype=torch.bfloat16)
+    laid_out = repack_nvfp4(layer, *(*stored, True))
+    return Weights(*laid_out[:3]), Weights(*laid_out[3:])
+
+
+def run_marlin(
+    tokens: torch.Tensor, shares: torch.Tensor, chosen: torch.Tensor, weights: tuple[Weights, Weights]
+) -> torch.Tensor:
+    first, second = weights
+    return fused_marlin_moe(
+        *(tokens, first.words, second.words, None, None, first.scales, second.scales, shares, chosen),
+        quant_type_id=scalar_types.float4_e2m1f.id,
+        global_scale1=first.multipliers,
+        global_scale2=second.multipliers,
+        moe_sum=lambda results, out, *unused: ops.moe_sum(results, out) or out,  # As serving does.
+    )
+
+
+def routed(count: int, sets: int = _SETS) -> tuple[list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]], float]:
+    """Batches of tokens, shares and choices, and how many experts a batch touches."""
+    tokens, shares = torch.randn(count, HIDDEN, dtype=torch.bfloat16), torch.rand(count, PICKS)
+    routings = torch.rand(sets, count, EXPERTS).argsort()[..., :PICKS].int().contiguous()
+    return [(tokens, shares, chosen) for chosen in routings], sum(len(chosen.unique()) for chosen in routings) / sets
 
 
 def measure() -> Iterator[Row]:
-    exl3 = _exl3()
-    marlin = partial(fused_marlin_moe, **_nvfp4(), bias1=None, bias2=None, quant_type_id=scalar_types.float4_e2m1f.id)
+    exl3, nvfp4 = _exl3(), nvfp4_layer(WIDTH)
     for count, sets in ((2, _SETS), (16, _SETS), (2048, 1)):
-        tokens, shares = torch.randn(count, HIDDEN, dtype=torch.bfloat16), torch.rand(count, PICKS)
-        routings = torch.rand(sets, count, EXPERTS).argsort()[..., :PICKS].int().contiguous()
-        ours = [partial(run_experts, tokens, shares, chosen, exl3) for chosen in routings]
-        peers = [partial(marlin, tokens, topk_weights=shares, topk_ids=chosen) for chosen in routings]
-        touched = sum(len(chosen.unique()) for chosen in routings) / sets
-        nbytes = touched * exl3.words.nbytes / EXPERTS
-        yield Row(f"EXL3 experts, {count:,} tokens", median_us(ours), "Marlin NVFP4", median_us(peers), nbytes)
+        batches, touched = routed(count, sets)
+        ours = median_us([partial(run_experts, *batch, exl3) for batch in batches])
+        peer = median_us([partial(run_marlin, *batch, nvfp4) for batch in batches])
+        yield Row(f"EXL3 experts, {count:,} tokens", ours, "Marlin NVFP4", peer, touched * exl3.words.nbytes / EXPERTS)

@@ -56,6 +56,7 @@ def extra_tables(extras: dict[str, Any]) -> Iterator[Table | str]:
             table = Table("Kernel", "Launches", "µs", box=box.SIMPLE_HEAD, title=f"{work}, {side}")
             for each in kernels[:_KERNELS_SHOWN]:
                 table.add_row(Text(each["kernel"][:60]), f"{each['launches']:.0f}", f"{each['us']:.0f}")
+            table.add_row("All", *(f"{sum(each[key] for each in kernels):.0f}" for key in ("launches", "us")))
             yield table
     if memory := extras.get("memory"):
         yield (

@@ -7,13 +7,15 @@ import torch
 from vllm.model_executor.layers.quantization.utils.marlin_utils import apply_gptq_marlin_linear, marlin_make_empty
 from vllm.scalar_type import scalar_types
 
-from patches.kernels import projection, tuning
+from patches.kernels import experts, projection, tuning
 from patches.kernels.agreement import disagreement
 from patches.kernels.attention import choose_tiling, tilings_for
 from patches.kernels.card import current_card
+from patches.kernels.pairs import sort_pairs
 from placement.errors import UserError
 from placement.presets import GLM_5
 from rigserve.bench import kernels
+from rigserve.bench.experts import EXPERTS, HIDDEN, PICKS, nvfp4_layer, routed, run_marlin
 from rigserve.bench.results import Row
 from rigserve.bench.timing import median_us
 
@@ -63,19 +65,51 @@ def _projections(tp: int, found: tuning.Tuning) -> Iterator[Row]:
             input_size_per_partition=inputs,
             output_size_per_partition=outputs,
         )
-        for padded in projection.TUNED_TOKENS:
+        for padded in tuning.TUNED_TOKENS:
             tokens = torch.randn(_TIMED_AT[padded], inputs, dtype=torch.bfloat16)
             peer = median_us([partial(marlin, tokens, *weight) for weight in weights])
             ours, variant = min(
                 (median_us([partial(projection.project, tokens, *weight, each) for weight in weights]), each)
                 for each in projection.variants_for(padded)
             )
-            work, key = f"INT8 {name}, {len(tokens)} tokens", tuning.projection_key(padded, inputs, outputs)
+            work, key = f"INT8 {name}, {len(tokens)} tokens", tuning.product_key(padded, inputs, outputs)
             found.projections.pop(key, None)
             if ours * MARGIN < peer:
                 require_agreement(work, projection.project(tokens, *weights[0], variant), marlin(tokens, *weights[0]))
                 found.projections[key] = variant
             yield Row(work, ours, "Marlin", peer, words[0].nbytes)
+
+
+def _fastest_product(
+    inputs: torch.Tensor, weights: experts.Weights, routings: list[torch.Tensor], outputs: int
+) -> experts.Variant:
+    out = inputs.new_empty(routings[0].numel(), outputs, dtype=torch.float32 if outputs == HIDDEN else inputs.dtype)
+    sorts = [sort_pairs(chosen, EXPERTS, experts.ROWS.value) for chosen in routings]
+
+    def time_of(variant: experts.Variant) -> float:
+        return median_us([partial(experts.multiply, inputs, weights, blocks, variant, out) for blocks in sorts])
+
+    return min(experts.variants_for(inputs.shape[1]), key=time_of)
+
+
+def _experts(tp: int, found: tuning.Tuning) -> Iterator[Row]:
+    layer = nvfp4_layer(width := GLM_5["moe_intermediate_size"] // tp)
+    for count in _TIMED_AT.values():
+        batches, touched = routed(count)
+        tokens, routings = batches[0][0], [chosen for *_, chosen in batches]
+        variants = (
+            _fastest_product(tokens, layer[0], routings, width),
+            _fastest_product(torch.randn(count * PICKS, width, dtype=tokens.dtype), layer[1], routings, HIDDEN),
+        )
+        run = partial(experts.run_experts, weights=layer, variants=variants, out=torch.empty_like(tokens))
+        ours = median_us([partial(run, *batch) for batch in batches])
+        peer = median_us([partial(run_marlin, *batch, layer) for batch in batches])
+        work, key = f"NVFP4 experts, {count} tokens", tuning.product_key(count, HIDDEN, width)
+        found.experts.pop(key, None)
+        if ours * MARGIN < peer:
+            require_agreement(work, run(*batches[0]), run_marlin(*batches[0], layer))
+            found.experts[key] = variants
+        yield Row(work, ours, "Marlin", peer, touched * sum(part[0].nbytes for each in layer for part in each))
 
 
 def _attention(tp: int, found: tuning.Tuning) -> Iterator[Row]:
@@ -102,4 +136,4 @@ def tune(tp: int, found: tuning.Tuning) -> list[Row]:
     """Updates `found`, and leaves what it holds for other TP sizes."""
     torch.manual_seed(0)
     with torch.device("cuda"):
-        return [*_projections(tp, found), *_attention(tp, found)]
+        return [*_projections(tp, found), *_experts(tp, found), *_attention(tp, found)]

@@ -4,20 +4,24 @@ Run as a program, this file is stock vLLM: it scores the prompts with one checkp
 """
 
 import json
+import os
 import random
 import re
 import statistics
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import psutil
 import pytest
 import torch
 import yaml
 
+from patches.kernels import tuning
 from tests.checkpoint.by_hand import checkpoint, unpacked
 from tests.servers import START_S, Server, rigserve, running, users_env
 
@@ -63,6 +67,19 @@ class Stock:
         print(*dict.fromkeys(re.findall(r".*(?:Marlin|MARLIN|Machete).*", self._log.read_text())), sep="\n")
 
 
+def all_ours(folder):
+    """The environment of a card on which our kernels beat Marlin at the sample's experts, queries and output."""
+    state, counts = {"RIGSERVE_STATE_DIR": str(folder)}, tuning.TUNED_TOKENS
+    shapes = ((2048, 16384), (16384, 1024))
+    found = tuning.Tuning(
+        projections={tuning.product_key(count, *shape): (16, 8) for count in counts for shape in shapes},
+        experts={tuning.product_key(count, 1024, 256): ((4, 4), (1, 8)) for count in counts},
+    )
+    with mock.patch.dict(os.environ, state):
+        tuning.save(torch.cuda.get_device_name(), found)
+    return state
+
+
 @pytest.fixture(scope="module")
 def engines(request, tmp_path_factory):
     """Those that the selected tests use."""
@@ -87,6 +104,9 @@ def engines(request, tmp_path_factory):
             for name, flags in OURS.items()
             if name in wanted
         }
+        if "tuned" in wanted:
+            state = all_ours(folder / "state")
+            ours["tuned"] = stack.enter_context(Server(*common, *OURS["ours"].split(), "--", pool, **state))
         stock = {
             name: stack.enter_context(Stock(model, folder / name, **env))
             for name, model, env in (("stock", hybrid, {}), ("stock on the source", source, MARLIN))
@@ -145,6 +165,22 @@ def test_the_drafter_gets_its_layer_and_the_embedding(engines, name):
     print(f"\n{name}: {accepted:.0f} of {drafted:.0f} drafts accepted;", "; ".join(reads))
     assert accepted / drafted > 0.1
     assert any("drafter" in line for line in reads)
+
+
+@pytest.mark.uses("tuned")
+def test_a_tuned_card_decodes_what_marlin_would(engines):
+    """The judge is the same engine's prefill, which is too long for our kernels."""
+    server, prompts = engines.ours["tuned"], [PROMPTS[0][: 40 + 50 * each] for each in range(6)]
+    with ThreadPoolExecutor(5) as pool:  # Five streams are padded to a graph's size.
+        answers = list(pool.map(lambda given: server.api.greedy(given, 64)[0], prompts))
+    gaps = []
+    for given, answer in zip(prompts, answers, strict=True):
+        chosen, best = server.api.teacher_forced(given + answer)
+        gaps += [top - own for own, top in zip(chosen[-64:], best[-64:], strict=True)]
+    print(f"\ntuned: {gaps.count(0)} of {len(gaps)} first choices, mean gap {statistics.fmean(gaps):.4f}")
+    assert statistics.fmean(gaps) < 0.02
+    assert re.search(r"\d+ INT8 projections use our kernel", server.output)
+    assert "3 layers of NVFP4 experts use our kernel" in server.output
 
 
 def score_in_stock_vllm(model, scores):

@@ -148,12 +148,15 @@ def test_index_key_writer(interleaved):
 
 
 @pytest.mark.parametrize("interleaved", [True, False])
-@pytest.mark.parametrize("heads", [3, 32])
-def test_query_kernels(heads, interleaved):
-    positions, table = torch.randint(500, (4,)), rope(interleaved)
-    tails = torch.randn(4, heads, 256).to(DTYPE)[..., 192:]
-    assert error(*(kernels.rotate_queries(tails, positions, table) for kernels in (portable, reference))) < TOLERANCE
-    queries, weights = torch.randn(4, heads, 128).to(DTYPE), torch.randn(4, 128 + heads).to(DTYPE)[:, 128:]
+@pytest.mark.parametrize(("count", "heads", "plain"), [(4, 6, 192), (19, 3, 80), (33, 3, 192)])
+def test_query_kernels(count, heads, plain, interleaved):
+    positions, table = torch.randint(500, (count,)), rope(interleaved)
+    queries, weight = torch.randn(count, heads, plain + 64).to(DTYPE), torch.randn(heads, plain, 512).to(DTYPE)
+    if interleaved:  # As vLLM leaves a weight that it has widened.
+        weight = weight.permute(2, 0, 1).contiguous().permute(1, 2, 0)
+    both = (kernels.absorb_queries(queries, weight, positions, table) for kernels in (portable, reference))
+    assert max(map(error, *both)) < TOLERANCE
+    queries, weights = torch.randn(count, heads, 128).to(DTYPE), torch.randn(count, 128 + heads).to(DTYPE)[:, 128:]
     got, want = (kernels.index_queries(queries, weights, positions, table) for kernels in (portable, reference))
     assert (got[0] != want[0]).sum() <= 2
     assert error(got[1], want[1]) < 1e-6
@@ -341,8 +344,11 @@ def test_vllms_top_k_needs_no_logits_for_short_rows_and_pads_them(top_k, copies)
 @needs_gpu
 @pytest.mark.gpu
 def test_the_indexer_needs_little_room_for_a_chunk_at_the_longest_context():
+    from vllm.v1.worker.workspace import init_workspace_manager
+
     from patches.attention.indexer import top_k
 
+    init_workspace_manager(torch.device("cuda"))
     tokens, pages = ragged([2048], [524288])
     cache, out = index_cache(pages), torch.empty(2048, 2048, dtype=torch.int32)
     queries, weights = torch.randn(2048, 32, 128).half(), torch.randn(2048, 32)

@@ -50,7 +50,7 @@ def test_a_stored_tuning_steers_only_the_work_that_it_names(monkeypatch, request
 
 
 def test_a_tuning_comes_back_as_saved_and_a_damaged_one_is_named():
-    saved = tuning.Tuning(projections={tuning.projection_key(8, 128, 64): projection.Variant(16, 2)})
+    saved = tuning.Tuning(projections={tuning.product_key(8, 128, 64): projection.Variant(16, 2)})
     path = tuning.save("NVIDIA CMP 170HX/8", saved)
     assert tuning.load("NVIDIA CMP 170HX/8") == saved
     path.write_text('{"version": 2}')

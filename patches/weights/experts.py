@@ -1,0 +1,50 @@
+"""NVFP4 experts go to our kernel at the sizes where tuning found it faster than Marlin on this model of card."""
+
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.fused_moe.activation import ApplyMoEActivationConfig, MoEActivation
+from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExperts
+
+from patches.kernels import experts, tuning
+
+
+class TunedExperts(MarlinExperts):
+    def __init__(self, marlin: MarlinExperts) -> None:
+        self.__dict__ |= vars(marlin)
+
+    def apply(self, **call: Any) -> None:
+        tokens = call["hidden_states"]
+        variants = _variants(self, len(tokens))
+        plain = call["expert_map"] is None and not call["apply_router_weight_on_input"] and self._lora_context is None
+        if variants is None or not plain or self._uses_post_gemm2_hook(len(tokens)):
+            super().apply(**call)
+            return
+        first = experts.Weights(call["w1"], self.w1_scale, self.g1_alphas)
+        second = experts.Weights(call["w2"], self.w2_scale, self.g2_alphas)
+        experts.run_experts(tokens, call["topk_weights"], call["topk_ids"], (first, second), variants, call["output"])
+
+
+def use_tuned(model: torch.nn.Module) -> int:
+    """Returns how many layers it changed."""
+    changed = 0
+    for module in model.modules():
+        kernel: Any = getattr(getattr(module, "quant_method", None), "moe_kernel", None)
+        if kernel and type(kernel.fused_experts) is MarlinExperts and _is_tuned(kernel.fused_experts):
+            kernel.impl.fused_experts, changed = TunedExperts(kernel.fused_experts), changed + 1
+    return changed
+
+
+def _variants(marlin: MarlinExperts, count: int) -> tuple[experts.Variant, experts.Variant] | None:
+    _, tiles, hidden = marlin.w2_scale.shape
+    return experts.tuned_variants(count, hidden, 16 * tiles)
+
+
+def _is_tuned(marlin: MarlinExperts) -> bool:
+    config = marlin.moe_config
+    form = (marlin.quant_config.use_nvfp4_w4a16, config.in_dtype, config.activation, marlin.activation_config)
+    return (
+        form == (True, torch.bfloat16, MoEActivation.SILU, ApplyMoEActivationConfig())
+        and marlin.w1_bias is marlin.w2_bias is None
+        and any(_variants(marlin, count) for count in tuning.TUNED_TOKENS)
+    )
