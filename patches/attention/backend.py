@@ -36,6 +36,7 @@ class Batch:
 class BatchBuilder(AttentionMetadataBuilder):
     _cudagraph_support: ClassVar[AttentionCGSupport] = AttentionCGSupport.UNIFORM_BATCH
     supports_draft_decode_metadata_update = True
+    _last: ClassVar[tuple[CommonAttentionMetadata, Batch] | None] = None
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
@@ -47,7 +48,12 @@ class BatchBuilder(AttentionMetadataBuilder):
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
     ) -> Batch:
-        step = common_attn_metadata
+        """vLLM asks each kind of cache's builder in turn, always in one order. The first answers for them all."""
+        if BatchBuilder._last is None or BatchBuilder._last[0] is not common_attn_metadata:
+            BatchBuilder._last = common_attn_metadata, self._build(common_attn_metadata)
+        return BatchBuilder._last[1]
+
+    def _build(self, step: CommonAttentionMetadata) -> Batch:
         query_lens = step.query_start_loc_cpu.diff().tolist()
         bounds = step.seq_lens_cpu_upper_bound
         # A decode step may be captured in a graph, which then serves every context length.
