@@ -186,7 +186,7 @@ def multiply(inputs: torch.Tensor, weights: Weights, blocks: Blocks, variant: Va
         *(tiles * _TILE.value, outputs, len(out) // len(inputs), columns // outputs, *variant),
         num_warps=columns // outputs * variant.team,
         num_stages=1,
-        maxnreg=80 if variant.tiles == 4 else 96,
+        maxnreg=80 if variant.tiles == 4 else 96,  # Few, since resident warps are what hides the loads.
     )
 
 

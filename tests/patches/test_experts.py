@@ -63,8 +63,9 @@ def test_an_expert_beyond_four_gib_gives_what_marlin_does():
     assert error(got, run_marlin(tokens, shares, chosen, layer)) < 2 * TOLERANCE  # Both round their results.
 
 
-def test_only_a_variant_that_fits_the_layer_is_taken_from_a_tuning(monkeypatch):
-    stored = {tuning.product_key(3, 6144, width): ((4, 4), (4, 8)) for width in (256, 1024)}
-    monkeypatch.setattr(tuning, "active", tuning.Tuning(experts=stored))
+def test_only_a_variant_that_fits_the_layer_is_taken_from_a_stored_tuning(monkeypatch, request):
+    monkeypatch.setenv("RIGSERVE_STATE_DIR", str(request.path.parent / "stored"))
+    assert tuning.load("Card v1").experts == {}
+    monkeypatch.setattr(tuning, "active", tuning.load("Card v1 experts"))
     assert [experts.tuned_variants(count, 6144, 1024) for count in (1, 4, 5)] == [((4, 4), (4, 8))] * 2 + [None]
     assert experts.tuned_variants(3, 6144, 256) is None
