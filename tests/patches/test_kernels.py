@@ -148,7 +148,7 @@ def test_index_key_writer(interleaved):
 
 
 @pytest.mark.parametrize("interleaved", [True, False])
-@pytest.mark.parametrize(("count", "heads", "plain"), [(4, 6, 192), (19, 3, 80), (33, 3, 192)])
+@pytest.mark.parametrize(("count", "heads", "plain"), [(4, 6, 192), (4, 32, 192), (19, 3, 80), (33, 3, 192)])
 def test_query_kernels(count, heads, plain, interleaved):
     positions, table = torch.randint(500, (count,)), rope(interleaved)
     queries, weight = torch.randn(count, heads, plain + 64).to(DTYPE), torch.randn(heads, plain, 512).to(DTYPE)
