@@ -95,6 +95,11 @@ class Api:
         given = [place[str(token)]["logprob"] for token, place in zip(tokens[1:], places, strict=True)]
         return given, [max(entry["logprob"] for entry in place.values()) for place in places]
 
+    def shortfalls(self, given, answer):
+        """How much less likely this engine finds each token of the answer than its own first choice."""
+        chosen, best = self.teacher_forced(given + answer)
+        return [top - own for own, top in zip(chosen[-len(answer) :], best[-len(answer) :], strict=True)]
+
     def metric(self, name):
         page = self.http.get("/metrics").raise_for_status().text
         values = re.findall(rf"^{re.escape(name)}(?:{{.*}})? (\S+)$", page, re.MULTILINE)

@@ -173,10 +173,7 @@ def test_a_tuned_card_decodes_what_marlin_would(engines):
     server, prompts = engines.ours["tuned"], [PROMPTS[0][: 40 + 50 * each] for each in range(6)]
     with ThreadPoolExecutor(5) as pool:  # Five streams are padded to a graph's size.
         answers = list(pool.map(lambda given: server.api.greedy(given, 64)[0], prompts))
-    gaps = []
-    for given, answer in zip(prompts, answers, strict=True):
-        chosen, best = server.api.teacher_forced(given + answer)
-        gaps += [top - own for own, top in zip(chosen[-64:], best[-64:], strict=True)]
+    gaps = [gap for pair in zip(prompts, answers, strict=True) for gap in server.api.shortfalls(*pair)]
     print(f"\ntuned: {gaps.count(0)} of {len(gaps)} first choices, mean gap {statistics.fmean(gaps):.4f}")
     assert statistics.fmean(gaps) < 0.02
     assert re.search(r"\d+ INT8 projections use our kernel", server.output)

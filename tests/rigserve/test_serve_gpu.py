@@ -90,18 +90,12 @@ def servers(request, tmp_path_factory):
         }
 
 
-def shortfalls(judge, given, answer):
-    """How much less likely the judge finds each token of the answer than its own first choice."""
-    chosen, best = judge.teacher_forced(given + answer)
-    return [top - own for own, top in zip(chosen[-len(answer) :], best[-len(answer) :], strict=True)]
-
-
 @pytest.mark.parametrize("length", [40, 2030, 3000])
 @uses("int8", "bf16")
 def test_decoding_under_graphs_agrees_with_prefill_on_a_bf16_cache(servers, length):
     api = servers["int8"].api
     answer, _ = api.greedy(prompt(length), 64)
-    gaps = shortfalls(servers["bf16"].api, prompt(length), answer)
+    gaps = servers["bf16"].api.shortfalls(prompt(length), answer)
     print(f"\n{length}-token prompt: {gaps.count(0)} of 64 first choices, worst gap {max(gaps):.3f}")
     # The caches differ, and now and then that changes a token's experts, so single gaps may exceed a tie.
     assert gaps.count(0) >= 58
@@ -116,7 +110,7 @@ def test_a_stock_stage_before_a_portable_one_strays_no_further_than_stock_does(s
 
     def mean_gap(name):
         answers = [(given, servers[name].api.greedy(given, 64)[0]) for given in prompts]
-        return statistics.fmean(gap for pair in answers for gap in shortfalls(servers["bf16"].api, *pair))
+        return statistics.fmean(gap for pair in answers for gap in servers["bf16"].api.shortfalls(*pair))
 
     mixed, stock = mean_gap("mixed"), mean_gap("stock fp8")
     print(f"\nmean gap: mixed {mixed:.4f}, stock fp8 {stock:.4f}")
@@ -157,7 +151,7 @@ def test_two_stages_on_one_card_give_the_tokens_of_one(servers):
     )
     answers = [choice.token_ids for choice in together.choices] + [api.greedy(prompts[1], 64)[0]]
     for given, answer in zip([*prompts, prompts[1]], answers, strict=True):
-        gaps = shortfalls(servers["int8"].api, given, answer)
+        gaps = servers["int8"].api.shortfalls(given, answer)
         same = answer == servers["int8"].api.greedy(given, 64)[0]
         print(f"\n{len(given)}-token prompt: identical {same}, worst gap {max(gaps):.3f}")
         assert max(gaps) <= TIE
@@ -169,7 +163,7 @@ def test_pipespec_under_graphs_gives_the_tokens_of_plain_drafting(servers):
     api, plain = servers["pipespec"].api, servers["plain"].api
     for length in (5, 40, 2030, 3000):
         answer, _ = api.greedy(prompt(length), 96)
-        gaps = shortfalls(plain, prompt(length), answer)
+        gaps = plain.shortfalls(prompt(length), answer)
         same = answer == plain.greedy(prompt(length), 96)[0]
         print(f"\n{length}-token prompt: identical {same}, {gaps.count(0)} of 96 first choices, worst {max(gaps):.3f}")
         assert max(gaps) <= TIE
@@ -196,7 +190,7 @@ def test_an_evicted_prefix_comes_back_from_host_memory(servers):
     restored = api.metric("vllm:external_prefix_cache_hits_total") - before
     print(f"\n{restored:.0f} tokens came back; identical {answer == from_the_card}")
     assert restored > 3800
-    assert max(shortfalls(servers["plain"].api, given, answer)) <= TIE
+    assert max(servers["plain"].api.shortfalls(given, answer)) <= TIE
 
 
 @uses("pipespec")
