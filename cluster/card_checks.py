@@ -1,5 +1,6 @@
 """The fast checks of a host's cards, against its entry in the rig file. They also keep its quarantine."""
 
+import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -10,8 +11,10 @@ import pynvml
 from cluster.findings import Finding, each_or_ok
 from cluster.probe import link_of, memory_mib, optional
 from cluster.quarantine import host_cards
+from cluster.readings import driver_cuda_version, driver_version
+from cluster.toolkit import loaded_cuda_version
 from cluster.xids import LOG_VARIABLE, Xid, pci_address, read_xids
-from placement.cards import pcie_gb_s
+from placement.cards import Card, pcie_gb_s
 from placement.rig import Host
 
 MARLIN_CUDA = 13020
@@ -92,14 +95,31 @@ def _holders(gpus: dict[int, Any]) -> Iterator[str]:
                 yield f"process {holder.pid} ({name}) holds {mib:,} MiB of GPU {index}. End it before a load"
 
 
+def _cuda_text(version: int) -> str:
+    return f"CUDA {version // 1000}.{version % 1000 // 10}"
+
+
+def driver_problem(host: Host, cards: Sequence[Card]) -> str | None:
+    """Why the driver cannot run Marlin on these cards of the host, if it cannot."""
+    cuda = driver_cuda_version()
+    if not cuda or cuda >= MARLIN_CUDA or all(card.sm < 90 for card in cards):
+        return None
+    library_path = host.env.get("LD_LIBRARY_PATH", os.environ.get("LD_LIBRARY_PATH", ""))
+    if library_path and loaded_cuda_version(library_path) >= MARLIN_CUDA:
+        return None
+    return (
+        f"driver {driver_version()}, with {_cuda_text(cuda)}, cannot load quantised weights on Hopper or Blackwell "
+        f"cards. Install 595 or later, or put NVIDIA's compatibility libraries for {_cuda_text(MARLIN_CUDA)} on "
+        "LD_LIBRARY_PATH in the host's `env`"
+    )
+
+
 def _driver(host: Host) -> Finding:
-    driver, cuda = optional(pynvml.nvmlSystemGetDriverVersion), optional(pynvml.nvmlSystemGetCudaDriverVersion_v2)
-    if not cuda:
+    if not (cuda := driver_cuda_version()):
         return Finding("driver", "skipped", "NVML does not give the driver's CUDA version")
-    found = f"driver {driver}, CUDA {cuda // 1000}.{cuda % 1000 // 10}"
-    if cuda < MARLIN_CUDA and any(card.sm >= 90 for card in host.cards):
-        return Finding("driver", "fail", f"{found} cannot load quantised weights on these cards. Install 595 or later")
-    return Finding("driver", "ok", found)
+    if problem := driver_problem(host, host.cards):
+        return Finding("driver", "fail", problem)
+    return Finding("driver", "ok", f"driver {driver_version()}, {_cuda_text(cuda)}")
 
 
 def xid_findings(xids: Sequence[Xid] | None) -> Iterator[Finding]:

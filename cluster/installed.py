@@ -4,6 +4,7 @@ import hashlib
 import platform
 from functools import cache
 from importlib.metadata import distributions
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,15 @@ def versions() -> dict[str, str]:
     found = {each.name.lower().replace("_", "-"): each.version for each in distributions()}
     ours = {name: found[name] for name in sorted(found) if name.partition("-cu")[0] in _PACKAGES}
     return {"python": platform.python_version(), **ours}
+
+
+@cache
+def release() -> str:
+    """Names the code that runs on the cards: the plugin's source, and the versions of the packages under it."""
+    digest = hashlib.sha256(repr([each for each in versions().items() if each[0] != "python"]).encode())
+    for path in sorted(Path(str(files("patches"))).rglob("*.py")):
+        digest.update(path.read_bytes())
+    return f"{versions()['rigserve']}+{digest.hexdigest()[:12]}"
 
 
 def checkpoint_hash(folder: Path) -> str | None:

@@ -1,4 +1,4 @@
-"""Keep Ray from calling out."""
+"""Keep Ray, vLLM and their libraries from calling out."""
 
 import inspect
 import os
@@ -9,7 +9,12 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-QUIET_ENV = {"RAY_USAGE_STATS_ENABLED": "0", "VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+QUIET_ENV = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "FLASHINFER_NO_DOWNLOAD": "1",
+}
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """A host's record of its cards: where each sits, and which may not be used. It outlives reboots and releases."""
 
-import fcntl
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,7 +9,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from cluster.xids import FATAL, Xid, pci_address
 from placement.errors import UserError
-from placement.files import STATE_VARIABLE, save_durably, state_folder
+from placement.files import locked, save_durably, state_folder
 
 
 class Cards(BaseModel):
@@ -48,15 +47,11 @@ def host_cards() -> Iterator[Cards]:
     """Locked against this host's other processes, and saved if the block has changed it."""
     path = state_folder() / "cards.json"
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.with_suffix(".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # No holder waits on the driver, or on anything else.
+        with locked(path):
             cards = Cards.model_validate_json(path.read_bytes()) if path.exists() else Cards()
             before = cards.model_copy(deep=True)
             yield cards
             if cards != before:
                 save_durably(path, cards.model_dump_json(indent=2))
-    except OSError as error:
-        raise UserError(f"cannot keep {path}: {error.strerror}; set {STATE_VARIABLE} to a writable folder") from None
     except ValidationError:
         raise UserError(f"{path} is damaged or from a later release; deleting it ends every quarantine") from None

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import pynvml
+
+Answer = TypeVar("Answer")
 
 SLOWDOWNS = {
     "hardware": pynvml.nvmlClocksEventReasonHwSlowdown,
@@ -50,11 +52,25 @@ def read_cards(host: str, uuids: Sequence[str]) -> list[Card]:
     return cards
 
 
-def driver_version() -> str | None:
+def _ask_nvml(question: Callable[[], Answer]) -> Answer | None:
     with suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
         try:
-            return str(pynvml.nvmlSystemGetDriverVersion())
+            return question()
         finally:
             pynvml.nvmlShutdown()
     return None
+
+
+def driver_version() -> str | None:
+    return _ask_nvml(pynvml.nvmlSystemGetDriverVersion)
+
+
+def driver_cuda_version() -> int | None:
+    """The newest CUDA that the driver supports, as 13020 for 13.2."""
+    return _ask_nvml(pynvml.nvmlSystemGetCudaDriverVersion_v2)
+
+
+def card_name(uuid: str) -> str:
+    """The product's name, which CUDA gives too."""
+    return _ask_nvml(lambda: pynvml.nvmlDeviceGetName(pynvml.nvmlDeviceGetHandleByUUID(uuid))) or uuid

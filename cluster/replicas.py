@@ -25,6 +25,8 @@ class Record(BaseModel):
     dcp: int = 1
     rdma: bool = False
     notes: list[str] = []
+    start_s: dict[str, float] = {}
+    """Once it has started, the seconds that each phase took."""
     claimed_s: float = Field(default_factory=time.time)
     serving: bool = False
     requests: int = 0

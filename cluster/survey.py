@@ -9,10 +9,8 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from cluster.findings import Finding
 from cluster.installed import installed
 from cluster.node import HOST_LABEL, RECORD_VARIABLE, Node
-from cluster.self_checks import LIMIT_S, self_check
 from placement.errors import UserError
 from placement.launch import Launch
 from placement.shards import shard_faults, stages_by_host, summary
@@ -74,21 +72,6 @@ def require_shards(launch: Launch, nodes: Mapping[str, Node], vllm_args: Sequenc
 def installed_on(launch: Launch, nodes: Mapping[str, Node]) -> list[dict[str, Any]]:
     asked = {host: (nodes[host], site.model_path) for host, site in launch.sites.items()}
     return [{"host": host, **answer} for host, answer in ask_each(installed, asked, _SHARDS_S).items()]
-
-
-def require_sound_peers(launch: Launch, nodes: Mapping[str, Node]) -> None:
-    """Raises `UserError` unless every pair of the replica's cards that will use P2P copies exactly."""
-    asked = {}
-    for host, site in launch.sites.items():
-        seats = (seat for seat in launch.plan.assignment.seats if seat.host == host)
-        cards = list(dict.fromkeys(uuid for seat in seats for uuid in seat.uuids))
-        if site.p2p and len(cards) > 1 and not launch.on_cpu:
-            asked[host] = (nodes[host], "peers", cards)
-    answers = ask_each(self_check, asked, LIMIT_S + _ANSWER_S)
-    for host in asked:
-        for finding in answers.get(host, [Finding("peers", "fail", "the check did not end")]):
-            if finding.level != "ok":
-                raise UserError(f"Host {host} may not use P2P: {finding.message}.")
 
 
 def ask_each(question: object, asked: Mapping[str, tuple[Any, ...]], limit_s: float = _ANSWER_S) -> dict[str, Any]:

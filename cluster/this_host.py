@@ -82,7 +82,7 @@ def with_real_cards(entry: Host, found: Host) -> Host:
     return entry.model_copy(update={"uuids": entry.uuids or found.uuids})
 
 
-def described_host(rig: Rig | None, name: str | None) -> tuple[Host | None, bool]:
+def described_host(rig: Rig | None, name: str | None, share_gpu: bool = False) -> tuple[Host | None, bool]:
     """This host for a cluster, and whether its GPUs are logical.
 
     A card that was here before and has gone keeps its place, to be quarantined, so that the others can still join.
@@ -94,6 +94,8 @@ def described_host(rig: Rig | None, name: str | None) -> tuple[Host | None, bool
         raise UserError("no host in the rig file has this machine's address or name; add it, or give --name")
     if not found:
         return entry, True
+    if share_gpu:
+        return entry.model_copy(update={"uuids": found.uuids[:1] * entry.gpu_count, "p2p": False}), False
     with host_cards() as cards:
         known = tuple(sorted(cards.known, key=cards.place_of))
     expected = entry.uuids or known

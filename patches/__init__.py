@@ -4,13 +4,15 @@ import os
 
 
 def select_platform() -> str | None:
-    return "patches.cpu.platform.CpuEnginePlatform" if os.environ.get("RIGSERVE_CPU_ENGINE") == "1" else None
+    """Only a process that rigserve has launched has the variable. Any other keeps vLLM's own platform."""
+    platforms = {"1": "patches.cpu.platform.CpuEnginePlatform", "0": "patches.platform.GpuPlatform"}
+    return platforms.get(os.environ.get("RIGSERVE_CPU_ENGINE", ""))
 
 
 def register() -> None:
     import patches.weights.exl3_config  # noqa: F401  It registers itself, and must come before the CPU engine's.
 
-    if select_platform():
+    if os.environ.get("RIGSERVE_CPU_ENGINE") == "1":
         from patches.cpu.platform import register_models
 
         register_models()

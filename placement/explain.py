@@ -114,7 +114,7 @@ def reasons(
     yield f"Cache {_listed(station.kv_cache for station in stations)}", _cache(pipeline, options)
     if shape.sparse:
         given = options.kernels in ("portable", "stock")
-        why = "as given" if given else "stock where vLLM has sparse attention for the card and the cache"
+        why = "as given" if given else "they start on every card, and need no CUDA toolkit"
         why = "context parallelism needs them" if pipeline.engine.dcp > 1 else why
         yield f"Kernels {_listed(station.kernels for station in stations)}", why
     if shape.mtp:
@@ -201,5 +201,7 @@ def warnings(pipeline: Pipeline, context: int) -> Iterator[str]:
                 "The predictions are for an engine that is patched to force it."
             )
             break
+    if pipeline.shape.sparse and any(station.kernels == "stock" for station in pipeline.stations):
+        yield "vLLM's own sparse attention needs nvcc 12.9 or later on its hosts. A host without it is refused."
     if context > CONTEXT_SHARE * pipeline.pool_tokens(context):
         yield "The context is within 3% of the predicted pool. If vLLM finds less room and stops, lower --context."

@@ -3,14 +3,18 @@
 import json
 import os
 import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import charset_normalizer
+import filelock
 
 from placement.errors import UserError
 
 STATE_VARIABLE = "RIGSERVE_STATE_DIR"
+_LOCK_S = 30
 
 ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 """What Linux, Notepad and PowerShell write. A wider choice misreads short files."""
@@ -58,6 +62,18 @@ def refuse_later_version(data: dict[str, Any], newest: int, where: object) -> No
 
 def state_folder() -> Path:
     return Path(os.environ.get(STATE_VARIABLE) or "~/.rigserve").expanduser()
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Keep this host's other processes from changing a file in the state folder. Raises UserError on any OSError."""
+    try:
+        with filelock.FileLock(path.with_suffix(".lock"), timeout=_LOCK_S):
+            yield
+    except filelock.Timeout:
+        raise UserError(f"another process has held the lock of {path} for {_LOCK_S} s") from None
+    except OSError as error:
+        raise UserError(f"cannot keep {path}: {error.strerror}; set {STATE_VARIABLE} to a writable folder") from None
 
 
 def save_durably(path: Path, text: str) -> None:

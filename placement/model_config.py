@@ -215,10 +215,15 @@ def linears_by_layer(config: Mapping[str, Any], where: object) -> list[dict[str,
     return [{each.name: (each.rows, each.columns) for each in _linears(c, layer)} for layer in layers]
 
 
-def shape_from_folder(folder: Path) -> ModelShape:
-    """The folder needs `config.json` only."""
+def config_from_folder(folder: Path) -> dict[str, Any]:
+    """Its config.json, with the quantisation block that older ModelOpt checkpoints keep in a file of its own."""
     path, modelopt = folder / "config.json", folder / "hf_quant_config.json"
     config = parse_json(read_bytes(path, MAX_CONFIG_BYTES), path)
     if not config.get("quantization_config") and modelopt.exists():
         config["quantization_config"] = parse_json(read_bytes(modelopt, MAX_CONFIG_BYTES), modelopt).get("quantization")
-    return shape_from_config(config, stored_sizes(folder), path)
+    return config
+
+
+def shape_from_folder(folder: Path) -> ModelShape:
+    """The folder needs `config.json` only."""
+    return shape_from_config(config_from_folder(folder), stored_sizes(folder), folder / "config.json")

@@ -16,7 +16,7 @@ Link = Annotated[str, Field(pattern=r"^(X|NV[1-9]\d?|PIX|PXB|PHB|NODE|SYS)$")]
 """A cell of `nvidia-smi topo -m`. `X`, a card's link to itself, stands for a stage of one card."""
 
 PORTABLE_CACHES = ("int8", "nvfp4")
-VLLM_CACHE_TYPES = {"bf16": "auto", "int8": "fp8_ds_mla", "fp8": "fp8_ds_mla", "nvfp4": "nvfp4_ds_mla"}
+VLLM_CACHE_TYPES = {"bf16": "bfloat16", "int8": "fp8_ds_mla", "fp8": "fp8_ds_mla", "nvfp4": "nvfp4_ds_mla"}
 """vLLM has one cache type for an engine. Our int8 rows pass as its fp8 rows, whose size they share."""
 
 BLOCK_TOKENS = 64
@@ -144,3 +144,7 @@ class Plan(Frozen):
 
     def seat_of(self, rank: int) -> Seat:
         return self.assignment.seats[rank // self.layout.tp]
+
+    def gpu_of(self, rank: int) -> int:
+        """The index of the rank's card on its host."""
+        return self.seat_of(rank).gpus[rank % self.layout.tp]

@@ -47,6 +47,12 @@ def _compressed_format(weights: Mapping[str, Any]) -> Format:
     return Format(bits, group, 2 if weights.get("symmetric", True) else 2 + bits / 8)
 
 
+def has_integer_activations(block: Mapping[str, Any]) -> bool:
+    """Whether integer weights multiply quantised activations, as in W8A8 and W4A8 checkpoints."""
+    groups = (block.get("config_groups") or {}).values()
+    return any(group.get("input_activations") and (group.get("weights") or {}).get("type") == "int" for group in groups)
+
+
 class Quantization:
     """Raises ValueError for a block that it cannot read."""
 

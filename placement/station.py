@@ -49,10 +49,11 @@ def stock_caches(card: Card) -> tuple[KvCache, ...]:
 
 
 def _cache_and_kernels(card: Card, options: PlanOptions, eight_bit: bool) -> tuple[KvCache, Kernels]:
-    cache = options.kv_cache or ("fp8" if eight_bit else "bf16")
-    if options.kernels != "portable" and (options.dcp or 1) == 1 and cache in stock_caches(card):
-        return cache, "stock"
+    """`auto` means our kernels on every card, because vLLM's own sparse attention compiles with nvcc at start-up."""
     if options.kernels == "stock":
+        cache = options.kv_cache or ("fp8" if eight_bit else "bf16")
+        if cache in stock_caches(card):
+            return cache, "stock"
         has = " or ".join(stock_caches(card))
         raise UserError(
             f"vLLM's own sparse attention {f'reads only {has}, not {cache},' if has else 'does not run'} "

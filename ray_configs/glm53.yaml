@@ -19,8 +19,8 @@ applications:
       - gpu: rtx-pro-6000
         layers: 30
         link: PIX
-        kv_cache: fp8
-        kernels: stock
+        kv_cache: int8
+        kernels: portable
         all_reduce: custom
       - gpu: cmp-170hx
         layers: 12
@@ -62,6 +62,8 @@ applications:
       upscale_delay_s: 120.0
       downscale_delay_s: 1800.0
     start_deadline_s: 7200.0
+    connect_deadline_s: 120.0
+    tune: true
     drain_s: 900.0
     replan: false
     router:

@@ -17,6 +17,7 @@ from placement.errors import StartError, UserError
 from rigserve import app
 from serve_apps.ports import listen
 from serve_apps.service import Service
+from serve_apps.start_summary import kernels_line
 
 _POLL_S = 0.25
 _BEFORE_LOAD_S = 300
@@ -65,14 +66,26 @@ def serving(
     phases, url = _Phases(console), str(httpx.URL(scheme="http", host=host, port=port))
     phases.show("starting Ray")
     with local_cluster([node], verbose) as logs:
+        from serve_apps.preparing import PREPARING_LIMIT_S  # It imports Ray, which must first be set to loopback.
+
         phases.show("starting Serve")
         _deploy(build(service.model_dump()), verbose)
         try:
-            _await_health(url, phases, service.start_deadline_s + _BEFORE_LOAD_S)
+            _await_health(url, phases, service.start_deadline_s + _BEFORE_LOAD_S + PREPARING_LIMIT_S)
         except StartError as error:
             raise StartError(f"{error}\nThe logs are in {logs}; --verbose shows them as they come.") from None
         phases.show("ready")
+        if not node.on_cpu:
+            _show_kernels(console)
         yield url
+
+
+def _show_kernels(console: Console) -> None:
+    from cluster.replicas import read_records
+
+    for record in read_records()[0]:
+        lines = [kernels_line(index, stage["kernels"]) for index, stage in enumerate(record.stages)]
+        console.print(*lines, *record.notes, sep="\n", markup=False)
 
 
 def _deploy(application: Any, verbose: bool) -> None:

@@ -4,10 +4,11 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from placement.errors import UserError
 from placement.model import ModelShape
-from placement.model_config import shape_from_config, shape_from_folder
+from placement.model_config import config_from_folder, shape_from_config, shape_from_folder
 from placement.presets import PRESETS
 from placement.rig import Rig
 from placement.yaml_file import suggest
@@ -89,6 +90,10 @@ def read_shape(model: str) -> ModelShape:
     if is_preset(model):
         return shape_from_config(PRESETS[model.lower()])
     return shape_from_folder(_folder(model) or _snapshot(model))
+
+
+def read_config(model: str) -> dict[str, Any]:
+    return PRESETS[model.lower()] if is_preset(model) else config_from_folder(_folder(model) or _snapshot(model))
 
 
 def index_folder(model: str, rig: Rig) -> Path:

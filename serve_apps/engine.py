@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import os
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,18 +14,21 @@ from ray import serve
 from cluster.claim import Claim, claim
 from cluster.node import Node
 from cluster.progress import Reporter, forget_failures, read_progress
-from cluster.survey import installed_on, require_shards, require_sound_peers
+from cluster.survey import installed_on, require_shards
 from placement.assign import replicas_that_fit
 from placement.deployed import Deployed
-from placement.errors import PlacementError, StartError, UserError
+from placement.errors import PlacementError, StartError
 from placement.launch import Launch
 from placement.rig import Network, Rig
 from serve_apps import link
-from serve_apps.launching import Survey, launch_for, survey
+from serve_apps.launching import Survey, cards_for_api, launch_for, survey
 from serve_apps.link_server import LinkServer
 from serve_apps.ports import bind_to_node_address
+from serve_apps.preparing import read_model_config, require_ready_hosts, tune_hosts
 from serve_apps.replanning import replan
 from serve_apps.service import Model
+from serve_apps.start_summary import start_summary, with_tuning
+from serve_apps.start_watch import StartWatch
 from serve_apps.supervision import Supervision, stages_of
 
 if TYPE_CHECKING:
@@ -34,6 +38,7 @@ PROBE_S = 30
 """The longest that the engine may take over one step before it counts as stuck."""
 _AGAIN_S = 5
 _TELL_ROUTER_S = 1
+_WATCH_S = 0.5
 _log = logging.getLogger("ray.serve")
 
 
@@ -49,8 +54,11 @@ class Engine:
         self.progress, self.supervision = Reporter(self.name), Supervision(self.name, service)
         self._notes: list[str] = []
         self._survey = Survey([], [], [])
+        self._watch = StartWatch(
+            Node.here().host.name, service.start_deadline_s, service.connect_deadline_s, time.monotonic()
+        )
         try:
-            await self._start()
+            await self._start_under_watch()
         except Exception as error:
             failure = self.progress.fail(error)
             self.supervision.failed(failure.message)
@@ -59,28 +67,51 @@ class Engine:
             raise StartError(failure.message) from (None if failure.users else error)
         self.progress.clear()
 
-    async def _start(self) -> None:
+    async def _start_under_watch(self) -> None:
+        self.progress.phase("claiming cards")
+        starting = asyncio.create_task(self._start())
+        try:
+            while not starting.done():
+                await asyncio.wait([starting], timeout=_WATCH_S)
+                if progress := (await asyncio.to_thread(read_progress)).get(self.name):
+                    self._watch.observe(progress, time.monotonic())
+        finally:
+            starting.cancel()
+        kernels = starting.result()
+        self.supervision.started(kernels, self._notes, self._watch.phases_s)
+        for line in start_summary(kernels, self._watch.phases_s):
+            _log.info(line)
+
+    async def _start(self) -> list[dict[str, Any]]:
+        """Returns the kernels of each stage."""
         await self.supervision.await_leave_to_load(self.progress.phase)
         self.progress.phase("claiming cards")
-        self.claim = await asyncio.to_thread(self._claim)
-        self.progress.phase("starting the engine")
-        launch = launch_for(self.service, self.claim, self.progress.key)
-        await asyncio.to_thread(require_shards, launch, self.claim.nodes, self.service.vllm_args)
-        await asyncio.to_thread(require_sound_peers, launch, self.claim.nodes)
-        self.supervision.claimed(self.claim, self.service.rdma, self._notes)
+        self.claim = cards = await asyncio.to_thread(self._claim)
+        self.progress.phase("checking the model")
+        here, launch = Node.here(), launch_for(self.service, cards, self.progress.key)
+        self._set_environment(here, launch, cards)
+        await asyncio.to_thread(require_shards, launch, cards.nodes, self.service.vllm_args)
+        model = str(Path(self.service.model_on(here.host.name)).expanduser())
+        config = await asyncio.to_thread(read_model_config, model, here.host.name)
+        self.supervision.claimed(cards, self.service.rdma, self._notes)
         forget_failures()
-        self._installed = await asyncio.to_thread(installed_on, launch, self.claim.nodes)
-        try:
-            async with asyncio.timeout(self.service.start_deadline_s) as deadline:
-                self.server = await asyncio.to_thread(self._load, launch, self.claim)
-                await self.server.open()
-                await self._open_link(self.server.app)
-        except TimeoutError:
-            if not deadline.expired():
-                raise
-            raise TimeoutError(
-                f"not started after {self.service.start_deadline_s:g} s: {self._phases(launch)}"
-            ) from None
+        self._installed = await asyncio.to_thread(installed_on, launch, cards.nodes)
+        untuned = await asyncio.to_thread(self._prepare_hosts, launch, cards, config)
+
+        self.progress.phase("starting the engine")
+        self._watch.begin_load(launch, time.monotonic())
+        self.server = await asyncio.to_thread(self._load, launch, model, config, cards)
+        await self.server.open()
+        kernels = await self.server.kernels_by_stage()
+        await self._open_link(self.server.app)
+        return [with_tuning(own, why_not) for own, why_not in zip(kernels, untuned, strict=True)]
+
+    def _prepare_hosts(self, launch: Launch, cards: Claim, config: dict[str, Any]) -> list[str | None]:
+        """For each stage, returns None if it is tuned, and otherwise why not."""
+        if launch.on_cpu:
+            return ["it runs on the CPU"] * len(launch.plan.layout.stages)
+        require_ready_hosts(launch, cards.nodes, config, self.progress.phase)
+        return tune_hosts(launch, cards.nodes, config, self.service.tune, self.progress.phase)
 
     def _find_nodes(self) -> list[Node]:
         self._survey = survey(self.service)
@@ -110,28 +141,23 @@ class Engine:
             _log.warning(note)
         return cards
 
-    def _load(self, launch: Launch, cards: Claim) -> "VllmServer":
-        host = Node.here().host
-        model = str(Path(self.service.model_on(host.name)).expanduser())
-        if Path(model).is_absolute() and not Path(model, "config.json").is_file():
-            raise UserError(f"host {host.name} runs this replica's API, and needs the config and tokenizer in {model}")
+    def _set_environment(self, here: Node, launch: Launch, cards: Claim) -> None:
+        """vLLM and the hub's client read theirs when they are imported."""
         os.environ.update(
-            host.env | launch.engine_env(),
+            launch.engine_env(here.host.env),
             RAY_ADDRESS=ray.get_runtime_context().gcs_address,
-            VLLM_HOST_IP=str(host.address),
+            VLLM_HOST_IP=str(here.host.address),
             VLLM_ENGINE_READY_TIMEOUT_S=str(int(self.service.start_deadline_s) + 60),
             VLLM_ENABLE_RESPONSES_API_STORE="0",  # It never evicts, and any key could read it.
             VLLM_API_KEY="",  # The router checks keys, and passes none on.
         )
+        if not launch.on_cpu and (uuids := cards_for_api(here, cards, self._survey)):
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(uuids)
+
+    def _load(self, launch: Launch, model: str, config: dict[str, Any], cards: Claim) -> "VllmServer":
         from serve_apps.vllm_server import VllmServer
 
-        return VllmServer(self.service, launch, model, cards.group)
-
-    def _phases(self, launch: Launch) -> str:
-        progress = read_progress()[self.name]
-        ranks = sorted(progress.ranks.items())
-        where = (f"rank {rank} on host {launch.plan.seat_of(rank).host} is {phase}" for rank, phase in ranks)
-        return "; ".join(where) or f"host {Node.here().host.name} is {progress.replica}"
+        return VllmServer(self.service, launch, model, config, cards.group)
 
     def _release(self) -> None:
         if self.claim:

@@ -60,6 +60,13 @@ def survey(service: Model) -> Survey:
     return found
 
 
+def cards_for_api(here: Node, claim: Claim, found: Survey) -> list[str]:
+    """The UUIDs that the replica's own process may see. vLLM asks NVML about the first, so none may be a lost card."""
+    claimed = [uuid for seat in claim.plan.assignment.seats if seat.host == here.host.name for uuid in seat.uuids]
+    nodes = [node for node in found.nodes if node.host.name == here.host.name and node.host.uuids]
+    return list(dict.fromkeys(claimed or (node.host.uuids[gpu] for node in nodes for gpu in node.usable_gpus)))
+
+
 def launch_for(service: Model, claim: Claim, progress_key: str) -> Launch:
     sites = {}
     for name, node in claim.nodes.items():
@@ -69,15 +76,7 @@ def launch_for(service: Model, claim: Claim, progress_key: str) -> Launch:
             raise UserError(
                 f"host {name} is on loopback, which other hosts cannot reach; correct its address or interface"
             )
-        sites[name] = Site(
-            address=host.address,
-            interface=host.interface,
-            model_path=service.model_on(name),
-            memory_utilization=host.memory_utilization,
-            read_mb_s=host.read_mb_s,
-            p2p=host.p2p,
-            env=host.env,
-        )
+        sites[name] = Site.of(host, service.model_on(name))
     return Launch(
         plan=claim.plan,
         sites=sites,

@@ -78,7 +78,11 @@ class Model(Frozen):
     vllm_args: tuple[str, ...] = ()
     replicas: Replicas = Replicas()
     start_deadline_s: PositiveFloat = 7200
-    """From claimed cards to a working API. The slowest published load, over NFS, took 77 minutes."""
+    """From checked and tuned cards to a working API. The slowest published load, over NFS, took 77 minutes."""
+    connect_deadline_s: PositiveFloat = 120
+    """For the ranks to connect, and again for them to check their links. A broken peer path hangs in one of these."""
+    tune: bool = True
+    """Whether a host tunes its kernels where it has not yet. A tuning that it has is used either way."""
     drain_s: PositiveFloat = 900
     """How long a stopping replica may finish its requests."""
     replan: bool = False

@@ -62,6 +62,11 @@ class Supervision:
         )
         self._record.save()
 
+    def started(self, kernels: list[dict[str, Any]], notes: list[str], start_s: dict[str, float]) -> None:
+        assert self._record
+        stages = [stage | {"kernels": own} for stage, own in zip(self._record.stages, kernels, strict=True)]
+        self._update(stages=stages, notes=notes, start_s={phase: round(each, 1) for phase, each in start_s.items()})
+
     def healthy(self, load: Load) -> None:
         if not self._record:
             return

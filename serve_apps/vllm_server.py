@@ -10,7 +10,6 @@ from typing import Any, NoReturn
 
 from prometheus_client import generate_latest
 from ray.util.placement_group import PlacementGroup
-from transformers import PreTrainedConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.common.cli_args import make_arg_parser, validate_parsed_serve_args
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
@@ -23,7 +22,7 @@ from vllm.v1.metrics.loggers import StatLoggerBase
 from vllm.v1.metrics.prometheus import get_prometheus_registry
 
 from placement.errors import UserError
-from placement.launch import EXECUTOR_CLASS, Launch
+from placement.launch import EXECUTOR_CLASS, Launch, unquantised_cache_type
 from serve_apps.autoscaling import Load
 from serve_apps.metered_llm import MeteredLLM
 from serve_apps.pipeline_metrics import PipelineCollector
@@ -47,8 +46,8 @@ class _LatestStats(StatLoggerBase):
         """There is nothing to say."""
 
 
-def parse_args(service: Model, launch: Launch, model: str, model_type: str) -> argparse.Namespace:
-    ours = [f"--model={model}", "--enable-prompt-tokens-details", *launch.vllm_args(model_type)]
+def parse_args(service: Model, launch: Launch, model: str, config: dict[str, Any]) -> argparse.Namespace:
+    ours = [f"--model={model}", *launch.vllm_args(config)]
     args: argparse.Namespace = make_arg_parser(_Parser()).parse_args([*ours, *service.vllm_args])
     if args.model_tag:
         raise UserError(f"vLLM refuses its arguments: {args.model_tag!r} belongs to no flag")
@@ -59,15 +58,24 @@ def parse_args(service: Model, launch: Launch, model: str, model_type: str) -> a
     return args
 
 
+def engine_config(args: argparse.Namespace, launch: Launch) -> Any:
+    engine_args = AsyncEngineArgs.from_cli_args(args)
+    if launch.plan.layout.stages[0].kv_cache == "bf16":
+        # The flag names the checkpoint's type. `--dtype`, or a card without BF16, gives the model another.
+        engine_args.kv_cache_dtype = unquantised_cache_type(engine_args.create_model_config().dtype)
+    return engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
+
+
 class VllmServer:
-    def __init__(self, service: Model, launch: Launch, model: str, group: PlacementGroup) -> None:
+    def __init__(
+        self, service: Model, launch: Launch, model: str, model_config: dict[str, Any], group: PlacementGroup
+    ) -> None:
         """Blocks until the ranks have loaded."""
-        self.config: dict[str, Any] = PreTrainedConfig.get_config_dict(model)[0]
-        self.args = parse_args(service, launch, model, self.config.get("model_type", ""))
+        self.config, self.args = model_config, parse_args(service, launch, model, model_config)
         try:
             validate_parsed_serve_args(self.args)
             init_parser_plugin(self.args)
-            config = AsyncEngineArgs.from_cli_args(self.args).create_engine_config(UsageContext.OPENAI_API_SERVER)
+            config = engine_config(self.args, launch)
         except (ValueError, TypeError) as error:
             raise UserError(f"vLLM refuses its settings: {error}") from error
         config.parallel_config.placement_group = group  # vLLM finds a group only by running inside it.
@@ -88,6 +96,10 @@ class VllmServer:
         await init_app_state(self.llm, self.app.state, self.args, tasks)
         self.app.state.server = SimpleNamespace(should_exit=False)  # vLLM's error handler expects uvicorn here.
         await self._lifespan.enter_async_context(self.app.router.lifespan_context(self.app))
+
+    async def kernels_by_stage(self) -> list[dict[str, Any]]:
+        """What the first rank of each stage runs. Ask before serving, because the call drains the pipeline."""
+        return list(await self.llm.collective_rpc("describe_kernels"))[:: self.args.tensor_parallel_size]
 
     async def close(self) -> None:
         await self._lifespan.aclose()

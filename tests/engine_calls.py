@@ -54,6 +54,16 @@ def bets(engine):
     return Counter(engine.collective_rpc(lambda worker: worker.model_runner.activity.totals)[-1])
 
 
+def warm_up(worker):
+    """Returns the requests that it leaves behind, and the chunks B that it has run or dropped."""
+    from patches.worker.warmup import warm_up
+
+    runner = worker.model_runner
+    before = runner.activity.totals["stood"] + runner.activity.totals["dropped"]
+    warm_up(worker)
+    return runner.req_states.num_reqs, runner.activity.totals["stood"] + runner.activity.totals["dropped"] - before
+
+
 def always_bet(engine):
     from patches.pipespec import bets
 

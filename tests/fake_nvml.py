@@ -35,6 +35,8 @@ class FakeGpu:
     celsius: int = 40
     slowdowns: int = 0
     holders: Sequence[int] = ()
+    lost: bool = False
+    """It has fallen off the bus. The driver still counts it, and gives no handle."""
     nvlinks: Sequence[int | None] = field(default_factory=tuple)
     """The bus at the far end of each live lane, or None for an NVSwitch."""
 
@@ -57,11 +59,13 @@ def _ancestor(a: FakeGpu, b: FakeGpu) -> int:
 
 
 class FakeLibrary:
-    def __init__(self, gpus: Sequence[FakeGpu], p2p: bool, errors: dict[str, int]) -> None:
+    def __init__(self, gpus: Sequence[FakeGpu], p2p: bool, errors: dict[str, int], driver: str, cuda: int) -> None:
         self._gpus, self._errors = gpus, errors
         self.sessions, buses = 0, [gpu.bus for gpu in gpus]
 
         def handle(index: Any, out: Any) -> None:
+            if gpus[index.value].lost:
+                raise pynvml.NVMLError(pynvml.NVML_ERROR_GPU_IS_LOST)
             ctypes.cast(out, ctypes.POINTER(ctypes.c_void_p))[0] = index.value + 1
 
         def by_uuid(uuid: Any, out: Any) -> None:
@@ -86,12 +90,13 @@ class FakeLibrary:
             "Count_v2": lambda out: _set(out, value=len(gpus)),
             "HandleByIndex_v2": handle,
             "HandleByUUID": by_uuid,
+            "Index": lambda gpu, out: _set(out, value=buses.index(gpu.bus)),
             "ComputeRunningProcesses_v3": holders,
-            "SystemGetCudaDriverVersion_v2": lambda out: _set(out, value=13000),
+            "SystemGetCudaDriverVersion_v2": lambda out: _set(out, value=cuda),
             "Temperature": lambda gpu, sensor, out: _set(out, value=gpu.celsius),
             "PowerUsage": lambda gpu, out: _set(out, value=gpu.power_cap_w * 900),
             "CurrentClocksEventReasons": lambda gpu, out: _set(out, value=gpu.slowdowns),
-            "SystemGetDriverVersion": lambda out, size: _set(out, value=b"580.65.06"),
+            "SystemGetDriverVersion": lambda out, size: _set(out, value=driver.encode()),
             "UtilizationRates": lambda gpu, out: _set(out, gpu=70),
             "Name": lambda gpu, out, size: _set(out, value=gpu.name.encode()),
             "UUID": lambda gpu, out, size: _set(out, value=f"GPU-{gpu.bus:08x}".encode()),
@@ -136,7 +141,7 @@ class FakeLibrary:
         return call
 
     def _resolve(self, argument: Any) -> Any:
-        if isinstance(argument, pynvml.c_nvmlDevice_t):
+        if type(argument).__name__ == pynvml.c_nvmlDevice_t.__name__:  # vLLM has its own copy of the class.
             return self._gpus[ctypes.cast(argument, ctypes.c_void_p).value - 1]
         return argument
 
@@ -148,9 +153,13 @@ def install(
     p2p: bool = False,
     unsupported: Collection[str] = (),
     errors: dict[str, int] | None = None,
+    driver: str = "580.65.06",
+    cuda: int = 13000,
+    bindings: Any = pynvml,
 ) -> FakeLibrary:
-    """Calls are named without `nvml` or `nvmlDeviceGet`."""
-    library = FakeLibrary(gpus, p2p, dict.fromkeys(unsupported, pynvml.NVML_ERROR_NOT_SUPPORTED) | (errors or {}))
-    monkeypatch.setattr(pynvml, "nvmlLib", library)
-    monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+    """Calls are named without `nvml` or `nvmlDeviceGet`. `bindings` may be vLLM's copy of pynvml."""
+    errors = dict.fromkeys(unsupported, pynvml.NVML_ERROR_NOT_SUPPORTED) | (errors or {})
+    library = FakeLibrary(gpus, p2p, errors, driver, cuda)
+    monkeypatch.setattr(bindings, "nvmlLib", library)
+    monkeypatch.setattr(bindings, "_nvmlGetFunctionPointer_cache", {})
     return library

@@ -92,7 +92,7 @@ class PortableBackend(AttentionBackend):
     """Serves the latent cache and the index cache alike."""
 
     supported_dtypes: ClassVar[list[torch.dtype]] = [torch.bfloat16, torch.float32]
-    supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto", "fp8_ds_mla", "nvfp4_ds_mla"]
+    supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto", "bfloat16", "fp8_ds_mla", "nvfp4_ds_mla"]
 
     @staticmethod
     def get_name() -> str:

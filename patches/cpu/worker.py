@@ -23,6 +23,7 @@ class CpuWorker(PlannedWorker, CPUWorker):
         cores = len(os.sched_getaffinity(0)) - 1
         torch.set_num_threads(min(max(cores // self.launch.plan.layout.tp, 1), 4))
         super().init_device()
+        self.check_links()
 
     def load_model(self, **kwargs: Any) -> None:
         super().load_model(**kwargs)

@@ -24,6 +24,7 @@ from patches import rebind
 from patches.executor.rank import Rank, unlink_shared_memory
 from patches.worker.progress import CauseReporter, report
 from placement.launch import Launch
+from placement.pool import require_pool
 
 
 class PlannedExecutor(RayExecutorV2):
@@ -72,6 +73,19 @@ class PlannedExecutor(RayExecutorV2):
         self.output_rank = self._get_output_rank()
         self._post_init_executor()
         self.start_worker_monitor()
+
+    def determine_available_memory(self) -> list[int]:
+        """vLLM's own refusal of a small pool names only the first short stage, and flags that the plan sets."""
+        available: list[int] = super().determine_available_memory()
+        if self.model_config.get_sliding_window() is None:  # Such layers keep less than the whole context.
+            layers = self.get_kv_cache_layer_configs()
+            page_bytes = [sum(layer.spec.page_size_bytes for layer in own.values()) for own in layers]
+            pages = [
+                self.cache_config.num_gpu_blocks_override or nbytes // each
+                for nbytes, each in zip(available, page_bytes, strict=True)
+            ]
+            require_pool(self.launch.plan, pages)
+        return available
 
     def register_failure_callback(self, callback: Any) -> None:
         """vLLM's own tells the engine's loop, which may be stuck waiting on the dead rank. An exit is seen at once."""

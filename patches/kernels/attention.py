@@ -162,7 +162,7 @@ def _attend(
     tl.store(log_sums + slot, peak + tl.log2(total), head < heads)
 
 
-@triton.jit(do_not_specialize=["parts"])
+@triton.jit(do_not_specialize=["sum_vector_stride", "sum_part_stride", "parts"])
 def _merge(
     partial: tl.tensor,
     vector_stride: int,

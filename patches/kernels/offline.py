@@ -6,12 +6,12 @@ import tempfile
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
-from unittest import mock
 
 import triton
 from triton.backends.compiler import GPUTarget
 
 from patches.kernels.card import Card
+from patches.kernels.compiling import compiling_only
 
 # Shared memory is the CUDA programming guide's limit for a block. SM counts only steer the choice of tiling: they
 # are the CMP 170HX's, the RTX 3090's and 4090's, the H100's and the RTX PRO 6000's.
@@ -50,15 +50,9 @@ class _AbsentDriver:
 
 def compile_launches(arch: str, work: Callable[[], object]) -> list[Any]:
     """Call `work`, compiling each kernel that it launches instead of running it. Meta tensors do as inputs."""
-    kernels = []
-    run = triton.JITFunction.run
-
-    def compile_only(self: Any, *args: Any, **kwargs: Any) -> None:
-        kernels.append(run(self, *args, **kwargs | {"warmup": True}))
-
     triton.runtime.driver.set_active(_AbsentDriver(arch))
     try:
-        with mock.patch.object(triton.JITFunction, "run", compile_only):
+        with compiling_only() as kernels:
             work()
     finally:
         triton.runtime.driver.set_active(None)

@@ -1,6 +1,9 @@
+"""`python -m patches.self_check NAME [ARGUMENTS]` prints a check's findings as JSON. ARGUMENTS is a JSON object."""
+
 import json
 import sys
 from importlib import import_module
 
 if __name__ == "__main__":
-    print(json.dumps(list(import_module(f"{__package__}.{sys.argv[1]}").check())))
+    name, arguments = sys.argv[1], json.loads(sys.argv[2]) if sys.argv[2:] else {}
+    print(json.dumps(list(import_module(f"{__package__}.{name}").check(**arguments))))

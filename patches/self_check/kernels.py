@@ -1,6 +1,6 @@
 """Our kernels against their references, on each card. In a trial, each kernel reads what the one before it wrote."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from types import ModuleType
 from typing import get_args
@@ -9,6 +9,7 @@ import torch
 
 from patches.kernels import portable, reference
 from patches.kernels.agreement import disagreement
+from patches.kernels.compiling import compiling_in_parallel
 from patches.kernels.exl3 import portable as exl3_portable
 from patches.kernels.exl3 import reference as exl3_reference
 from patches.kernels.formats import PAGE, Norm, Rope, Share, Span, Tokens
@@ -82,16 +83,22 @@ def _experts(kernels: ModuleType) -> Outputs:
     return (kernels.run_experts(_noise(2, hidden), torch.rand(2, 2), torch.tensor([[0, 1], [1, 0]]).int(), experts),)
 
 
-_TRIALS: dict[str, tuple[Trial, ModuleType, ModuleType]] = {
-    **{f"attention on {each} rows": (partial(_attention, each), portable, reference) for each in get_args(KvCache)},
-    "the indexer": (_indexer, portable, reference),
-    "context parallelism": (_shares, portable, reference),
-    "an EXL3 layer": (_experts, exl3_portable, exl3_reference),
-}
+def _trials(caches: Sequence[KvCache], dcp: bool, exl3: bool) -> dict[str, tuple[Trial, ModuleType, ModuleType]]:
+    trials = {f"attention on {each} rows": (partial(_attention, each), portable, reference) for each in caches}
+    return {
+        **trials,
+        **({"the indexer": (_indexer, portable, reference)} if caches else {}),
+        **({"context parallelism": (_shares, portable, reference)} if dcp else {}),
+        **({"an EXL3 layer": (_experts, exl3_portable, exl3_reference)} if exl3 else {}),
+    }
 
 
-def _faults() -> Iterator[str]:
-    for name, (trial, *sides) in _TRIALS.items():
+def _faults(trials: dict[str, tuple[Trial, ModuleType, ModuleType]]) -> Iterator[str]:
+    if _on_a_card():
+        with compiling_in_parallel():
+            for trial, kernels, _ in trials.values():
+                trial(kernels)
+    for name, (trial, *sides) in trials.items():
         outputs = []
         for kernels in sides:
             torch.manual_seed(0)
@@ -100,17 +107,26 @@ def _faults() -> Iterator[str]:
             yield f"{name} {fault}"
 
 
-def check() -> Iterator[tuple[str, str]]:
+def check(
+    gpus: Sequence[int] = (), caches: Sequence[KvCache] = get_args(KvCache), dcp: bool = True, exl3: bool = True
+) -> Iterator[tuple[str, str]]:
+    """`gpus` has the host's index of each visible card. The other arguments choose the kernels."""
     cards = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    if len(cards) < len(gpus):
+        yield (
+            "fail",
+            f"CUDA shows {len(cards)} of GPU {', '.join(map(str, gpus))}. Mend `nvidia-smi`, and look for Xids",
+        )
+        return
     for device in cards or [torch.device("cpu")]:
-        where = f"card {device.index}" if cards else "the CPU, in Triton's interpreter"
+        where = f"GPU {gpus[device.index] if gpus else device.index}" if cards else "the CPU, in Triton's interpreter"
         if cards:
             torch.cuda.set_device(device)
         if cards and torch.cuda.get_device_capability() < (8, 0):
             yield "skipped", f"{where} is older than sm_80"
             continue
         with device:
-            faults = "; ".join(_faults())
+            faults = "; ".join(_faults(_trials(caches, dcp, exl3)))
         if faults:
             yield "fail", f"on {where}, {faults}. Do not serve on it; report this with `rigserve logs --bundle`"
         else:

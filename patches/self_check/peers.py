@@ -1,9 +1,11 @@
 """A forced driver claims peer access between all cards, also where copies arrive corrupt."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import permutations
 
 import torch
+
+from placement.advice import BROKEN_LINK_ADVICE
 
 _SIZES = (12 << 10, 64 << 20)
 """A decode step's collective, and a prefill chunk's."""
@@ -21,16 +23,15 @@ def wrong_bytes(
     return wrong
 
 
-def check() -> Iterator[tuple[str, str]]:
+def check(gpus: Sequence[int] = ()) -> Iterator[tuple[str, str]]:
+    """`gpus` has the host's index of each visible card."""
+    gpus = gpus or range(torch.cuda.device_count())
     pairs = list(permutations(range(torch.cuda.device_count()), 2))
     # Without peer access, torch would copy through host memory, and that proves nothing.
     direct = [pair for pair in pairs if torch.cuda.can_device_access_peer(*pair)]
-    corrupt = [f"{a} to {b}" for a, b in direct if wrong_bytes(f"cuda:{a}", f"cuda:{b}")]
+    corrupt = [f"{gpus[a]} to {gpus[b]}" for a, b in direct if wrong_bytes(f"cuda:{a}", f"cuda:{b}")]
     if corrupt:
-        yield (
-            "fail",
-            f"copies from card {', '.join(corrupt)} arrive corrupt. Set `p2p: false`, and write the configs again",
-        )
+        yield "fail", f"copies from GPU {', '.join(corrupt)} arrive corrupt. {BROKEN_LINK_ADVICE}"
     elif pairs and not direct:
         yield "fail", "the driver gives no pair peer access. Install the P2P driver, or set `p2p: false`"
     elif direct:

@@ -68,9 +68,15 @@ class PlannedRoutedExperts(RoutedExperts):
         method, config = super()._get_quant_method(prefix, quant_config, moe_config), get_current_vllm_config()
         launch = Launch.of(config)
         form, drafts = launch.plan.layout.draft_weights, (layer_of(prefix) or 0) >= sum(launch.plan.layout.split)
-        if form == "bf16" or launch.on_cpu or not drafts or not isinstance(method, UnquantizedFusedMoEMethod):
+        if launch.on_cpu or not isinstance(method, UnquantizedFusedMoEMethod):
             return method
-        return _config(form).get_quant_method(self, prefix)
+        if drafts and form != "bf16":
+            return _config(form).get_quant_method(self, prefix)
+        if moe_config.moe_backend == "marlin":
+            # Marlin has no kernel for unquantised experts, and vLLM would take FlashInfer's wherever it finds nvcc.
+            moe_config.moe_backend = "triton"
+            return UnquantizedFusedMoEMethod(moe_config)
+        return method
 
 
 class PackedLinear(torch.nn.Module):

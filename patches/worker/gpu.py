@@ -4,18 +4,23 @@ from typing import Any
 
 import torch
 from vllm.logger import init_logger
+from vllm.utils.mem_utils import MemorySnapshot
 from vllm.utils.torch_utils import current_stream
 
 from patches.kernels import tuning
 from patches.weights import experts, projections
 from patches.worker.choice import make_runner
 from patches.worker.planned import PlannedWorker
+from patches.worker.warmup import warm_up
+from placement import tuning_file
+from placement.errors import UserError
 
 logger = init_logger("vllm.rigserve")  # Only names under vLLM's own reach its log.
 
 
 class GpuWorker(PlannedWorker):
     rebindings = ("marlin",)
+    _uses_tuning = False
 
     def _init_workspace_and_model_runner(self) -> None:
         found = f"GPU-{torch.cuda.get_device_properties(self.device).uuid}"
@@ -25,6 +30,10 @@ class GpuWorker(PlannedWorker):
         # The first call switches to a stream of vLLM's own. PyNccl usually makes it, but where PyNccl did not load it
         # would come after the pipeline's handler has noted the old stream, and stages would race on sampled tokens.
         current_stream()
+        self.check_links()
+        # vLLM leaves NCCL's buffers outside `memory_utilization`, and the check has made those of the hops.
+        torch.cuda.empty_cache()
+        self.init_snapshot = MemorySnapshot(device=self.device)
         super()._init_workspace_and_model_runner()
 
     def _make_model_runner(self) -> Any:
@@ -33,11 +42,23 @@ class GpuWorker(PlannedWorker):
     def load_model(self, **kwargs: Any) -> None:
         super().load_model(**kwargs)
         card = torch.cuda.get_device_name(self.device)
-        tuning.active = tuning.load(card)
-        models = list(filter(None, (self.get_model(), self.get_draft_model())))
+        try:
+            tuning.active = tuning_file.load(card)
+        except UserError as error:
+            logger.warning("This rank runs untuned: %s", error)
         for what, kind in (("INT8 projections", projections), ("layers of NVFP4 experts", experts)):
-            if tuned := sum(map(kind.use_tuned, models)):
-                logger.info("%d %s use our kernel, as tuned in %s", tuned, what, tuning.path_for(card))
+            if tuned := sum(map(kind.use_tuned, self.models)):
+                self._uses_tuning = True
+                logger.info("%d %s use our kernel, as tuned in %s", tuned, what, tuning_file.path_for(card))
+
+    def describe_kernels(self) -> dict[str, Any]:
+        return super().describe_kernels() | {"tuned": self._uses_tuning}
+
+    def _maybe_activate_jit_monitor(self) -> None:
+        """vLLM calls this once its graphs are captured, and from then on logs each kernel that compiles."""
+        if self.vllm_config.kernel_config.enable_jit_warmup and not self.model_runner.is_pooling_model:
+            warm_up(self)
+        super()._maybe_activate_jit_monitor()
 
     def determine_available_memory(self) -> int:
         if self.launch.ranks_on_card(self.rank) > 1 and self.cache_config.kv_cache_memory_bytes is None:

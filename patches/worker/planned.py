@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import torch
 from vllm.config import set_current_vllm_config
 from vllm.v1.worker.gpu_worker import Worker
 
@@ -10,10 +11,13 @@ from patches import rebind
 from patches.loader.stage import StageLoader
 from patches.weights.drafter import quantise_projections
 from patches.weights.exl3_config import Exl3Config
+from patches.worker import links
+from patches.worker.in_use import attention_layers, kernels_in_use
 from patches.worker.progress import report
+from placement.advice import BROKEN_LINK_ADVICE
 from placement.errors import UserError
 from placement.exl3 import exl3_of
-from placement.launch import Launch
+from placement.launch import Launch, unquantised_cache_type
 
 
 class PlannedWorker(Worker):
@@ -35,6 +39,9 @@ class PlannedWorker(Worker):
             vllm_config.load_config.load_format = self.load_format
         elif exl3:
             raise UserError("only rigserve's loader reads EXL3 experts; leave out --load-format")
+        if stage.kv_cache == "bf16":  # In fp32 the flag was `auto`, and vLLM may have taken the checkpoint's FP8.
+            vllm_config.cache_config.cache_dtype = unquantised_cache_type(vllm_config.model_config.dtype)
+        self._planned_cache = vllm_config.cache_config.cache_dtype
         vllm_config.cache_config.gpu_memory_utilization = site.memory_utilization / self.launch.ranks_on_card(rank)
         vllm_config.parallel_config.disable_custom_all_reduce |= stage.all_reduce != "custom"
         rebind.apply(*self.rebindings)
@@ -47,6 +54,24 @@ class PlannedWorker(Worker):
         Worker.__init__(self, vllm_config, local_rank, rank, *args, **kwargs)
         report(self.launch, rank, "connecting ranks")
 
+    def check_links(self) -> None:
+        """The replica holds this phase to a deadline."""
+        report(self.launch, self.rank, "checking links")
+        try:
+            links.check_all_reduce(self.device)
+            links.check_hops(self.device)
+        except links.CorruptLinkError as error:
+            where = f"On host {self.launch.plan.seat_of(self.rank).host}, GPU {self.launch.plan.gpu_of(self.rank)}"
+            raise UserError(f"{where}, {error}. {BROKEN_LINK_ADVICE}.") from None
+
+    @property
+    def models(self) -> list[torch.nn.Module]:
+        return [model for model in (self.get_model(), self.get_draft_model()) if model is not None]
+
+    def describe_kernels(self) -> dict[str, Any]:
+        """The replica calls this by name."""
+        return {**kernels_in_use(self.models), "tuned": False}
+
     def load_model(self, **kwargs: Any) -> None:
         report(self.launch, self.rank, "loading weights")
         super().load_model(**kwargs)
@@ -54,7 +79,15 @@ class PlannedWorker(Worker):
         if drafter is not None and form != "bf16":
             with set_current_vllm_config(self.vllm_config):
                 self.model_runner.model_memory_usage += quantise_projections(drafter, form)
+        self._require_planned_cache()
         report(self.launch, self.rank, "sizing the cache")
+
+    def _require_planned_cache(self) -> None:
+        """A layer has `auto` only if it is unquantised, as `--kv-cache-dtype-skip-layers` may ask."""
+        layers = attention_layers(module for model in self.models for module in model.modules())
+        if others := {layer.kv_cache_dtype for layer in layers} - {self._planned_cache, "auto"}:
+            planned = self.launch.plan.stage_of(self.rank).kv_cache
+            raise UserError(f"the plan has a {planned} KV cache, and vLLM made it {min(others)}; change --kv-cache")
 
     def compile_or_warm_up_model(self) -> Any:
         report(self.launch, self.rank, "warming up")

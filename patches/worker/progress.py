@@ -4,6 +4,7 @@ import logging
 
 from ray.experimental import internal_kv
 
+from placement.errors import UserError
 from placement.launch import Launch, RankPhase
 
 
@@ -23,4 +24,5 @@ class CauseReporter(logging.Handler):
         if record.exc_info and "failed to start" in record.getMessage():
             error = record.exc_info[1]
             error = getattr(error, "cause", None) or error  # Ray wraps a rank's error with its whole traceback.
-            internal_kv._internal_kv_put(self.key, f"{type(error).__name__}: {error}")
+            kind = "" if isinstance(error, UserError) else f"{type(error).__name__}: "
+            internal_kv._internal_kv_put(self.key, f"{kind}{error}")

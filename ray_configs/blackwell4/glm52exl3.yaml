@@ -38,6 +38,8 @@ applications:
       upscale_delay_s: 120.0
       downscale_delay_s: 1800.0
     start_deadline_s: 7200.0
+    connect_deadline_s: 120.0
+    tune: true
     drain_s: 900.0
     replan: false
     router:

@@ -36,7 +36,8 @@ def engine_config(launch: Launch, vllm_args: Sequence[str]) -> Any:
     from vllm.engine.arg_utils import EngineArgs
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    flags = [f"--model={launch.site_of(0).model_path}", *launch.vllm_args("glm"), "--distributed-executor-backend=mp"]
+    planned = launch.vllm_args({"model_type": "glm"})
+    flags = [f"--model={launch.site_of(0).model_path}", *planned, "--distributed-executor-backend=mp"]
     # What is left over is for the HTTP server.
     args, _ = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_known_args([*flags, *vllm_args])
     args.additional_config = launch.additional_config()

@@ -18,70 +18,51 @@ from patches.kernels.formats import (
     INDEX_ROW_BYTES,
     LATENT,
     PAGE,
-    ROTATED,
     ROW_BYTES,
     Span,
-    Tokens,
 )
 from patches.kernels.indexer import MAX_GROUP
-from placement.plan import KvCache
+from patches.tuning.inputs import POOL_TOKENS, SCALE, Queries, last_tokens, latent_cache
+from patches.tuning.timing import Row, median_us
 from rigserve.bench import experts
-from rigserve.bench.results import Row
-from rigserve.bench.timing import median_us
 
-HEADS, TOP_K, POOL, CHUNK, CHUNK_KEYS = 32, 2048, 524288, 2048, 65536
+HEADS, TOP_K, CHUNK, CHUNK_KEYS = 32, 2048, 2048, 65536
 _FLASHMLA_HEADS = 64  # vLLM pads to this.
-_SCALE = 0.0625
 
 Pair = tuple[Callable[[], object], Callable[[], object]]
 
 
-def _last_tokens(count: int, keys: int) -> Tokens:
-    """The last `count` tokens of one request, whose pages are scattered."""
-    lengths = torch.arange(keys - count + 1, keys + 1, dtype=torch.int32)
-    return Tokens(torch.zeros_like(lengths), lengths, torch.randperm(keys // PAGE, dtype=torch.int32)[None])
-
-
-def latent_cache(kv_cache: KvCache) -> torch.Tensor:
-    chunks = (torch.randn(1024, PAGE, LATENT + ROTATED) for _ in range(POOL // PAGE // 1024))
-    return torch.cat([reference.pack_rows(keys[..., :LATENT], keys[..., LATENT:], kv_cache) for keys in chunks])
-
-
-class Attention:
-    """Queries, and the scattered keys that they have selected."""
-
-    def __init__(self, count: int, keys: int, heads: int = HEADS) -> None:
-        self.tokens, self.heads = _last_tokens(count, keys), heads
-        self.selected = torch.randint(keys - count, (count, TOP_K), dtype=torch.int32)
-        self.padded = torch.randn(1, count, _FLASHMLA_HEADS, LATENT + ROTATED, dtype=torch.bfloat16)
-
-    def ours(self, cache: torch.Tensor, kv_cache: KvCache) -> Callable[..., tuple[torch.Tensor, torch.Tensor]]:
-        latent, rotated = (part.contiguous() for part in self.padded[0, :, : self.heads].split([LATENT, ROTATED], -1))
-        return partial(portable.sparse_attention, latent, rotated, cache, self.selected, self.tokens, _SCALE, kv_cache)
-
-    def flashmla(self, fp8: torch.Tensor) -> Callable[[], object]:
-        slots = self.tokens.pages[0, self.selected // PAGE] * PAGE + self.selected % PAGE
-        plan = flashmla.get_mla_metadata()[0] if _on_hopper() else None
-        arguments = (self.padded, fp8[:, :, None], None, None, LATENT, plan)
-        return partial(
-            flashmla.flash_mla_with_kvcache, *arguments, softmax_scale=_SCALE, is_fp8_kvcache=True, indices=slots[None]
-        )
+def _flashmla(queries: Queries, fp8: torch.Tensor) -> Callable[[], object]:
+    slots = queries.tokens.pages[0, queries.selected // PAGE] * PAGE + queries.selected % PAGE
+    padded = torch.cat([queries.latent, queries.rotated], -1).repeat(1, 1, _FLASHMLA_HEADS // HEADS, 1)
+    arguments = (padded, fp8[:, :, None], None, None, LATENT, flashmla.get_mla_metadata()[0])
+    return partial(
+        flashmla.flash_mla_with_kvcache, *arguments, softmax_scale=SCALE, is_fp8_kvcache=True, indices=slots[None]
+    )
 
 
 def _indexer(count: int, keys: int) -> Pair:
-    tokens, cache = _last_tokens(count, keys), torch.empty(keys // PAGE, PAGE, INDEX_ROW_BYTES, dtype=torch.uint8)
+    tokens, cache = last_tokens(count, keys), torch.empty(keys // PAGE, PAGE, INDEX_ROW_BYTES, dtype=torch.uint8)
     values, scales = reference.round_index_vectors(torch.randn(keys, INDEX_DIM))
     for view, content in zip(reference.index_cache_views(cache), (values.view(torch.uint8), scales), strict=True):
         view.copy_(content.view(view.shape))
     queries, weights = reference.round_index_vectors(torch.randn(count, HEADS, INDEX_DIM))[0], torch.randn(count, HEADS)
-    span = Span(0, count, min(count, MAX_GROUP), keys if count == CHUNK else POOL)
+    span = Span(0, count, min(count, MAX_GROUP), keys if count == CHUNK else POOL_TOKENS)
     ours = partial(portable.index_logits, queries.half(), weights, cache, tokens, span, TOP_K)
     if count == CHUNK:
         flat = ((queries, None), (values, scales[:, 0]), weights, tokens.requests, tokens.lengths, keys)
         return ours, partial(deep_gemm.fp8_fp4_mqa_logits, *flat)
     lengths = tokens.lengths[:, None]
-    plan = deep_gemm.get_paged_mqa_logits_metadata(lengths, PAGE, current_card().sms) if _on_hopper() else None
-    paged = ((queries[:, None], None), cache[:, :, None], weights, lengths, tokens.pages.repeat(count, 1), plan, POOL)
+    plan = deep_gemm.get_paged_mqa_logits_metadata(lengths, PAGE, current_card().sms) if _has_deep_gemm() else None
+    paged = (
+        (queries[:, None], None),
+        cache[:, :, None],
+        weights,
+        lengths,
+        tokens.pages.repeat(count, 1),
+        plan,
+        POOL_TOKENS,
+    )
     return ours, partial(deep_gemm.fp8_fp4_paged_mqa_logits, *paged)
 
 
@@ -89,17 +70,22 @@ def _on_hopper() -> bool:
     return bool(torch.cuda.get_device_capability()[0] == 9)
 
 
+def _has_deep_gemm() -> bool:
+    """It compiles with nvcc, which the host may lack."""
+    return _on_hopper() and bool(deep_gemm.is_deep_gemm_supported())
+
+
 def _attention_rows() -> Iterator[Row]:
     int8, fp8, nvfp4 = latent_cache("int8"), latent_cache("fp8"), latent_cache("nvfp4")
     four_bit = []
     for count in (1, 3, 12, 24, CHUNK):
-        keys, sets = (CHUNK_KEYS, 2) if count == CHUNK else (POOL, 16)
+        keys, sets = (CHUNK_KEYS, 2) if count == CHUNK else (POOL_TOKENS, 16)
         work = "2,048-token chunk" if count == CHUNK else f"{count} {'query' if count == 1 else 'queries'}"
-        batches, rows = [Attention(count, keys) for _ in range(sets)], min(count * TOP_K, keys)
-        ours = median_us([batch.ours(int8, "int8") for batch in batches])
-        peer = median_us([batch.flashmla(fp8) for batch in batches]) if _on_hopper() else None
+        batches, rows = [Queries(count, keys, HEADS, TOP_K) for _ in range(sets)], min(count * TOP_K, keys)
+        ours = median_us([batch.attention(int8, "int8") for batch in batches])
+        peer = median_us([_flashmla(batch, fp8) for batch in batches]) if _on_hopper() else None
         yield Row(f"Sparse attention, {work}", ours, "FlashMLA", peer, rows * ROW_BYTES)
-        small = median_us([batch.ours(nvfp4, "nvfp4") for batch in batches])
+        small = median_us([batch.attention(nvfp4, "nvfp4") for batch in batches])
         four_bit.append(Row(f"NVFP4 attention, {work}", small, "Ours, int8", ours, rows * FP4_ROW_BYTES))
     yield from four_bit
 
@@ -108,8 +94,8 @@ def measure() -> Iterator[Row]:
     torch.manual_seed(0)
     with torch.device("cuda"):
         yield from _attention_rows()
-        for count, keys, sets in ((3, 131072, 8), (3, POOL, 8), (CHUNK, CHUNK_KEYS, 1)):
+        for count, keys, sets in ((3, 131072, 8), (3, POOL_TOKENS, 8), (CHUNK, CHUNK_KEYS, 1)):
             ours, theirs = zip(*(_indexer(count, keys) for _ in range(sets)), strict=True)
-            peer, nbytes = median_us(theirs) if _on_hopper() else None, keys * (INDEX_ROW_BYTES + 4 * count)
+            peer, nbytes = median_us(theirs) if _has_deep_gemm() else None, keys * (INDEX_ROW_BYTES + 4 * count)
             yield Row(f"Indexer logits, {count:,} x {keys:,}", median_us(ours), "DeepGEMM", peer, nbytes)
         yield from experts.measure()

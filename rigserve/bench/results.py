@@ -1,28 +1,13 @@
 """What a benchmark reports."""
 
 from importlib.metadata import version
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from rich import box
 from rich.table import Table
 
-
-class Row(NamedTuple):
-    work: str
-    ours_us: float
-    peer: str
-    peer_us: float | None
-    """None on a card that cannot run the peer."""
-    nbytes: float
-    """What our side must read or write in the card's memory, at least."""
-
-    @property
-    def speedup(self) -> float | None:
-        return None if self.peer_us is None else self.peer_us / self.ours_us
-
-    def floor_us(self, bandwidth_gb_s: float) -> float:
-        return self.nbytes / bandwidth_gb_s / 1e3
+from patches.tuning.timing import Row
 
 
 def as_json(rows: list[Row], bandwidth_gb_s: float) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import os
 import statistics
-import sys
 import tempfile
 from collections.abc import Iterator
 from functools import partial
@@ -13,11 +12,15 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
+from cluster.toolkit import stock_problem
+from patches.tuning.timing import Row
+from placement.cards import Card
 from placement.memory import GIB
-from placement.plan import DraftWeights, Layout, Stage
+from placement.plan import BLOCK_TOKENS, DraftWeights, Layout, Stage
+from rigserve.bench.ampere import run_as_ampere
 from rigserve.bench.processes import in_own_processes
-from rigserve.bench.results import Row
-from rigserve.bench.stage_engine import StageEngine
+from rigserve.bench.stage_config import bytes_read, planned_memory, stage_config
+from rigserve.bench.stage_engine import StageEngine, engine_config, one_card_launch, set_environment
 
 LAYERS = 12
 _CONTEXT, _DECODE_PROMPT, _PREFILL_PROMPT, _LONG_PROMPT = 524288, 4096, 32768, 519000
@@ -32,17 +35,23 @@ class Side(NamedTuple):
     memory: dict[str, float]
 
 
-def measure(draft_weights: DraftWeights, memory: bool, profile: bool) -> tuple[list[Row], dict[str, Any]]:
-    """The rows, and what else was asked for."""
+def measure(
+    draft_weights: DraftWeights, memory: bool, profile: bool, as_ampere: bool
+) -> tuple[list[Row], dict[str, Any]]:
+    """The rows, and what else was asked for. Only our side runs as Ampere, because stock vLLM cannot."""
     stage = Stage(gpu="local", layers=LAYERS, kv_cache="int8", kernels="portable")
     layout = Layout(tp=1, stages=(stage,), context=_CONTEXT, mtp=2, draft_weights=draft_weights)
-    ours, stock = _in_own_process(layout, True, memory, profile), Side({}, {}, {}, {})
-    if torch.cuda.get_device_capability()[0] >= 9:
-        stock = _in_own_process(layout, False, False, profile)
+    ours, stock = _in_own_process(layout, True, memory, profile, as_ampere), Side({}, {}, {}, {})
+    card = torch.cuda.get_device_properties()
+    problem = stock_problem(
+        Card(name="local", memory_mib=card.total_memory >> 20, sm=10 * card.major + card.minor), os.environ
+    )
+    if not problem:
+        stock = _in_own_process(layout, False, False, profile, False)
     rows = [
         Row(work, us, "stock vLLM", stock.times_us.get(work), ours.nbytes[work]) for work, us in ours.times_us.items()
     ]
-    extras: dict[str, Any] = {"draft_weights": draft_weights}
+    extras: dict[str, Any] = {"draft_weights": draft_weights, "stock_problem": problem}
     if memory:
         extras["memory"] = ours.memory
     if profile:
@@ -51,8 +60,13 @@ def measure(draft_weights: DraftWeights, memory: bool, profile: bool) -> tuple[l
 
 
 def extra_tables(extras: dict[str, Any]) -> Iterator[Table | str]:
+    if problem := extras.get("stock_problem"):
+        yield f"Stock vLLM's kernels were not timed, because {problem}."
     for side, profiles in extras.get("profiles", {}).items():
         for work, kernels in profiles.items():
+            if not kernels:
+                yield f"{work}, {side}: there is no profile, because CUPTI does not work on this card or driver."
+                continue
             table = Table("Kernel", "Launches", "µs", box=box.SIMPLE_HEAD, title=f"{work}, {side}")
             for each in kernels[:_KERNELS_SHOWN]:
                 table.add_row(Text(each["kernel"][:60]), f"{each['launches']:.0f}", f"{each['us']:.0f}")
@@ -65,24 +79,31 @@ def extra_tables(extras: dict[str, Any]) -> Iterator[Table | str]:
         ).format(**memory)
 
 
-def _in_own_process(layout: Layout, ours: bool, memory: bool, profile: bool) -> Side:
-    return in_own_processes(partial(_measure_one, ours=ours, memory=memory, profile=profile), [layout])[0]
+def _in_own_process(layout: Layout, ours: bool, memory: bool, profile: bool, as_ampere: bool) -> Side:
+    work = partial(_measure_one, ours=ours, memory=memory, profile=profile, as_ampere=as_ampere)
+    return in_own_processes(work, [layout])[0]
 
 
-def _measure_one(layout: Layout, ours: bool, memory: bool, profile: bool) -> Side:
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # vLLM logs to standard output, which `--json` owns.
+def _measure_one(layout: Layout, ours: bool, memory: bool, profile: bool, as_ampere: bool) -> Side:
+    if as_ampere:
+        run_as_ampere()
+    config = stage_config(LAYERS)
+    planned = planned_memory(config, layout)
+    pool = f"--kv-cache-memory-bytes={(layout.context + 4 * BLOCK_TOKENS) * planned.token_bytes}"
     with tempfile.TemporaryDirectory() as folder:
-        engine, side = StageEngine(folder, layout, ours), Side({}, {}, {}, {})
-        from rigserve.bench.stage_model import RandomLoader, bytes_read, planned_memory
+        set_environment(launch := one_card_launch(folder, layout, 0.5), ours)
+        engine = StageEngine(engine_config(launch, config, ours, [pool, "--no-enable-prefix-caching"]))
+        from rigserve.bench.random_loader import RandomLoader
 
+        side = Side({}, {}, {}, {})
         engine.decode_us(1, _DECODE_PROMPT)
-        engine.prefill_us(_PREFILL_PROMPT)  # The first long prompt compiles kernels.
+        engine.prefill_us(_PREFILL_PROMPT)  # Stock vLLM compiles kernels for its first long prompt.
         for work, streams in _DECODES.items():
             side.times_us[work] = engine.decode_us(streams, _DECODE_PROMPT)
-            side.nbytes[work] = bytes_read(layout, streams, layout.mtp + 1)
+            side.nbytes[work] = bytes_read(config, layout, streams, layout.mtp + 1)
         work, chunk = f"Prefill, {_PREFILL_PROMPT:,} tokens", layout.max_batched_tokens
         side.times_us[work] = statistics.median(engine.prefill_us(_PREFILL_PROMPT) for _ in range(3))
-        side.nbytes[work] = bytes_read(layout, 1, chunk) * _PREFILL_PROMPT / chunk
+        side.nbytes[work] = bytes_read(config, layout, 1, chunk) * _PREFILL_PROMPT / chunk
         if memory:
             seconds = engine.prefill_us(_LONG_PROMPT) / 1e6
             free, total = torch.cuda.mem_get_info()
@@ -91,7 +112,7 @@ def _measure_one(layout: Layout, ours: bool, memory: bool, profile: bool) -> Sid
                 prompt_tokens=_LONG_PROMPT,
                 prompt_s=seconds,
                 peak_gib=(outside_torch + torch.cuda.max_memory_reserved()) / GIB,
-                planned_gib=planned_memory(layout).need(layout.context) / GIB,
+                planned_gib=planned.need(layout.context) / GIB,
                 loading_overhead_gib=RandomLoader.overhead_bytes / GIB,
             )
         if profile:  # Last, since the profiler leaves launches slower.

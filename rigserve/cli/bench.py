@@ -10,15 +10,23 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from placement import tuning_file
 from placement.errors import UserError
-from placement.plan import DraftWeights
+from placement.plan import DraftWeights, Layout, Stage
+from placement.presets import PRESETS
+from placement.workload import workload_of
 from rigserve.cli.common import AsJson
 from rigserve.cli.extras import require_serve_extra
 
 if TYPE_CHECKING:
-    from rigserve.bench.results import Row
+    from patches.tuning.timing import Row
 
 app = typer.Typer(no_args_is_help=True, help="Time our code beside its peer, in one run.", rich_markup_mode=None)
+
+AsAmpere = Annotated[
+    bool,
+    typer.Option("--as-ampere", help="On a Hopper card, run the code that an sm_80 card such as a CMP 170HX would."),
+]
 
 
 @app.command()
@@ -28,6 +36,7 @@ def kernels(
     ] = None,
     tune: Annotated[bool, typer.Option("--tune", help="Find and store the best variants for this card.")] = False,
     tp: Annotated[int, typer.Option(min=1, max=8, help="The TP size to tune for.")] = 2,
+    as_ampere: AsAmpere = False,
     as_json: AsJson = False,
 ) -> None:
     """Time attention, the indexer and EXL3 experts beside FlashMLA, DeepGEMM and Marlin."""
@@ -37,21 +46,33 @@ def kernels(
     if archs is not None:
         _compile([arch.strip() for arch in archs.split(",")], as_json)
         return
-    card = _require_card(need_gib=10)
+    _require_card(need_gib=10, as_ampere=as_ampere)
     with redirect_stdout(sys.stderr):  # vLLM logs to standard output.
-        from patches.kernels import tuning
-        from rigserve.bench import kernels
-        from rigserve.bench import tune as tuner
-
-        stored = tuning.load(card)
-        if tune:
-            rows, extras = tuner.tune(tp, stored), {"stored": str(tuning.save(card, stored))}
-        else:
-            tuning.active = stored
-            rows, extras = list(kernels.measure()), {}
+        rows, extras = _tune(tp) if tune else _time_kernels()
     _report(rows, extras, as_json)
     if tune and not as_json:
         print(f"Ranks on this model of card will use the winners, from {extras['stored']}")
+
+
+def _tune(tp: int) -> tuple[list["Row"], dict[str, Any]]:
+    """Tune as a replica would for GLM-5.3 with the planner's usual choices."""
+    from cluster.installed import release
+    from patches.tuning import search
+
+    stage = Stage(gpu="local", layers=1, kv_cache="int8", kernels="portable")
+    layout = Layout(tp=tp, stages=(stage,), context=1, mtp=2, draft_weights="int8")
+    rows, path = search.tune(workload_of(PRESETS["glm-5.3"], layout, stage), release())
+    return rows, {"stored": str(path)}
+
+
+def _time_kernels() -> tuple[list["Row"], dict[str, Any]]:
+    import torch
+
+    from patches.kernels import tuning
+    from rigserve.bench.kernels import measure
+
+    tuning.active = tuning_file.load(torch.cuda.get_device_name())
+    return list(measure()), {}
 
 
 @app.command()
@@ -59,18 +80,34 @@ def stage(
     draft_weights: Annotated[DraftWeights, typer.Option(help="Those of our side's drafter.")] = "int8",
     memory: Annotated[bool, typer.Option("--memory", help="Also check the planner on a 519,000-token prompt.")] = False,
     profile: Annotated[bool, typer.Option("--profile", help="Also list a decode step's kernels.")] = False,
+    as_ampere: AsAmpere = False,
     as_json: AsJson = False,
 ) -> None:
     """Time one TP2 rank's share of a 12-layer last stage beside stock vLLM."""
     require_serve_extra()
-    _require_card(need_gib=56)
+    _require_card(need_gib=56, as_ampere=as_ampere)
     from rigserve.bench.stage import extra_tables, measure
 
     with redirect_stdout(sys.stderr):
-        rows, extras = measure(draft_weights, memory, profile)
+        rows, extras = measure(draft_weights, memory, profile, as_ampere)
     _report(rows, extras, as_json)
     if not as_json:
-        Console().print(*extra_tables(extras))
+        Console().print(*extra_tables(extras), sep="\n", markup=False)
+
+
+@app.command()
+def pool(
+    last: Annotated[bool, typer.Option("--last", help="Take the last stage, with the drafter, instead.")] = False,
+    as_ampere: AsAmpere = False,
+    as_json: AsJson = False,
+) -> None:
+    """Check the planner's KV cache on a 20-layer stage of GLM-5.3, in the memory of a CMP 170HX."""
+    require_serve_extra()
+    _require_card(need_gib=62, as_ampere=as_ampere)
+    from rigserve.bench.pool import rehearse
+
+    found = rehearse(last, as_ampere)
+    print(json.dumps(found._asdict(), indent=2) if as_json else found)
 
 
 @app.command()
@@ -89,9 +126,11 @@ def pipeline(
         Console().print(as_table(report))
 
 
-def _require_card(need_gib: int) -> str:
-    """Returns its name. It makes no CUDA context, which would count as a measured engine's memory."""
+def _require_card(need_gib: int, as_ampere: bool) -> None:
+    """It makes no CUDA context, which would count as a measured engine's memory."""
     import torch
+
+    from rigserve.bench.ampere import compile_as_ampere
 
     if not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 0):
         raise UserError(
@@ -100,12 +139,15 @@ def _require_card(need_gib: int) -> str:
     free_gib = (torch.cuda.get_device_properties().total_memory - torch.cuda.device_memory_used()) / 2**30
     if free_gib < need_gib:
         raise UserError(f"this benchmark needs {need_gib} GiB free on the first card, which has {free_gib:.0f}")
-    return str(torch.cuda.get_device_name())
+    if as_ampere and torch.cuda.get_device_capability() != (9, 0):
+        raise UserError("--as-ampere is for a Hopper card")
+    if as_ampere:
+        compile_as_ampere()
 
 
 def _report(rows: list["Row"], extras: dict[str, Any], as_json: bool) -> None:
+    from patches.tuning.timing import bandwidth_gb_s
     from rigserve.bench import results
-    from rigserve.bench.timing import bandwidth_gb_s
 
     if as_json:
         print(json.dumps(results.as_json(rows, bandwidth_gb_s()) | extras, indent=2))

@@ -16,7 +16,7 @@ from placement.passed_args import options_beside, refuse_beside_exl3
 from placement.plan import Layout
 from placement.rig import Rig, load_rig
 from rigserve.cli import router_options as router
-from rigserve.cli.common import ServedName, VllmArgs, show_proposal
+from rigserve.cli.common import ServedName, Tune, VllmArgs, show_proposal
 from rigserve.cli.options import with_plan_options
 from rigserve.configs.check import check_config
 from rigserve.configs.write import Access, write_configs
@@ -47,6 +47,7 @@ def configs(
     min_replicas: Annotated[int, typer.Option(min=1, max=256)] = 1,
     max_replicas: Annotated[int | None, typer.Option(min=1, max=256, help="Above the minimum, it autoscales.")] = None,
     replan: Annotated[bool, typer.Option("--replan", help="When a card dies, plan again without it.")] = False,
+    tune: Tune = True,
     ssh_user: Annotated[str | None, typer.Option(help="By default, you.")] = None,
     ssh_key: Annotated[
         str, typer.Option(help="Ray copies it to the head, so use it for nothing else.")
@@ -96,6 +97,7 @@ def configs(
         vllm_args=tuple(vllm_args or ()),
         replicas=Replicas(min=min_replicas, max=max_replicas or min_replicas),
         replan=replan,
+        tune=tune,
         router=settings,
     )
     cluster, serve = write_configs(out, rig, service, Access(ssh_user or getpass.getuser(), ssh_key, python))

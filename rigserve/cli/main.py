@@ -1,10 +1,12 @@
 """The `rigserve` command: its sub-commands, and how failures reach the user."""
 
+import os
 import sys
 from typing import Annotated
 
 import typer
 
+from cluster.privacy import QUIET_ENV
 from placement.errors import StartError, UserError
 from rigserve import __version__
 from rigserve.cli import bench, checkpoint, configs, demo, dry_run, node, operate, plan, probe, serve, validate
@@ -40,6 +42,7 @@ def _common(
 
 
 def main() -> None:
+    os.environ.update(QUIET_ENV | os.environ)
     try:
         app()
     except (UserError, StartError) as error:

@@ -23,6 +23,9 @@ def start(
     name: Annotated[str | None, typer.Option(help="This host's name. By default, found by its address.")] = None,
     autoscaling_config: Annotated[Path | None, typer.Option(help="For `ray up`, which starts the other hosts.")] = None,
     keep: Annotated[bool, typer.Option("--keep", help="For systemd: stay until Ray ends, and redeploy.")] = False,
+    share_gpu: Annotated[
+        bool, typer.Option("--share-gpu", help="Let the first card stand in for all that --rig lists, to try a config.")
+    ] = False,
 ) -> None:
     """Probe this host's cards and start Ray on it. `ray stop` ends it."""
     require_serve_extra()
@@ -34,6 +37,8 @@ def start(
 
     if head == (address is not None):
         raise UserError("give either --head or --address HOST:PORT")
+    if share_gpu and not rig:
+        raise UserError("--share-gpu needs a --rig file, which says how many GPUs the card stands in for")
     if keeper.is_up(head):
         if not keep:
             raise UserError("this host has joined a cluster already; `ray stop` ends that")
@@ -41,7 +46,7 @@ def start(
     else:
         if keep:
             keeper.end_what_is_left()
-        host, on_cpu = described_host(load_rig(rig) if rig else None, name)
+        host, on_cpu = described_host(load_rig(rig) if rig else None, name, share_gpu)
         if host is None:
             raise UserError("this host has no NVIDIA card; to join it with logical GPUs, describe it in a --rig file")
         reachable_from = address_towards(address) if address else LOOPBACK

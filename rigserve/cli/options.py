@@ -46,7 +46,9 @@ def _parse(
     ] = None,
     host_cache: Annotated[str | None, _option("Tokens of evicted prefixes to keep in host memory.", "N")] = None,
     all_reduce: Annotated[Literal["auto", "nccl", "custom"] | None, _option("auto picks for each stage.")] = None,
-    kernels: Annotated[Literal["auto", "portable", "stock"] | None, _option("Ours, vLLM's, or by stage.")] = None,
+    kernels: Annotated[
+        Literal["auto", "portable", "stock"] | None, _option("Sparse attention: ours (auto), or vLLM's (stock).")
+    ] = None,
     context: Annotated[str | None, _option("Tokens in a request. Default: the longest that fits.", "N")] = None,
     max_seqs: Annotated[int | None, _option(f"Requests decoded at once. Default: {DEFAULT_MAX_SEQS}.", "N")] = None,
     prompt_tokens: Annotated[

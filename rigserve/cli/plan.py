@@ -8,14 +8,18 @@ import typer
 from rich.console import Console
 
 from placement import planner
+from placement.cards import CPU
 from placement.deployed import pipeline_of
 from placement.errors import UserError
+from placement.launch import Launch, Site
 from placement.options import PlanOptions
-from placement.rig import load_rig
+from placement.plan import Plan
+from placement.rig import Rig, load_rig
 from rigserve.cli.common import AsJson
 from rigserve.cli.options import with_plan_options
-from rigserve.models import read_shape
+from rigserve.models import read_config, read_shape
 from rigserve.report.data import proposal_data
+from rigserve.report.launch import launch_data, launch_text
 from rigserve.report.svg import draw
 from rigserve.report.table import calibration_report, proposal_report
 
@@ -30,6 +34,9 @@ def plan(
     calibrate: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Fit the cost model to this run of `rigserve validate`.")
     ] = None,
+    launch: Annotated[
+        bool, typer.Option("--launch", help="Also print vLLM's flags and each host's environment.")
+    ] = False,
 ) -> None:
     """Print the best plan for a rig, or check the one you spell out."""
     rig, shape, calibration = load_rig(rig_file), read_shape(model), None
@@ -47,11 +54,19 @@ def plan(
             svg.write_text(draw(rig, proposal, model), encoding="utf-8")
         except OSError as error:
             raise UserError(f"cannot write {svg}: {error.strerror}") from None
+    extras = {"calibration": calibration.data()} if calibration else {}
+    if launch:
+        extras["launch"] = launch_data(_launch(proposal.plan, rig, model), read_config(model))
     if as_json:
-        print(
-            json.dumps(proposal_data(proposal) | ({"calibration": calibration.data()} if calibration else {}), indent=2)
-        )
-    else:
-        Console().print(proposal_report(proposal))
-        if calibration:
-            Console().print(calibration_report(calibration.fits, calibration.notes))
+        print(json.dumps(proposal_data(proposal) | extras, indent=2))
+        return
+    Console().print(proposal_report(proposal))
+    if calibration:
+        Console().print(calibration_report(calibration.fits, calibration.notes))
+    if launch:
+        print(launch_text(extras["launch"]))
+
+
+def _launch(chosen: Plan, rig: Rig, model: str) -> Launch:
+    sites = {host.name: Site.of(host, host.model_path or model) for host in map(rig.host, chosen.assignment.hosts)}
+    return Launch(plan=chosen, sites=sites, on_cpu=chosen.layout.stages[0].gpu == CPU, rdma=rig.network.rdma)

@@ -16,7 +16,7 @@ from placement.passed_args import options_beside, refuse_beside_exl3
 from placement.proposal import Proposal
 from placement.rig import Rig, load_rig
 from rigserve.cli import router_options as router
-from rigserve.cli.common import ServedName, Verbose, VllmArgs, show_proposal
+from rigserve.cli.common import ServedName, Tune, Verbose, VllmArgs, show_proposal
 from rigserve.cli.extras import require_serve_extra
 from rigserve.cli.options import with_plan_options
 from rigserve.models import fetch_model, is_preset, read_shape
@@ -46,6 +46,7 @@ def serve(
     share_gpu: Annotated[
         bool, typer.Option("--share-gpu", help="Put every stage on the first card, to try a pipeline. Slow.")
     ] = False,
+    tune: Tune = True,
     verbose: Verbose = False,
 ) -> None:
     """Serve a model on this host, until Ctrl-C."""
@@ -75,6 +76,7 @@ def serve(
         model=str(folder),
         layout=proposal.plan.layout,
         vllm_args=tuple(vllm_args or ()),
+        tune=tune,
         router=settings,
     )
     show_plan(proposal, node, console)

@@ -6,11 +6,16 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from cluster.findings import Finding, each_or_ok
+from cluster.local import on_loopback
 from cluster.node import Node
+from cluster.peer_settings import peer_settings
 from cluster.preflight import INFINIBAND, Preflight, preflight, version_differences
-from cluster.self_checks import LIMIT_S, self_check
+from cluster.quarantine import host_cards
+from cluster.self_checks import LIMIT_S, SelfCheck, distinct_cards, peer_checks
 from placement.errors import UserError
 from placement.headers import read_entries
+from placement.launch import DEFAULT_ENV, Launch, Site
+from placement.plan import Assignment, Layout, Plan, Seat, Stage
 from placement.shards import read_index
 
 _CONNECT_S = 5
@@ -39,13 +44,35 @@ def examine(node: Node, quick: bool) -> Preflight:
     """Run on the host itself."""
     report, host = preflight(node), node.host
     report.findings.append(_weights(host.model_path))
-    if quick or report.unusable:
+    if report.unusable:
         return report
-    cards = [] if node.on_cpu else list(dict.fromkeys(u for i, u in enumerate(host.uuids) if i not in report.barred))
-    report.findings.extend(self_check("kernels", cards) + self_check("pynccl", cards))
-    unasked = [Finding("peers", "skipped", "this host does not use P2P")]
-    report.findings.extend(self_check("peers", cards) if host.p2p and cards else unasked)
+    cards = {} if node.on_cpu else distinct_cards(range(len(host.uuids)), host.uuids)
+    if cards:
+        with host_cards() as known:
+            report.findings.extend(peer_settings([known.place_of(uuid) for uuid in cards.values()], host.p2p))
+    if quick:
+        return report
+    cards = {gpu: uuid for gpu, uuid in cards.items() if gpu not in report.barred}
+    env, checks = (
+        DEFAULT_ENV | host.env,
+        [SelfCheck("kernels", cards, {"gpus": list(cards)}), SelfCheck("pynccl", cards)],
+    )
+    if host.p2p and len(cards) > 1:
+        checks += peer_checks(_in_pairs(node, cards))
+    else:
+        report.findings.append(Finding("peers", "skipped", "this host does not use P2P"))
+    report.findings.extend(finding for check in checks for finding in check.run(env))
     return report
+
+
+def _in_pairs(node: Node, cards: dict[int, str]) -> Launch:
+    """The doctor has no plan, so neighbouring cards pair up as stages. An odd number form stages of one card."""
+    tp, host = 1 if len(cards) % 2 else 2, on_loopback(node.host, node.on_cpu).host
+    groups = [list(cards)[first : first + tp] for first in range(0, len(cards), tp)]
+    seats = [Seat(host=host.name, gpus=gpus, uuids=[cards[gpu] for gpu in gpus], link="SYS") for gpus in groups]
+    layout = Layout(tp=tp, stages=(Stage(gpu="any", layers=1, all_reduce="custom"),) * len(seats), context=1)
+    plan = Plan(layout=layout, assignment=Assignment(seats=seats))
+    return Launch(plan=plan, sites={host.name: Site.of(host, "")}, on_cpu=False)
 
 
 def _unreachable(others: Mapping[str, tuple[str, int]]) -> Iterator[str]:
@@ -101,7 +128,7 @@ def examine_cluster(quick: bool, wanted: list[str], uses_rdma: bool) -> dict[str
     for node in nodes:
         others = {each.host.name: (str(each.host.address), ports[each.id]) for each in nodes if each != node}
         asked[node.host.name] = (node, quick, others, uses_rdma, any(node.host.name in hosts for hosts in spans))
-    reports: dict[str, Preflight] = ask_each(_examine_member, asked, 60 if quick else 3 * LIMIT_S + 60)
+    reports: dict[str, Preflight] = ask_each(_examine_member, asked, 60 if quick else 4 * LIMIT_S + 60)
 
     found = {name: [Finding("host", "fail", "it has not joined. Run `ray up`, or start its unit")] for name in wanted}
     found |= {

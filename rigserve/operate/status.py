@@ -15,6 +15,7 @@ from cluster.progress import read_progress
 from cluster.replicas import read_records
 from cluster.survey import ask_each, joined_nodes
 from serve_apps.router.sensors import Sensors
+from serve_apps.start_summary import start_summary
 
 
 def read_status() -> dict[str, Any]:
@@ -26,7 +27,9 @@ def read_status() -> dict[str, Any]:
         loading = progress.get(record.name)
         state = "failing" if record.failure else "serving" if record.serving else "loading"
         fields = record.model_dump(exclude={"config", "group", "serving", "rdma", "claimed_s"})
-        replicas.append(fields | {"state": state, "ranks": loading.ranks if loading else {}})
+        replicas.append(
+            fields | {"state": state, "phase": loading and loading.phase, "ranks": loading.ranks if loading else {}}
+        )
     held = {record.name for record in (*live, *crashed)}
     waiting = (each.failure.message if each.failure else each.phase for n, each in progress.items() if n not in held)
     return {
@@ -62,13 +65,16 @@ def status_report(status: dict[str, Any]) -> Iterator[RenderableType]:
         load = f"{replica['requests']} request(s), {replica['kv_use']:.0%} of the KV pool"
         title = f"\n{replica['model']}, replica {replica['name']}: {replica['state']}, context {replica['context']:,}"
         title += f", DCP{replica['dcp']}" if replica["dcp"] > 1 else ""
-        yield Text(f"{title}, {load}" if replica["state"] == "serving" else title, "bold")
+        detail = load if replica["state"] == "serving" else replica["phase"]
+        yield Text(f"{title}, {detail}" if detail else title, "bold")
         rows: list[tuple[object, ...]] = []
         for index, stage in enumerate(replica["stages"]):
             ranks = range(index * len(stage["gpus"]), (index + 1) * len(stage["gpus"]))
             phases = dict.fromkeys(replica["ranks"].get(rank, "") for rank in ranks)
             rows.append((index, stage["host"], ",".join(map(str, stage["gpus"])), stage["layers"], ", ".join(phases)))
         yield _table(("Stage", "Host", "GPUs", "Layers", "Loading"), rows)
+        if replica["start_s"]:
+            yield from map(Text, start_summary([stage["kernels"] for stage in replica["stages"]], replica["start_s"]))
         yield from map(Text, filter(None, [replica["failure"], *replica["notes"]]))
     yield from (Text(f"\nA replica has no cards: {reason}") for reason in status["waiting"])
     yield from (Text(f"Crashed: {cause}") for cause in status["crashes"])

@@ -8,6 +8,8 @@ from torch.nn import functional
 
 from patches.kernels import experts, tuning
 from patches.loader.packed import widen_nvfp4
+from placement import tuning_file
+from placement.workload import ExpertShape
 from tests.patches.batches import DTYPE, ON_GPU, TOLERANCE, error, needs_gpu
 
 pytestmark = pytest.mark.usefixtures("seeded_device")
@@ -52,9 +54,10 @@ def test_every_variant_equals_the_plain_products(count, size):
 @needs_gpu
 @pytest.mark.gpu
 def test_an_expert_beyond_four_gib_gives_what_marlin_does():
-    from rigserve.bench.experts import nvfp4_layer, routed, run_marlin
+    from patches.tuning.inputs import nvfp4_layer, routed, run_marlin
 
-    layer, ((tokens, shares, chosen),) = nvfp4_layer(1024), routed(32, 1)[0]
+    shape = ExpertShape(experts=256, per_token=8, hidden=6144, width=1024)
+    layer, ((tokens, shares, chosen),) = nvfp4_layer(shape), routed(shape, 32, 1)[0]
     chosen[:, 0], chosen[:, 1:] = 255, torch.rand(32, 255).argsort()[:, :7]
     far, last = (experts.Weights(*(torch.cat([part] * 3) for part in each)) for each in layer)
     far.words[:512] = 0
@@ -65,7 +68,7 @@ def test_an_expert_beyond_four_gib_gives_what_marlin_does():
 
 def test_only_a_variant_that_fits_the_layer_is_taken_from_a_stored_tuning(monkeypatch, request):
     monkeypatch.setenv("RIGSERVE_STATE_DIR", str(request.path.parent / "stored"))
-    assert tuning.load("Card v1").experts == {}
-    monkeypatch.setattr(tuning, "active", tuning.load("Card v1 experts"))
+    assert tuning_file.load("Card v1").experts == {}
+    monkeypatch.setattr(tuning, "active", tuning_file.load("Card v1 experts"))
     assert [experts.tuned_variants(count, 6144, 1024) for count in (1, 4, 5)] == [((4, 4), (4, 8))] * 2 + [None]
     assert experts.tuned_variants(3, 6144, 256) is None

@@ -6,6 +6,7 @@ import torch
 from patches.kernels import projection, tuning
 from patches.kernels.attention import Tiling, choose_tiling
 from patches.kernels.offline import ARCHITECTURES
+from placement import tuning_file
 from placement.errors import UserError
 from tests.patches.batches import DTYPE, ON_GPU, TOLERANCE, error
 
@@ -39,9 +40,9 @@ def test_every_variant_equals_the_plain_product(layout, count, size):
 def test_a_stored_tuning_steers_only_the_work_that_it_names(monkeypatch, request):
     monkeypatch.setenv("RIGSERVE_STATE_DIR", str(request.path.parent / "stored"))
     card, usual = ARCHITECTURES["sm_80"], choose_tiling(6, 32, 2048, "int8", ARCHITECTURES["sm_80"])
-    assert tuning.load("Another card") == tuning.Tuning()
+    assert tuning_file.load("Another card") == tuning_file.Tuning()
     assert projection.tuned_variant(3, 6144, 2624) is None
-    monkeypatch.setattr(tuning, "active", tuning.load("Card v1"))
+    monkeypatch.setattr(tuning, "active", tuning_file.load("Card v1"))
     assert projection.tuned_variant(3, 6144, 2624) == (32, 16)
     assert choose_tiling(3, 32, 2048, "int8", card) == Tiling(16, 32, 8, 4)
     # These name variants that do not exist.
@@ -50,9 +51,9 @@ def test_a_stored_tuning_steers_only_the_work_that_it_names(monkeypatch, request
 
 
 def test_a_tuning_comes_back_as_saved_and_a_damaged_one_is_named():
-    saved = tuning.Tuning(projections={tuning.product_key(8, 128, 64): projection.Variant(16, 2)})
-    path = tuning.save("NVIDIA CMP 170HX/8", saved)
-    assert tuning.load("NVIDIA CMP 170HX/8") == saved
+    saved = tuning_file.Tuning(projections={tuning.product_key(8, 128, 64): projection.Variant(16, 2)})
+    path = tuning_file.update("NVIDIA CMP 170HX/8", {"projections": saved.projections})
+    assert tuning_file.load("NVIDIA CMP 170HX/8") == saved
     path.write_text('{"version": 2}')
     with pytest.raises(UserError, match=r"NVIDIA-CMP-170HX-8\.json is damaged or from a later release"):
-        tuning.load("NVIDIA CMP 170HX/8")
+        tuning_file.load("NVIDIA CMP 170HX/8")

@@ -30,7 +30,9 @@ def launch(**changes):
 
 
 def flags(model_type, **changes):
-    return dict(arg.removeprefix("--").partition("=")[::2] for arg in launch(**changes).vllm_args(model_type))
+    return dict(
+        arg.removeprefix("--").partition("=")[::2] for arg in launch(**changes).vllm_args({"model_type": model_type})
+    )
 
 
 def test_glm_gets_the_published_defaults_and_other_models_do_not():

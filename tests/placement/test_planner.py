@@ -123,8 +123,11 @@ def test_what_is_spelled_out_is_kept():
 @pytest.mark.parametrize(
     ("gpu", "options", "expected"),
     [
-        ("h200", {"context": 4096}, ("bf16", "stock")),
-        ("h200", {"kv_cache": "fp8"}, ("fp8", "stock")),
+        ("h200", {"context": 4096}, ("bf16", "portable")),
+        ("h200", {"context": 4096, "kernels": "stock"}, ("bf16", "stock")),
+        ("h200", {"kv_cache": "fp8"}, ("fp8", "portable")),
+        ("h200", {"kv_cache": "fp8", "kernels": "stock"}, ("fp8", "stock")),
+        ("rtx-pro-6000", {"kv_cache": "fp8", "kernels": "auto"}, ("fp8", "portable")),
         ("h200", {"kv_cache": "int8"}, ("int8", "portable")),
         ("rtx-pro-6000", {"kv_cache": "bf16"}, ("bf16", "portable")),
         ("rtx-pro-6000", {"kernels": "stock"}, ("fp8", "stock")),

@@ -1,0 +1,33 @@
+"""Compile kernels without running them."""
+
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+import triton
+
+from patches.swap import swapped
+
+_MAX_THREADS = 16
+
+
+@contextmanager
+def compiling_only() -> Iterator[list[Any]]:
+    """In the block, a launch compiles its kernel and leaves its outputs unwritten. Yields the list of kernels."""
+    kernels, run = [], triton.JITFunction.run
+
+    def compile_only(self: Any, *args: Any, **kwargs: Any) -> None:
+        kernels.append(run(self, *args, **kwargs | {"warmup": True}))
+
+    with swapped(triton.JITFunction, run=compile_only):
+        yield kernels
+
+
+@contextmanager
+def compiling_in_parallel() -> Iterator[None]:
+    """As `compiling_only`, on all cores. The kernels are ready when the block ends."""
+    threads = min(len(os.sched_getaffinity(0)), _MAX_THREADS)
+    with ThreadPoolExecutor(threads) as pool, triton.AsyncCompileMode(pool), compiling_only():
+        yield

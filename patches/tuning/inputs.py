@@ -1,0 +1,85 @@
+"""Random inputs for timing attention and NVFP4 experts, made on the default device."""
+
+from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from vllm import _custom_ops as ops
+from vllm.model_executor.layers.fused_moe.experts.marlin_moe import fused_marlin_moe
+from vllm.scalar_type import scalar_types
+
+from patches.kernels import portable, reference
+from patches.kernels.experts import Weights
+from patches.kernels.formats import LATENT, PAGE, ROTATED, Tokens
+from patches.weights.repack import repack_nvfp4
+from placement.plan import KvCache
+from placement.workload import ExpertShape
+
+POOL_TOKENS = 524288
+SCALE = 0.0625
+
+Batch = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+"""Tokens, their experts' weights, and those experts' ids."""
+
+
+def last_tokens(count: int, keys: int) -> Tokens:
+    """The last `count` tokens of one request, whose pages are scattered."""
+    lengths = torch.arange(keys - count + 1, keys + 1, dtype=torch.int32)
+    return Tokens(torch.zeros_like(lengths), lengths, torch.randperm(keys // PAGE, dtype=torch.int32)[None])
+
+
+def latent_cache(kv_cache: KvCache) -> torch.Tensor:
+    chunks = (torch.randn(1024, PAGE, LATENT + ROTATED) for _ in range(POOL_TOKENS // PAGE // 1024))
+    rows = torch.cat([reference.pack_rows(keys[..., :LATENT], keys[..., LATENT:], kv_cache) for keys in chunks])
+    return rows.bfloat16() if kv_cache == "bf16" else rows
+
+
+class Queries:
+    """Attention queries, and the scattered keys that they have selected."""
+
+    def __init__(self, count: int, keys: int, heads: int, top_k: int, dcp: int = 1) -> None:
+        self.tokens = last_tokens(count, keys)
+        self.selected = torch.randint(keys - count, (count, top_k), dtype=torch.int32)
+        self.latent, self.rotated = (torch.randn(count, heads, size).bfloat16() for size in (LATENT, ROTATED))
+        self._own_keys = torch.full((count,), top_k // dcp, dtype=torch.int32) if dcp > 1 else None
+
+    def attention(self, cache: torch.Tensor, kv_cache: KvCache) -> Callable[..., tuple[torch.Tensor, torch.Tensor]]:
+        keys = (cache, self.selected, self.tokens)
+        return partial(portable.sparse_attention, self.latent, self.rotated, *keys, SCALE, kv_cache, self._own_keys)
+
+
+def nvfp4_layer(shape: ExpertShape) -> tuple[Weights, Weights]:
+    """The gate and up projections, and the down projections, in Marlin's layout."""
+    stored: tuple[Any, ...] = ()
+    for rows, columns in ((2 * shape.width, shape.hidden), (shape.hidden, shape.width)):
+        values = torch.randint(256, (shape.experts, rows, columns // 2), dtype=torch.uint8)
+        scales = torch.randint(0x30, 0x40, (shape.experts, rows, columns // 16), dtype=torch.uint8)  # From 0.5 to 2.
+        stored += (values, scales.view(torch.float8_e4m3fn), (torch.rand(shape.experts) + 0.5) / 100)
+    sizes = {"hidden_size": shape.hidden, "intermediate_size_per_partition": shape.width}
+    laid_out = repack_nvfp4(SimpleNamespace(params_dtype=torch.bfloat16, **sizes), *(*stored, True))
+    return Weights(*laid_out[:3]), Weights(*laid_out[3:])
+
+
+def routed(shape: ExpertShape, count: int, sets: int) -> tuple[list[Batch], float]:
+    """Batches of `count` tokens that differ in their routing, and how many experts a batch touches on average."""
+    tokens, shares = torch.randn(count, shape.hidden, dtype=torch.bfloat16), torch.rand(count, shape.per_token)
+    # Each routing is a tensor of its own, and so aligned as in serving. Triton compiles anew for another alignment.
+    routings = [
+        torch.rand(count, shape.experts).argsort()[:, : shape.per_token].int().contiguous() for _ in range(sets)
+    ]
+    return [(tokens, shares, chosen) for chosen in routings], sum(len(chosen.unique()) for chosen in routings) / sets
+
+
+def run_marlin(
+    tokens: torch.Tensor, shares: torch.Tensor, chosen: torch.Tensor, weights: tuple[Weights, Weights]
+) -> torch.Tensor:
+    first, second = weights
+    return fused_marlin_moe(
+        *(tokens, first.words, second.words, None, None, first.scales, second.scales, shares, chosen),
+        quant_type_id=scalar_types.float4_e2m1f.id,
+        global_scale1=first.multipliers,
+        global_scale2=second.multipliers,
+        moe_sum=lambda results, out, *unused: ops.moe_sum(results, out) or out,  # As serving does.
+    )

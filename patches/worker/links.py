@@ -1,0 +1,59 @@
+"""Send known values through the all-reduce and the hops that serving will use, and compare what arrives.
+
+NCCL and vLLM's custom all-reduce store into a peer's memory from a kernel. That can hang or corrupt where plain
+copies work. Nothing here has a deadline of its own, because a hung kernel can only be ended from outside.
+"""
+
+import torch
+from vllm.distributed import get_pp_group, get_tp_group
+
+_DECODE_VALUES, _PREFILL_VALUES = 3 * 6144, 2048 * 6144
+"""vLLM sends a decode step through its custom all-reduce, and a prefill chunk through NCCL."""
+
+
+class CorruptLinkError(RuntimeError):
+    pass
+
+
+def _sizes(device: torch.device) -> tuple[int, ...]:
+    return (_DECODE_VALUES, _PREFILL_VALUES) if device.type == "cuda" else (_DECODE_VALUES,)
+
+
+def _values(rank: int, count: int, device: torch.device) -> torch.Tensor:
+    """Scrambled whole numbers from 1 to 4, so that their sum over 64 ranks is still exact in BF16."""
+    return ((torch.arange(count, device=device) + rank) * 2654435761 >> 13 & 3).bfloat16() + 1
+
+
+def _require_equal(what: str, got: torch.Tensor, want: torch.Tensor) -> None:
+    if wrong := int((got != want).sum()):
+        raise CorruptLinkError(f"{what} gave {wrong:,} wrong values of {len(want):,}")
+
+
+def check_all_reduce(device: torch.device) -> None:
+    """Every rank of the stage must call it."""
+    group = get_tp_group()
+    for count in _sizes(device) if group.world_size > 1 else ():
+        total = sum(_values(rank, count, device) for rank in group.ranks)
+        _require_equal("the all-reduce", group.all_reduce(_values(group.rank, count, device)), total)
+
+
+def check_hops(device: torch.device) -> None:
+    """Every rank of the pipeline must call it."""
+    group = get_pp_group()
+
+    def send(count: int) -> None:
+        if not group.is_last_rank:
+            torch.distributed.isend(_values(group.rank, count, device), group.next_rank, group.device_group).wait()
+
+    def receive(count: int) -> None:
+        if not group.is_first_rank:
+            arrived = torch.zeros(count, dtype=torch.bfloat16, device=device)
+            torch.distributed.irecv(arrived, group.prev_rank, group.device_group).wait()
+            _require_equal("the hop from the stage before", arrived, _values(group.prev_rank, count, device))
+
+    for count in _sizes(device):
+        # Neighbours take opposite turns, so that all hops are tried at once.
+        for turn in (receive, send) if group.rank_in_group % 2 else (send, receive):
+            turn(count)
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)  # A send has only been queued so far.

@@ -1,0 +1,150 @@
+"""Run every kind of step once before the replica is ready, so that no request waits for a kernel to compile.
+
+Triton compiles a kernel anew for each tiling, for each integer that is 1 or a multiple of 16, and for each alignment
+of a pointer. vLLM's own warm-up has no long context, few batch sizes and no PipeSpec. These steps are built by hand
+and not sent as requests, so they reach neither the metrics nor the prefix cache. Every rank runs the same ones.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import cycle, islice
+from typing import Any
+
+import numpy as np
+import torch
+from vllm import SamplingParams
+from vllm.v1.core.sched.output import CachedRequestData, GrammarOutput, NewRequestData, SchedulerOutput
+from vllm.v1.worker.gpu.warmup import _warmup_block_counter
+
+from patches.pipespec.runner import PipeSpecRunner
+
+_GREEDY, _SAMPLED = SamplingParams(temperature=0), SamplingParams(temperature=1)
+_OTHER_SAMPLINGS = (
+    SamplingParams(temperature=0.7),
+    SamplingParams(top_p=0.9),
+    SamplingParams(top_k=20),
+    SamplingParams.for_sampler_warmup(),
+)
+_LOGPROB_COUNTS = (0, 1, 3, 7, 15, 20)
+"""vLLM compiles for each power of two above the count."""
+_PROMPT_TOKENS = 5
+_ALIGNED = 16
+_DECODE_ROOM_STEPS = 8
+"""A request's blocks have room for this many decode steps."""
+
+
+def token_counts(decode_tokens: int, most: int) -> list[int]:
+    """The step sizes to try: all that tuning may give a tiling of their own, then enough to meet every default one."""
+    edges = (size << shift for shift in range(4) for size in (48, 64))
+    counts = {*range(1, max(decode_tokens, 32) + 2), *(edge + more for edge in edges for more in (0, 1))}
+    counts |= {1 << shift for shift in range(most.bit_length())} | {most - 1, most}
+    return sorted(count for count in counts if 0 < count <= most)
+
+
+def warm_up(worker: Any) -> None:
+    runner, config = worker.model_runner, worker.vllm_config
+    steps, most_streams = _Steps(worker), min(runner.max_num_reqs, runner.max_num_tokens // (2 * _ALIGNED))
+    runner.kv_connector.set_disabled(True)
+    most = min(runner.max_num_tokens, steps.longest_prompt)
+    for count in token_counts(min(most_streams, 8) * runner.decode_query_len, most):
+        steps.prefill_only(count)
+    steps.prefill_only(min(_ALIGNED, most - 1), unread=1)
+    for streams in (count for count in (*range(1, 9), _ALIGNED) if count <= max(most_streams, 1)):
+        for sampling in (_GREEDY, _SAMPLED, *(_OTHER_SAMPLINGS if streams in (1, 2, _ALIGNED) else ())):
+            steps.generate(streams, sampling)
+    for sampling in (_GREEDY, _OTHER_SAMPLINGS[1]):
+        steps.generate(1, sampling, grammar=True)
+    for count in (count for count in _LOGPROB_COUNTS if not 0 <= config.model_config.max_logprobs < count):
+        steps.generate(1, SamplingParams(temperature=0, logprobs=count, prompt_logprobs=count))
+    if runner.speculator is not None:
+        runner.speculator.reset_state()
+    runner.kv_connector.set_disabled(False)
+
+
+class _Steps:
+    """Builds steps as the scheduler would, for requests that end before the next ones begin."""
+
+    def __init__(self, worker: Any) -> None:
+        self._worker, self._runner, config = worker, worker.model_runner, worker.vllm_config
+        self._drafts, self._stages = config.num_scheduled_spec_tokens, config.parallel_config.pipeline_parallel_size
+        self._blocks_for = _warmup_block_counter(self._runner)
+        self._block_ids = cycle(range(1, self._runner.kv_cache_config.num_blocks))  # Block 0 is vLLM's null block.
+        self._room = _DECODE_ROOM_STEPS * (self._drafts + 1)
+        self.longest_prompt = self._runner.max_model_len - 1
+        # The indexer scores keys only beyond its top-k, so every prompt follows that many cached tokens.
+        self._cached = getattr(config.model_config.hf_config, "index_topk", 0)
+        self._computed: dict[str, int] = {}
+
+    def prefill_only(self, count: int, unread: int = 0) -> None:
+        """With `unread` tokens left over, the step is a chunk in the middle of a prompt."""
+        self._prefill(1, count, _GREEDY, self._cached, unread)
+        self._finish()
+
+    def generate(self, streams: int, sampling: SamplingParams, grammar: bool = False) -> None:
+        if self.longest_prompt < _PROMPT_TOKENS + self._room:
+            return
+        # vLLM computes a prompt's log-probabilities only where none of it is cached.
+        cached = self._cached if sampling.prompt_logprobs is None else 0
+        self._prefill(streams, _PROMPT_TOKENS, sampling, min(cached, self.longest_prompt - _PROMPT_TOKENS - self._room))
+        drafts, ahead = self._drafts, 2 * self._drafts + 1
+        if isinstance(self._runner, PipeSpecRunner) and streams == 1 and sampling.logprobs is None and not grammar:
+            self._decode(drafts, then=ahead)
+            self._decode(ahead, then=drafts)
+        self._decode(drafts, then=drafts, grammar=grammar)
+        self._decode(drafts, then=0)
+        self._finish()
+
+    def _prefill(self, streams: int, count: int, sampling: SamplingParams, cached: int, unread: int = 0) -> None:
+        cached = min(cached, self.longest_prompt - count - unread)
+        vocabulary, length = self._runner.model_config.get_vocab_size(), cached + count + unread
+        prompt = [position % vocabulary for position in range(length)]
+        self._computed = {f"_warm_up_{number}": cached + count for number in range(streams)}
+        step = self._step(count, 0 if unread else self._drafts)
+        step.scheduled_new_reqs = [
+            NewRequestData(name, prompt, [], sampling, None, tuple(self._blocks(length)), cached, None, prompt)
+            for name in self._computed
+        ]
+        self._run(step)
+
+    def _blocks(self, prompt_tokens: int) -> Iterator[list[int]]:
+        for group in self._runner.kv_cache_config.kv_cache_groups:
+            yield list(islice(self._block_ids, self._blocks_for(prompt_tokens + self._room, group)))
+
+    def _decode(self, drafts: int, then: int, grammar: bool = False) -> None:
+        """Verify `drafts` draft tokens for each request, and ask for `then` new ones."""
+        self._wait_for_tokens()
+        names, step = list(self._computed), self._step(1 + drafts, then)
+        step.scheduled_spec_decode_tokens = {name: [-1] * drafts for name in names if drafts}
+        step.scheduled_cached_reqs = cached = CachedRequestData.make_empty()
+        cached.req_ids, cached.num_computed_tokens = names, list(self._computed.values())
+        cached.num_output_tokens, cached.new_block_ids = [1] * len(names), [None] * len(names)
+        self._computed = {name: computed + 1 + drafts for name, computed in self._computed.items()}
+        self._run(step, self._allow_all(names) if grammar else None)
+
+    def _allow_all(self, names: Sequence[str]) -> GrammarOutput:
+        words = -(-self._runner.model_config.get_vocab_size() // 32)
+        return GrammarOutput(list(names), np.full((len(names) * self._runner.decode_query_len, words), -1, np.int32))
+
+    def _step(self, tokens_each: int, next_drafts: int) -> SchedulerOutput:
+        step = SchedulerOutput.make_empty()
+        step.num_scheduled_tokens = dict.fromkeys(self._computed, tokens_each)
+        step.total_num_scheduled_tokens = tokens_each * len(self._computed)
+        step.num_spec_tokens_to_schedule = next_drafts or self._drafts
+        step.skip_drafts = bool(self._drafts and not next_drafts)
+        return step
+
+    def _run(self, step: SchedulerOutput, grammar: GrammarOutput | None = None) -> None:
+        self._worker.execute_model(step)
+        self._worker.sample_tokens(grammar)
+        torch.accelerator.synchronize()  # The next steps reuse the buffers that this one's inputs are copied from.
+
+    def _wait_for_tokens(self) -> None:
+        """An earlier stage takes in a step's tokens as many steps later as there are stages."""
+        for _ in range(self._stages - 1):
+            self._worker.execute_model(SchedulerOutput.make_empty())
+
+    def _finish(self) -> None:
+        self._wait_for_tokens()
+        step = SchedulerOutput.make_empty()
+        step.finished_req_ids = set(self._computed)
+        self._worker.execute_model(step)
+        torch.accelerator.synchronize()

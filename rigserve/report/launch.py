@@ -1,0 +1,19 @@
+"""What `rigserve plan --launch` prints: the flags and variables with which a replica would start vLLM."""
+
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from placement.launch import Launch
+
+
+def launch_data(launch: Launch, config: Mapping[str, Any]) -> dict[str, Any]:
+    return {"vllm_args": launch.vllm_args(config), "env": {host: launch.host_env(host) for host in launch.sites}}
+
+
+def launch_text(data: Mapping[str, Any]) -> str:
+    """One flag or variable a line, quoted for a shell."""
+    sections = {"vLLM's flags": [shlex.quote(arg) for arg in data["vllm_args"]]}
+    for host, env in data["env"].items():
+        sections[f"Environment on host {host}"] = [f"{name}={shlex.quote(env[name])}" for name in sorted(env)]
+    return "\n".join("\n  ".join([f"\n{title}", *lines]) for title, lines in sections.items())

@@ -1,0 +1,25 @@
+"""What a replica says of its start: the kernels that each stage runs, and how long each phase took."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+
+def with_tuning(kernels: Mapping[str, Any], why_not: str | None) -> dict[str, Any]:
+    """Add the host's word on its tuning to a rank's description of its kernels.
+
+    A host that has not tuned for this release may still hold an earlier tuning, which its ranks then use.
+    """
+    if why_not is None:
+        return {**kernels, "tuned": True, "tuning": "tuned"}
+    return {**kernels, "tuning": f"{'on an earlier tuning' if kernels['tuned'] else 'untuned'}, because {why_not}"}
+
+
+def kernels_line(stage: int, kernels: Mapping[str, Any]) -> str:
+    layers = "; ".join(f"{kind}: {kernels[kind]}" for kind in ("attention", "experts", "projections"))
+    return f"Stage {stage} runs {layers}. It is {kernels['tuning']}."
+
+
+def start_summary(kernels: Sequence[Mapping[str, Any]], phases_s: Mapping[str, float]) -> Iterator[str]:
+    yield from (kernels_line(stage, own) for stage, own in enumerate(kernels))
+    phases = ", ".join(f"{phase} {seconds:.0f}" for phase, seconds in phases_s.items() if seconds >= 0.5)
+    yield f"The start took {sum(phases_s.values()):.0f} s: {phases}."
