@@ -16,7 +16,8 @@ _SAMPLES, _SAMPLE_BYTES = 4, 64 << 10
 
 @cache
 def versions() -> dict[str, str]:
-    found = {each.name.lower().replace("_", "-"): each.version for each in distributions()}
+    # Of two copies on the path, Python imports the first.
+    found = {each.name.lower().replace("_", "-"): each.version for each in reversed(list(distributions()))}
     ours = {name: found[name] for name in sorted(found) if name.partition("-cu")[0] in _PACKAGES}
     return {"python": platform.python_version(), **ours}
 

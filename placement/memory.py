@@ -14,6 +14,8 @@ LOGITS_SCRATCH_BYTES = 128 * 2**20
 """The indexer's scores, with our kernels and with vLLM's as we start it."""
 DCP_LINKS_BYTES = 128 * 2**20
 """NCCL's buffers for the two further communicators of context parallelism. Assumed."""
+OWN_ENGINE_BYTES = 100 * 2**20
+"""What our engine needs beyond the constants, which are fitted to the recipes. `rigserve bench pool` measures it."""
 SHORT_GATHER_TOKENS = 256 * 1024
 """vLLM gathers keys for 5 contexts up to this length, and for 2 beyond it."""
 
@@ -90,6 +92,7 @@ class MemoryModel:
         staged = tp > 1 and not station.peer_access
         self._runtime = round((constants.runtime_gib + staged * constants.staging_gib) * GIB)
         self._runtime += shape.sparse * LOGITS_SCRATCH_BYTES
+        self._runtime += OWN_ENGINE_BYTES if engine.gathered_contexts is None else 0
         if engine.dcp > 1:
             # Two BF16 tensors that hold a whole batch for all of a group's heads.
             exchanged = engine.batched_tokens * shape.heads // tp * engine.dcp * (shape.latent_dim + shape.rope_dim)

@@ -55,13 +55,24 @@ def bets(engine):
 
 
 def warm_up(worker):
-    """Returns the requests that it leaves behind, and the chunks B that it has run or dropped."""
+    """Returns the requests that it leaves behind, its PipeSpec steps, and the rows of logits that it has verified."""
     from patches.worker.warmup import warm_up
 
-    runner = worker.model_runner
-    before = runner.activity.totals["stood"] + runner.activity.totals["dropped"]
+    runner, rows = worker.model_runner, set()
+    before, sample = runner.activity.totals["stood"] + runner.activity.totals["dropped"], runner.sample
+
+    def counted(hidden_states, batch, grammar):
+        rows.add(len(batch.logits_indices))
+        return sample(hidden_states, batch, grammar)
+
+    runner.sample = counted
     warm_up(worker)
-    return runner.req_states.num_reqs, runner.activity.totals["stood"] + runner.activity.totals["dropped"] - before
+    del runner.sample
+    return (
+        runner.req_states.num_reqs,
+        runner.activity.totals["stood"] + runner.activity.totals["dropped"] - before,
+        rows,
+    )
 
 
 def always_bet(engine):

@@ -38,7 +38,7 @@ class Oracle:
     """Every engine holds the indexer's vectors in e4m3, so past the top-k transformers must round them too."""
 
     def __init__(self, model):
-        self.model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+        self.model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, use_kernels=False).eval()
         self.model.generation_config.eos_token_id = None
         for name, module in self.model.named_modules():
             if name.endswith(".indexer"):

@@ -42,7 +42,10 @@ def token_counts(decode_tokens: int, most: int) -> list[int]:
 
 def warm_up(worker: Any) -> None:
     runner, config = worker.model_runner, worker.vllm_config
-    steps, most_streams = _Steps(worker), min(runner.max_num_reqs, runner.max_num_tokens // (2 * _ALIGNED))
+    steps, most_streams = (
+        _Steps(worker),
+        min(runner.max_num_reqs, runner.max_num_tokens // max(runner.decode_query_len, _PROMPT_TOKENS)),
+    )
     runner.kv_connector.set_disabled(True)
     most = min(runner.max_num_tokens, steps.longest_prompt)
     for count in token_counts(min(most_streams, 8) * runner.decode_query_len, most):
@@ -51,6 +54,13 @@ def warm_up(worker: Any) -> None:
     for streams in (count for count in (*range(1, 9), _ALIGNED) if count <= max(most_streams, 1)):
         for sampling in (_GREEDY, _SAMPLED, *(_OTHER_SAMPLINGS if streams in (1, 2, _ALIGNED) else ())):
             steps.generate(streams, sampling)
+    # Beside decodes, each new prompt adds one row of logits, which can make their number a multiple of 16.
+    mixes = [(streams, -streams * runner.decode_query_len % _ALIGNED) for streams in range(1, most_streams)]
+    for streams, joining in (
+        [(1, 1), *[mix for mix in mixes if sum(mix) <= most_streams][:1]] if most_streams > 1 else ()
+    ):
+        for sampling in (_GREEDY, _SAMPLED, *_OTHER_SAMPLINGS):
+            steps.generate(streams, sampling, joining=joining)
     for sampling in (_GREEDY, _OTHER_SAMPLINGS[1]):
         steps.generate(1, sampling, grammar=True)
     for count in (count for count in _LOGPROB_COUNTS if not 0 <= config.model_config.max_logprobs < count):
@@ -79,38 +89,50 @@ class _Steps:
         self._prefill(1, count, _GREEDY, self._cached, unread)
         self._finish()
 
-    def generate(self, streams: int, sampling: SamplingParams, grammar: bool = False) -> None:
+    def generate(self, streams: int, sampling: SamplingParams, grammar: bool = False, joining: int = 0) -> None:
+        """Prefill and decode `streams` requests. `joining` more are prefilled beside their last step."""
         if self.longest_prompt < _PROMPT_TOKENS + self._room:
             return
         # vLLM computes a prompt's log-probabilities only where none of it is cached.
         cached = self._cached if sampling.prompt_logprobs is None else 0
         self._prefill(streams, _PROMPT_TOKENS, sampling, min(cached, self.longest_prompt - _PROMPT_TOKENS - self._room))
         drafts, ahead = self._drafts, 2 * self._drafts + 1
-        if isinstance(self._runner, PipeSpecRunner) and streams == 1 and sampling.logprobs is None and not grammar:
-            self._decode(drafts, then=ahead)
-            self._decode(ahead, then=drafts)
-        self._decode(drafts, then=drafts, grammar=grammar)
-        self._decode(drafts, then=0)
+        alone = streams == 1 and not joining
+        if isinstance(self._runner, PipeSpecRunner) and alone and sampling.logprobs is None and not grammar:
+            self._run(self._decode(drafts, then=ahead))
+            self._run(self._decode(ahead, then=drafts))
+        step = self._decode(drafts, then=drafts)
+        self._add_prompts(step, joining, _PROMPT_TOKENS, sampling, cached=0)
+        self._run(step, self._allow_all(list(self._computed)) if grammar else None)
+        self._run(self._decode(drafts, then=0))
         self._finish()
 
     def _prefill(self, streams: int, count: int, sampling: SamplingParams, cached: int, unread: int = 0) -> None:
-        cached = min(cached, self.longest_prompt - count - unread)
+        self._computed = {}
+        step = self._step(0, 0 if unread else self._drafts)
+        self._add_prompts(step, streams, count, sampling, min(cached, self.longest_prompt - count - unread), unread)
+        self._run(step)
+
+    def _add_prompts(
+        self, step: SchedulerOutput, streams: int, count: int, sampling: SamplingParams, cached: int, unread: int = 0
+    ) -> None:
         vocabulary, length = self._runner.model_config.get_vocab_size(), cached + count + unread
         prompt = [position % vocabulary for position in range(length)]
-        self._computed = {f"_warm_up_{number}": cached + count for number in range(streams)}
-        step = self._step(count, 0 if unread else self._drafts)
-        step.scheduled_new_reqs = [
-            NewRequestData(name, prompt, [], sampling, None, tuple(self._blocks(length)), cached, None, prompt)
-            for name in self._computed
-        ]
-        self._run(step)
+        for _ in range(streams):
+            name, blocks = f"_warm_up_{len(self._computed)}", tuple(self._blocks(length))
+            step.scheduled_new_reqs.append(
+                NewRequestData(name, prompt, [], sampling, None, blocks, cached, None, prompt)
+            )
+            step.num_scheduled_tokens[name] = count
+            step.total_num_scheduled_tokens += count
+            self._computed[name] = cached + count
 
     def _blocks(self, prompt_tokens: int) -> Iterator[list[int]]:
         for group in self._runner.kv_cache_config.kv_cache_groups:
             yield list(islice(self._block_ids, self._blocks_for(prompt_tokens + self._room, group)))
 
-    def _decode(self, drafts: int, then: int, grammar: bool = False) -> None:
-        """Verify `drafts` draft tokens for each request, and ask for `then` new ones."""
+    def _decode(self, drafts: int, then: int) -> SchedulerOutput:
+        """The step that verifies `drafts` draft tokens for each request, and asks for `then` new ones."""
         self._wait_for_tokens()
         names, step = list(self._computed), self._step(1 + drafts, then)
         step.scheduled_spec_decode_tokens = {name: [-1] * drafts for name in names if drafts}
@@ -118,7 +140,7 @@ class _Steps:
         cached.req_ids, cached.num_computed_tokens = names, list(self._computed.values())
         cached.num_output_tokens, cached.new_block_ids = [1] * len(names), [None] * len(names)
         self._computed = {name: computed + 1 + drafts for name, computed in self._computed.items()}
-        self._run(step, self._allow_all(names) if grammar else None)
+        return step
 
     def _allow_all(self, names: Sequence[str]) -> GrammarOutput:
         words = -(-self._runner.model_config.get_vocab_size() // 32)

@@ -1,4 +1,5 @@
 # For `serve deploy`. Written by `rigserve configs`.
+# The planner predicts a KV cache of 562,176 tokens for each replica.
 proxy_location: Disabled
 logging_config:
   enable_access_log: false

@@ -100,7 +100,8 @@ def configs(
         tune=tune,
         router=settings,
     )
-    cluster, serve = write_configs(out, rig, service, Access(ssh_user or getpass.getuser(), ssh_key, python))
+    access = Access(ssh_user or getpass.getuser(), ssh_key, python)
+    cluster, serve = write_configs(out, rig, service, access, proposal.kv_pool_tokens)
     show_proposal(proposal, Console(highlight=False))
     print(f"\nNext, from this folder:\n  ray up {cluster}\n  RAY_AUTH_MODE=token serve deploy {serve}")
 

@@ -7,12 +7,13 @@ from pydantic import Field, ValidationError, field_validator, model_validator
 
 from placement import planner
 from placement.assign import assign, replicas_that_fit
+from placement.deployed import pipeline_of
 from placement.errors import PlacementError, UserError
 from placement.memory import Engine
 from placement.model import ModelShape
 from placement.options import PlanOptions
 from placement.passed_args import refuse_beside_exl3
-from placement.plan import Frozen
+from placement.plan import Assignment, Frozen, Plan
 from placement.rig import Rig, load_rig
 from placement.yaml_file import check_keys, load_yaml
 from rigserve.configs.write import HOSTS_FOLDER, IMPORT_PATH
@@ -159,3 +160,7 @@ def _check_service(service: Model, rig: Rig | None, shape: ModelShape | None) ->
             max_seqs=layout.max_seqs,
         )
         planner.plan(rig, shape, options)
+        # The planner mixes no kernels, so it has left out the buffers that a stage on vLLM's own needs.
+        pipeline = pipeline_of(Plan(layout=layout, assignment=Assignment(seats=seats)), rig, shape)
+        if pipeline and (pool := pipeline.pool_tokens(layout.context)) < layout.context:
+            raise UserError(f"the KV cache would hold {pool:,} tokens, and the context is {layout.context:,}")

@@ -83,11 +83,12 @@ def serve_config_name(served_name: str) -> str:
     return f"{stem if stem not in ('', 'cluster') else 'serve'}.yaml"
 
 
-def write_configs(folder: Path, rig: Rig, service: Service, access: Access) -> list[Path]:
+def write_configs(folder: Path, rig: Rig, service: Service, access: Access, pool_tokens: int | None) -> list[Path]:
     """Returns the two configs. One that was there and differs is kept beside the new one, as `NAME.old`."""
+    pool = f"# The planner predicts a KV cache of {pool_tokens:,} tokens for each replica.\n" if pool_tokens else ""
     configs = {
         folder / "cluster.yaml": _text("ray up", cluster_config(rig, access, folder)),
-        folder / serve_config_name(service.served_name): _text("serve deploy", serve_config(service)),
+        folder / serve_config_name(service.served_name): _text("serve deploy", serve_config(service), pool),
     }
     firewall = firewall_rules(_addresses(rig), service.router).encode()
     for_hosts = {
@@ -113,6 +114,6 @@ def write_configs(folder: Path, rig: Rig, service: Service, access: Access) -> l
     return list(configs)
 
 
-def _text(command: str, config: dict[str, Any]) -> bytes:
+def _text(command: str, config: dict[str, Any], comment: str = "") -> bytes:
     heading = f"# For `{command}`. Written by `rigserve configs`.\n"
-    return (heading + yaml.safe_dump(config, sort_keys=False, width=200)).encode()
+    return (heading + comment + yaml.safe_dump(config, sort_keys=False, width=200)).encode()

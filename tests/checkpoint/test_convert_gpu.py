@@ -22,6 +22,8 @@ import torch
 import yaml
 
 from patches.kernels import tuning
+from placement import tuning_file
+from placement.launch import DEFAULT_ENV
 from tests.checkpoint.by_hand import checkpoint, unpacked
 from tests.servers import START_S, Server, rigserve, running, users_env
 
@@ -39,16 +41,14 @@ OURS = {
     "ours": "--kernels portable --kv-cache bf16",
     "ours in two stages": "--kernels portable --kv-cache bf16 --share-gpu --layers 2,2",
 }
-# The rig's cards have only Marlin for INT8, and Hopper would choose another kernel.
-MARLIN = {"VLLM_DISABLED_KERNELS": "MacheteLinearKernel"}
 LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
 class Stock:
-    def __init__(self, model, folder, **env):
+    def __init__(self, model, folder):
         folder.mkdir()
         self._scores, self._log = folder / "scores.json", folder / "log"
-        env = users_env(VLLM_PLUGINS="", VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1", **env)
+        env = users_env(VLLM_PLUGINS="", VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1", **DEFAULT_ENV)
         command = [sys.executable, "-m", "tests.checkpoint.test_convert_gpu", model, self._scores]
         with self._log.open("w") as log:
             self._process = psutil.Popen(command, stdout=log, stderr=subprocess.STDOUT, env=env | LOOPBACK)
@@ -71,12 +71,12 @@ def all_ours(folder):
     """The environment of a card on which our kernels beat Marlin at the sample's experts, queries and output."""
     state, counts = {"RIGSERVE_STATE_DIR": str(folder)}, tuning.TUNED_TOKENS
     shapes = ((2048, 16384), (16384, 1024))
-    found = tuning.Tuning(
-        projections={tuning.product_key(count, *shape): (16, 8) for count in counts for shape in shapes},
-        experts={tuning.product_key(count, 1024, 256): ((4, 4), (1, 8)) for count in counts},
-    )
+    found = {
+        "projections": {tuning.product_key(count, *shape): (16, 8) for count in counts for shape in shapes},
+        "experts": {tuning.product_key(count, 1024, 256): ((4, 4), (1, 8)) for count in counts},
+    }
     with mock.patch.dict(os.environ, state):
-        tuning.save(torch.cuda.get_device_name(), found)
+        tuning_file.update(torch.cuda.get_device_name(), found)
     return state
 
 
@@ -93,9 +93,9 @@ def engines(request, tmp_path_factory):
         done = checkpoint(*args)
         assert done.status == 0, done.err
     rig = yaml.safe_load(rigserve("probe").stdout)
-    rig["hosts"][0] |= {"memory_utilization": MEMORY_SHARE, "read_mb_s": 400, "env": MARLIN}
+    rig["hosts"][0] |= {"memory_utilization": MEMORY_SHARE, "read_mb_s": 400}
     rig_file.write_text(yaml.safe_dump(rig))
-    common = [hybrid, "--rig", rig_file, "--tp", 1, "--context", CONTEXT, "--mtp", 2, "--verbose"]
+    common = [hybrid, "--rig", rig_file, "--tp", 1, "--context", CONTEXT, "--mtp", 2, "--no-tune", "--verbose"]
     with ExitStack() as stack:
         # They load together, so none may size its pool by watching the card's free memory.
         pool = f"--kv-cache-memory-bytes={POOL_BYTES}"
@@ -108,8 +108,8 @@ def engines(request, tmp_path_factory):
             state = all_ours(folder / "state")
             ours["tuned"] = stack.enter_context(Server(*common, *OURS["ours"].split(), "--", pool, **state))
         stock = {
-            name: stack.enter_context(Stock(model, folder / name, **env))
-            for name, model, env in (("stock", hybrid, {}), ("stock on the source", source, MARLIN))
+            name: stack.enter_context(Stock(model, folder / name))
+            for name, model in (("stock", hybrid), ("stock on the source", source))
             if name in wanted and torch.cuda.get_device_capability()[0] == 9
         }
         yield SimpleNamespace(source=source, hybrid=hybrid, ours=ours, stock=stock)
@@ -194,7 +194,8 @@ def score_in_stock_vllm(model, scores):
         gpu_memory_utilization=MEMORY_SHARE,
         enable_extensible_kv_cache=False,
         enable_flashinfer_autotune=False,
-        speculative_config={"method": "mtp", "num_speculative_tokens": 2},
+        moe_backend="marlin",
+        speculative_config={"method": "mtp", "num_speculative_tokens": 2, "moe_backend": "triton"},
     )
     found = []
     for prompt in PROMPTS:

@@ -16,7 +16,7 @@ from cluster.quarantine import host_cards
 from cluster.xids import parse_xids
 from placement.errors import UserError
 from placement.rig import Rig
-from rigserve.operate.doctor import rdma
+from rigserve.operate.doctor import examine, rdma
 from tests import fake_nvml
 from tests.fake_nvml import FakeGpu
 from tests.servers import rigserve
@@ -93,6 +93,18 @@ def test_a_card_that_has_gone_is_quarantined_by_its_address_and_its_host_still_j
     entry = machine.host.model_copy(update={"uuids": ()})
     assert this_host.described_host(Rig(hosts=(entry,)), "rig") == (machine.host, False)
     assert list(machine().barred) == [0]
+
+
+def test_one_card_can_stand_in_for_all_that_the_rig_file_lists(machine, monkeypatch):
+    fake_nvml.install(monkeypatch, [FakeGpu(1)])
+    entry = machine.host.model_copy(update={"uuids": (), "p2p": True})
+    host, on_cpu = this_host.described_host(Rig(hosts=(entry,)), "rig", share_gpu=True)
+    assert (host.uuids, host.p2p, on_cpu) == (machine.host.uuids[:1] * 2, False, False)
+
+
+def test_the_doctor_reports_the_settings_that_break_peer_access(machine):
+    found = {each.check for each in examine(Node(host=machine.host, on_cpu=False), quick=True).findings}
+    assert {"iommu", "acs", "uvm_disable_hmm"} <= found
 
 
 def test_a_quarantine_stored_with_a_release_still_holds(machine, tmp_path):

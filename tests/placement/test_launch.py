@@ -7,6 +7,8 @@ from placement.launch import Launch, Site
 from placement.options import PlanOptions
 from placement.passed_args import options_beside
 from placement.plan import Assignment, Layout, Plan, Seat, Stage
+from placement.pool import require_pool
+from placement.presets import PRESETS
 
 BLACKWELL = Stage(gpu="rtx-pro-6000", layers=30, kv_cache="fp8", kernels="stock", all_reduce="custom")
 CMP = Stage(gpu="cmp-170hx", layers=24, kv_cache="int8", kernels="portable")
@@ -49,6 +51,43 @@ def test_mixed_cards_agree_on_everything_that_they_would_pick_differently():
     assert (mixed["kv-cache-dtype"], mixed["block-size"], mixed["moe-backend"]) == ("fp8_ds_mla", "64", "marlin")
     assert "no-enable-flashinfer-autotune" in mixed
     assert mixed["attention-config.sparse_mla_force_mqa"] == "true"
+
+
+def test_the_plan_names_marlin_on_every_card_unless_marlin_cannot_run_the_checkpoint():
+    alike = launch().on_host("cmp")
+    assert {"--moe-backend=marlin", "--linear-backend=marlin"} <= set(alike.vllm_args(PRESETS["glm-5.3"]))
+    int8 = {"type": "int", "num_bits": 8}
+    w8a8 = {"quantization_config": {"config_groups": {"all": {"weights": int8, "input_activations": int8}}}}
+    assert not [arg for arg in alike.vllm_args(w8a8) if "marlin" in arg]
+
+
+@pytest.mark.parametrize(
+    ("config", "named"), [({}, "bfloat16"), ({"dtype": "float32"}, "bfloat16"), ({"torch_dtype": "float16"}, "float16")]
+)
+def test_an_unquantised_cache_is_passed_by_name(config, named):
+    plan = launch().plan
+    layout = plan.layout.model_copy(update={"stages": (CMP.model_copy(update={"kv_cache": "bf16"}),) * 3})
+    assert f"--kv-cache-dtype={named}" in launch(plan=Plan(layout=layout, assignment=plan.assignment)).vllm_args(config)
+
+
+def test_flashinfer_neither_samples_nor_downloads_unless_the_owner_says_so():
+    names = ("VLLM_USE_FLASHINFER_SAMPLER", "VLLM_ALLREDUCE_USE_FLASHINFER", "FLASHINFER_NO_DOWNLOAD")
+    for env in (launch().rank_env(0), launch().rank_env(5), launch().engine_env({})):
+        assert [env[name] for name in names] == ["0", "0", "1"]
+    owners = dict(zip(names, ("1", "1", ""), strict=True))
+    sites = launch().sites | {"cmp": launch().sites["cmp"].model_copy(update={"env": owners})}
+    assert owners.items() <= launch(sites=sites).rank_env(5).items() & launch().engine_env(owners).items()
+
+
+def test_a_short_pool_names_the_tightest_stage_and_a_context_that_fits():
+    enough = 524288 // 64 + 1
+    require_pool(launch().plan, [enough] * 6)
+    with pytest.raises(UserError) as refusal:
+        require_pool(launch().plan, [enough, enough, 8000, enough, enough, 7000])
+    assert str(refusal.value).startswith("stage 2 (host cmp, GPU 3) has room for 447,936 tokens")
+    assert "`--context 443392`" in str(refusal.value)
+    with pytest.raises(UserError, match=r"room for 0 tokens .* 524,288\. Give that stage fewer layers"):
+        require_pool(launch().plan, [-3] * 6)
 
 
 def test_each_rank_gets_its_own_hosts_network_and_settings():

@@ -59,7 +59,7 @@ def test_configs_stored_with_a_release_still_open(name, rig, model):
         ("logging_config", "loging_config", "did you mean logging_config"),
         ("proxy_location: Disabled", "proxy_location: HeadOnly", "a port of its own"),
         ("layers: 30", "layers: 31", "79 layers, and the model has 78"),
-        ("kv_cache: fp8", "kv_cache: int8", "only the portable kernels"),
+        ("kernels: portable", "kernels: stock", "only the portable kernels"),
         ("gpu: rtx-pro-6000", "gpu: h100", "stage 0 needs 2 free h100 cards"),
         ("context: 524288", "context: 1048576", "(?i)stage 0"),
         ("context: 524288", "context: 524288000", "layout.context should be less than"),
@@ -130,3 +130,19 @@ def test_writing_again_keeps_an_edited_config_and_packs_the_same_wheel(tmp_path)
     assert {"patches/rebind.py", "rigserve/constraints.txt"} <= set(
         zipfile.ZipFile(tmp_path / "hosts" / WHEEL_NAME).namelist()
     )
+
+
+def test_the_two_host_config_needs_no_toolkit_and_tunes_unless_told_not_to(tmp_path):
+    def written(*options):
+        configs(TWO_HOSTS, "--model", "glm-5.3", "--tp", 2, "--layers", "30,12,12,12,12", "--out", tmp_path, *options)
+        return yaml.safe_load((tmp_path / "glm53.yaml").read_text())["applications"][0]["args"]
+
+    args = written()
+    assert ({stage["kernels"] for stage in args["layout"]["stages"]}, args["tune"]) == ({"portable"}, True)
+    assert written("--no-tune")["tune"] is False
+
+
+def test_check_counts_the_buffers_of_a_stock_stage_among_portable_ones(tmp_path):
+    stored = Path(__file__).with_name("stored") / "serve-v1.yaml"
+    with pytest.raises(UserError, match="the KV cache would hold"):
+        configs("--check", edited(stored, tmp_path / "long.yaml", "524288", "800000"), TWO_HOSTS, "--model", "glm-5.3")

@@ -1,4 +1,5 @@
 import json
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -6,6 +7,7 @@ from xml.etree import ElementTree
 
 import pytest
 import typer
+import yaml
 from typer.testing import CliRunner
 
 from placement.errors import UserError
@@ -89,3 +91,25 @@ def test_flags_become_options():
 def test_bad_flags(flags, message):
     with pytest.raises(UserError, match=message):
         invoke(plan, *EIGHT, *flags.split())
+
+
+def test_launch_gives_vllms_flags_and_each_hosts_environment(tmp_path):
+    rig = yaml.safe_load((RIGS / "cmp8-blackwell2.yaml").read_text())
+    rig["hosts"][0] |= {"interface": "eth1", "env": {"NOTE": "it's $(quoted)", "FLASHINFER_NO_DOWNLOAD": ""}}
+    rig["hosts"][1]["topology"] = str(RIGS / "two-switches.topo.txt")
+    (tmp_path / "rig.yaml").write_text(yaml.safe_dump(rig))
+    asked = [str(tmp_path / "rig.yaml"), "--model", "glm-5.3", "--tp", "2", "--layers", "30,12,12,12,12"]
+    assert "launch" not in json.loads(invoke(plan, *asked, "--json"))
+
+    launch = json.loads(invoke(plan, *asked, "--launch", "--json"))["launch"]
+    assert {"--pipeline-parallel-size=5", "--moe-backend=marlin", "--tool-call-parser=glm47"} <= set(
+        launch["vllm_args"]
+    )
+    names = ("VLLM_HOST_IP", "GLOO_SOCKET_IFNAME", "FLASHINFER_NO_DOWNLOAD", "VLLM_PP_LAYER_PARTITION")
+    assert {host: [env.get(name) for name in names] for host, env in launch["env"].items()} == {
+        "bw": ["192.0.2.11", "eth1", "", "30,12,12,12,12"],
+        "cmp": ["192.0.2.10", None, "1", "30,12,12,12,12"],
+    }
+    flags, first_host, _ = invoke(plan, *asked, "--launch").partition("vLLM's flags")[2].split("\n\n")
+    assert shlex.split(flags) == launch["vllm_args"]
+    assert dict(word.split("=", 1) for word in shlex.split(first_host.partition("\n")[2])) == launch["env"]["bw"]

@@ -116,6 +116,7 @@ def test_further_arguments_reach_vllm_and_a_hosts_environment_its_ranks(server, 
     api.greedy("Hello", 1, logprobs=3)
     ranks = [process for process in server.processes if "ray::Rank" in " ".join(process.cmdline())]
     assert [rank.environ()["NCCL_DEBUG"] for rank in ranks] == ["WARN"] * 2
+    assert {rank.environ()["FLASHINFER_NO_DOWNLOAD"] for rank in ranks} == {"1"}
 
 
 def test_bad_requests_get_errors_and_the_service_goes_on(api):

@@ -51,7 +51,7 @@ FURTHER = {
 }
 
 
-# The planner mixes kernels only across card types, so this stands in for a Blackwell stage before a CMP stage.
+# Configs from earlier releases have a Blackwell stage on vLLM's kernels before CMP stages on ours.
 _KINDS = (("fp8", "stock"), ("int8", "portable"))
 _STAGES = [Stage(gpu="any", layers=4, kv_cache=cache, kernels=kernels) for cache, kernels in _KINDS]
 MIXED = Layout(tp=1, stages=_STAGES, context=8192, mtp=2, pipespec=True).model_dump_json()

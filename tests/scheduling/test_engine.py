@@ -48,6 +48,15 @@ def check_traffic(engine, oracle):
     assert engine.run(calls.generate, *requests) == [oracle.greedy(prompt(size), count) for size, count, _ in arrivals]
 
 
+@pytest.mark.long
+def test_the_warm_up_of_a_card_runs_pipespec_and_mixed_steps_and_leaves_nothing_behind(model, oracle):
+    with start(model, (3, 5), pipespec=True, host_cache_tokens=2048) as engine:
+        (first_left, *_), (last_left, double_steps, logit_rows) = engine.run(calls.on_ranks, calls.warm_up)
+        assert (first_left, last_left, double_steps > 0) == (0, 0, True)
+        assert logit_rows >= {*range(1, 9), *range(3, 25, 3), 16}
+        check_traffic(engine, oracle)
+
+
 class TestEverythingOn:
     @pytest.fixture(scope="class")
     @classmethod

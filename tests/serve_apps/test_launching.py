@@ -6,7 +6,7 @@ from placement.assign import assign
 from placement.errors import UserError
 from placement.logical import logical_host
 from placement.plan import Layout, Plan, Stage
-from serve_apps.launching import launch_for
+from serve_apps.launching import Survey, cards_for_api, launch_for
 from serve_apps.service import Service
 
 LAYOUT = Layout(tp=1, stages=[Stage(gpu="cpu", layers=4, host=host) for host in "ba"], context=64)
@@ -27,6 +27,14 @@ def test_each_rank_gets_its_hosts_model_and_the_bundle_with_its_card(monkeypatch
     made = launch(monkeypatch, "192.0.2.2", "eth1")
     assert [made.site_of(rank).model_path for rank in (0, 1)] == ["/own", "/default"]
     assert made.bundles == (1, 0)
+
+
+def test_the_replicas_own_process_never_sees_a_lost_card():
+    hosts = [logical_host(name, 3).model_copy(update={"uuids": [f"{name}{n}" for n in range(3)]}) for name in "abc"]
+    nodes = [Node(host=host, on_cpu=False, barred={0}) for host in hosts]
+    plan = Plan(layout=LAYOUT, assignment=assign(LAYOUT, hosts, {"a": [2], "b": [1]}))
+    claim, found = Claim(plan, {}, None, ()), Survey(nodes, [], [])
+    assert [cards_for_api(node, claim, found) for node in nodes] == [["a2"], ["b1"], ["c1", "c2"]]
 
 
 @pytest.mark.parametrize(("address", "interface"), [("127.0.1.1", "eth1"), ("192.0.2.2", "lo")])

@@ -21,6 +21,21 @@ from tests.servers import running, wait_for
 pytestmark = [pytest.mark.long, pytest.mark.engine]
 
 LAYOUT = Layout(tp=1, stages=[Stage(gpu="cpu", layers=4)] * 2, context=256)
+HANGING_SEND = """
+import time
+import wrapt
+
+def install(module):
+    module.isend = lambda *args: time.sleep(600)
+
+wrapt.register_post_import_hook(install, "torch.distributed")
+"""
+
+
+@pytest.fixture
+def hanging_hop(monkeypatch, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(HANGING_SEND)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
 
 
 @pytest.fixture
@@ -66,6 +81,16 @@ def test_a_ranks_own_error_reaches_the_user(deploy, tiny_glm, tmp_path):
     (model / "config.json").write_text(json.dumps(config | {"kv_lora_rank": 256}))
     deploy(model)
     assert "this model has (256, 64, 128)" in first_failure().message
+
+
+def test_a_pool_below_the_context_names_one_that_would_fit(deploy, tiny_glm):
+    deploy(tiny_glm, vllm_args=["--num-gpu-blocks-override=3"])
+    assert "room for 128 tokens of KV cache, and the context is 256. A context of 126 would" in first_failure().message
+
+
+def test_a_hop_that_hangs_fails_the_start_before_the_load_and_names_its_cards(hanging_hop, deploy, tiny_glm):
+    deploy(tiny_glm, connect_deadline_s=20)
+    assert first_failure().message.startswith("still checking links after 20 s, on GPU 0, 1 of host desk.")
 
 
 def test_a_host_without_the_model_is_named_and_nothing_is_reserved(deploy):

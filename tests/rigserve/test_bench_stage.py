@@ -1,0 +1,51 @@
+"""The parts of `bench stage` and `bench pool` that need no card."""
+
+import json
+
+import pytest
+import torch
+
+from rigserve.bench import pool
+from rigserve.bench.stage import extra_tables
+from rigserve.bench.stage_config import planned_memory
+from rigserve.bench.stage_engine import profile_kernels
+from tests.servers import rigserve
+
+needs_a_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
+
+
+@pytest.mark.filterwarnings("ignore:CUDA is not available")
+@pytest.mark.parametrize("refuses", [False, True])
+def test_a_card_without_cupti_gets_a_sentence_in_place_of_a_profile(monkeypatch, refuses):
+    def refuse(self):
+        raise RuntimeError("CUPTI_ERROR_CMP_DEVICE_NOT_SUPPORTED")
+
+    if refuses:
+        monkeypatch.setattr(torch.profiler.profile, "start", refuse)
+    (said,) = extra_tables({"profiles": {"ours": {"Decode": profile_kernels(lambda: None, 1)}}})
+    assert "CUPTI does not work" in said
+
+
+@pytest.mark.parametrize("last", [False, True])
+def test_the_rehearsed_stage_weighs_what_the_shipped_plans_does(last):
+    real, stand_in = pool.planned_stage(last), planned_memory(*pool.stand_in(last))
+    assert stand_in.token_bytes == real.token_bytes
+    assert 0 <= stand_in.weights - real.weights < 32 << 20
+
+
+def test_the_rehearsed_stage_is_the_tightest_of_the_shipped_plan():
+    options = "--model glm-5.3 --tp 2 --mtp 2 --layers 22,20,20,16 --kv-cache int8 --context 524288 --json"
+    plan = json.loads(rigserve("plan", "ray_configs/rigs/cmp8.yaml", *options.split()).stdout)
+    assert plan["kv_pool_tokens"] == pool.planned_stage(last=False).tokens
+
+
+@needs_a_card
+@pytest.mark.gpu
+@pytest.mark.engine
+def test_the_real_size_pool_is_within_one_percent_of_the_planners_and_a_full_prompt_goes_through():
+    ampere = ["--as-ampere"] * (torch.cuda.get_device_capability() == (9, 0))
+    done = rigserve("bench", "pool", *ampere, "--json", timeout=900)
+    assert done.returncode == 0, done.stderr[-4000:]
+    print(found := json.loads(done.stdout))
+    assert found["pool_tokens"] == pytest.approx(found["planned_tokens"], rel=0.01)
+    assert found["prompt_tokens"] == pool.CONTEXT - 64
