@@ -31,7 +31,7 @@ REBINDINGS = (
         "vllm.models.deepseek_v32.nvidia.model",
         "DeepseekV32Attention",
         "vllm_config config prefix topk_indices_buffer attn_backend index_group_builder",
-        "patches.attention.layer:PortableAttention",
+        "rigserve.patches.attention.layer:PortableAttention",
     ),
     # Each holds a layer's experts two or three times over while it lays them out.
     Rebinding(
@@ -39,7 +39,7 @@ REBINDINGS = (
         "vllm.model_executor.layers.fused_moe.oracle.nvfp4",
         "prepare_nvfp4_moe_layer_for_marlin",
         "layer w13 w13_scale w13_scale_2 w2 w2_scale w2_scale_2 is_act_and_mul",
-        "patches.weights.repack:repack_nvfp4",
+        "rigserve.patches.weights.repack:repack_nvfp4",
     ),
     Rebinding(
         "marlin",
@@ -47,7 +47,7 @@ REBINDINGS = (
         "_process_weights_marlin",
         "layer num_bits pack_factor group_size w13_qweight w2_qweight w13_scales w2_scales w13_qzeros w2_qzeros "
         "w13_bias w2_bias",
-        "patches.weights.repack:repack_integers",
+        "rigserve.patches.weights.repack:repack_integers",
     ),
     # The CUDA wheel lacks the CPU extension that these two call.
     Rebinding(
@@ -55,14 +55,14 @@ REBINDINGS = (
         "vllm.model_executor.layers.fused_moe.experts.cpu_moe",
         "cpu_fused_moe",
         "out input w13 w2 w13_bias w2_bias topk_weights topk_ids act isa skip_weighted",
-        "patches.cpu.experts:run_experts",
+        "rigserve.patches.cpu.experts:run_experts",
     ),
     Rebinding(
         "cpu",
         "vllm.model_executor.layers.fused_moe.experts.cpu_moe",
         "cpu_prepack_moe_weight",
         "weight isa",
-        "patches.cpu.experts:keep_weight",
+        "rigserve.patches.cpu.experts:keep_weight",
     ),
     # Its kernel crashes Triton's interpreter.
     Rebinding(
@@ -70,30 +70,36 @@ REBINDINGS = (
         "vllm.v1.sample.ops.topk_topp_sampler",
         "apply_top_k_top_p_triton",
         "logits k p mask_value has_topp_only_rows",
-        "patches.cpu.helpers:mask_unlikely_tokens",
+        "rigserve.patches.cpu.helpers:mask_unlikely_tokens",
     ),
     # Two of Triton's names. Its interpreter has no libdevice, which the rejection sampler calls.
-    Rebinding("cpu", "triton.language.extra.libdevice", "log1p", "arg0", "patches.cpu.helpers:log1p"),
+    Rebinding("cpu", "triton.language.extra.libdevice", "log1p", "arg0", "rigserve.patches.cpu.helpers:log1p"),
     # This is most of what a small kernel costs in the interpreter.
-    Rebinding("cpu", "triton.runtime.interpreter", "_patch_lang", "fn", "patches.cpu.helpers:patch_language_once"),
+    Rebinding(
+        "cpu", "triton.runtime.interpreter", "_patch_lang", "fn", "rigserve.patches.cpu.helpers:patch_language_once"
+    ),
     # No setting stops a queue's reader from spinning.
     Rebinding(
         "cpu queues",
         "vllm.distributed.device_communicators.shm_broadcast",
         "SpinCondition",
         "is_reader context notify_address busy_loop_s",
-        "patches.cpu.pipeline:SleepingCondition",
+        "rigserve.patches.cpu.pipeline:SleepingCondition",
     ),
     Rebinding(
         "cpu queues",
         "vllm.distributed.device_communicators.shm_broadcast",
         "sched_yield",
         "",
-        "patches.cpu.pipeline:nap",
+        "rigserve.patches.cpu.pipeline:nap",
     ),
     # Unlike the GPU's worker, the CPU's names its runner class directly.
     Rebinding(
-        "cpu", "vllm.v1.worker.cpu_worker", "CPUModelRunner", "vllm_config device", "patches.worker.choice:make_runner"
+        "cpu",
+        "vllm.v1.worker.cpu_worker",
+        "CPUModelRunner",
+        "vllm_config device",
+        "rigserve.patches.worker.choice:make_runner",
     ),
     # The runner names its handler class directly.
     Rebinding(
@@ -101,7 +107,7 @@ REBINDINGS = (
         "vllm.v1.worker.gpu.model_runner",
         "PPHandler",
         "max_num_reqs num_speculative_steps device",
-        "patches.cpu.pipeline:GlooHandler",
+        "rigserve.patches.cpu.pipeline:GlooHandler",
     ),
 )
 

@@ -2,7 +2,7 @@
 
 from vllm.distributed import get_world_group
 
-from placement.launch import Launch
+from rigserve.placement.launch.settings import Launch
 
 
 def own_stage(launch: Launch) -> int:

@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from placement.constants import FITTED, Constants
-from placement.plan import AllReduce, DraftWeights, Frozen, Kernels, KvCache
+from rigserve.placement.constants import FITTED, Constants
+from rigserve.placement.plan import AllReduce, DraftWeights, Frozen, Kernels, KvCache
 
 Goal = Literal["latency", "throughput", "prefill", "context"]
 Tokens = Annotated[int, Field(ge=1, le=2**27)]

@@ -98,7 +98,7 @@ class Layout(Frozen):
         return tuple(stage.layers for stage in self.stages)
 
 
-class Seat(Frozen):
+class StagePlacement(Frozen):
     """Where one stage sits. Cards are in tensor-parallel order."""
 
     host: str
@@ -111,11 +111,14 @@ class Seat(Frozen):
 
 
 class Assignment(Frozen):
-    seats: tuple[Seat, ...]
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
+    placements: tuple[StagePlacement, ...] = Field(alias="seats")
+    """Validation runs and JSON output hold these under the key `seats`."""
 
     @model_validator(mode="after")
     def _no_card_twice(self) -> Self:
-        cards = [(seat.host, gpu) for seat in self.seats for gpu in seat.gpus]
+        cards = [(placement.host, gpu) for placement in self.placements for gpu in placement.gpus]
         if len(set(cards)) < len(cards):
             raise ValueError(f"a card is given to two ranks: {cards}")
         return self
@@ -123,7 +126,7 @@ class Assignment(Frozen):
     @property
     def hosts(self) -> tuple[str, ...]:
         """Each host once, in pipeline order."""
-        return tuple(dict.fromkeys(seat.host for seat in self.seats))
+        return tuple(dict.fromkeys(placement.host for placement in self.placements))
 
 
 class Plan(Frozen):
@@ -132,7 +135,7 @@ class Plan(Frozen):
 
     @model_validator(mode="after")
     def _halves_agree(self) -> Self:
-        sizes = [len(seat.gpus) for seat in self.assignment.seats]
+        sizes = [len(placement.gpus) for placement in self.assignment.placements]
         if sizes != [self.layout.tp] * len(self.layout.stages):
             raise ValueError(
                 f"{len(self.layout.stages)} stages of {self.layout.tp} cards cannot sit on groups of {sizes}"
@@ -142,9 +145,9 @@ class Plan(Frozen):
     def stage_of(self, rank: int) -> Stage:
         return self.layout.stages[rank // self.layout.tp]
 
-    def seat_of(self, rank: int) -> Seat:
-        return self.assignment.seats[rank // self.layout.tp]
+    def placement_of(self, rank: int) -> StagePlacement:
+        return self.assignment.placements[rank // self.layout.tp]
 
     def gpu_of(self, rank: int) -> int:
         """The index of the rank's card on its host."""
-        return self.seat_of(rank).gpus[rank % self.layout.tp]
+        return self.placement_of(rank).gpus[rank % self.layout.tp]

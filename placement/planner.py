@@ -3,27 +3,27 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from placement.cards import CPU
-from placement.checks import check_options
-from placement.choose import Chooser
-from placement.cpu import plan_for_cpu
-from placement.explain import bottlenecks, caveats, reasons, warnings
-from placement.model import ModelShape
-from placement.options import Goal, PlanOptions
-from placement.pipeline import Pipeline
-from placement.plan import Plan
-from placement.proposal import Prediction, Proposal, RunnerUp
-from placement.rig import Rig
-from placement.search import DRAFT_COUNTS, Brief, Found
-from placement.shortfall import does_not_fit
-from placement.speed import Terms
+from rigserve.placement.cost.pipeline import Pipeline
+from rigserve.placement.cost.proposal import Prediction, Proposal, RunnerUp
+from rigserve.placement.cost.speed import Terms
+from rigserve.placement.explain.reasons import bottlenecks, caveats, reasons, warnings
+from rigserve.placement.explain.shortfall import does_not_fit
+from rigserve.placement.hardware.cards import CPU
+from rigserve.placement.hardware.rig import Rig
+from rigserve.placement.models.shape import ModelShape
+from rigserve.placement.options import Goal, PlanOptions
+from rigserve.placement.plan import Plan
+from rigserve.placement.search.choose import Chooser
+from rigserve.placement.search.cpu import plan_for_cpu
+from rigserve.placement.search.option_checks import check_options
+from rigserve.placement.search.pipelines import DRAFT_COUNTS, Brief, Found
 
 RUNNER_UP_EFFORT = 60_000
 GOALS: tuple[Goal, ...] = ("latency", "throughput", "prefill", "context")
 
 
 def predict(pipeline: Pipeline, prompt_tokens: int) -> Prediction | None:
-    if not all(station.card.has_speed for station in pipeline.stations):
+    if not all(stage_config.card.has_speed for stage_config in pipeline.stage_configs):
         return None
     speed, most = pipeline.speed, pipeline.engine.max_seqs
     step = pipeline.stage_terms(speed.decode(1, len(pipeline.groups)))
@@ -45,9 +45,9 @@ def _alternatives(
     chooser: Chooser, brief: Brief, ranking: list[Found], options: PlanOptions
 ) -> Iterator[tuple[str, Found | None]]:
     winner = ranking[0].pipeline
-    tp = winner.stations[0].tp
+    tp = winner.stage_configs[0].tp
     for found in ranking[1:]:
-        yield f"TP{found.pipeline.stations[0].tp}", found
+        yield f"TP{found.pipeline.stage_configs[0].tp}", found
     if options.mtp is None and winner.shape.mtp:
         for drafts in DRAFT_COUNTS:
             if abs(drafts - winner.engine.mtp) == 1:

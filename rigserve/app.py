@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from serve_apps.service import Service
+from rigserve.serve_apps.protocol.service import Service
 
 __all__ = ["build"]
 
 
 def build(args: dict[str, Any]) -> Any:
     """The Serve application for a config's `args`."""
-    from serve_apps.application import application
+    from rigserve.serve_apps.application import application
 
     return application(Service.model_validate(args))

@@ -11,13 +11,13 @@ from typing import Any
 import httpx
 from rich.console import Console
 
-from cluster.local import LOOPBACK, local_cluster
-from cluster.node import Node
-from placement.errors import StartError, UserError
 from rigserve import app
-from serve_apps.ports import listen
-from serve_apps.service import Service
-from serve_apps.start_summary import kernels_line
+from rigserve.cluster.host.node import Node
+from rigserve.cluster.runtime.local import LOOPBACK, local_cluster
+from rigserve.common.errors import StartError, UserError
+from rigserve.serve_apps.protocol.ports import listen
+from rigserve.serve_apps.protocol.service import Service
+from rigserve.serve_apps.replica.start_summary import kernels_line
 
 _POLL_S = 0.25
 _BEFORE_LOAD_S = 300
@@ -66,7 +66,9 @@ def serving(
     phases, url = _Phases(console), str(httpx.URL(scheme="http", host=host, port=port))
     phases.show("starting Ray")
     with local_cluster([node], verbose) as logs:
-        from serve_apps.preparing import PREPARING_LIMIT_S  # It imports Ray, which must first be set to loopback.
+        from rigserve.serve_apps.replica.preparing import (
+            PREPARING_LIMIT_S,  # It imports Ray, which must first be set to loopback.
+        )
 
         phases.show("starting Serve")
         _deploy(build(service.model_dump()), verbose)
@@ -81,7 +83,7 @@ def serving(
 
 
 def _show_kernels(console: Console) -> None:
-    from cluster.replicas import read_records
+    from rigserve.cluster.state.replicas import read_records
 
     for record in read_records()[0]:
         lines = [kernels_line(index, stage["kernels"]) for index, stage in enumerate(record.stages)]
@@ -100,8 +102,8 @@ def _deploy(application: Any, verbose: bool) -> None:
 def _await_health(url: str, phases: _Phases, limit_s: float) -> None:
     from ray import serve
 
-    from cluster.progress import read_progress
-    from cluster.replicas import read_records
+    from rigserve.cluster.state.progress import read_progress
+    from rigserve.cluster.state.replicas import read_records
 
     deadline, told = time.monotonic() + limit_s, set()
     with httpx.Client(trust_env=False, timeout=15) as client:

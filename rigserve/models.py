@@ -6,13 +6,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from placement.errors import UserError
-from placement.model import ModelShape
-from placement.model_config import config_from_folder, shape_from_config, shape_from_folder
-from placement.presets import PRESETS
-from placement.rig import Rig
-from placement.yaml_file import suggest
 from rigserve.checkpoint.folder import is_unfinished
+from rigserve.common.errors import UserError
+from rigserve.common.yaml_file import suggest
+from rigserve.placement.hardware.rig import Rig
+from rigserve.placement.models.config import config_from_folder, shape_from_config, shape_from_folder
+from rigserve.placement.models.presets import PRESETS
+from rigserve.placement.models.shape import ModelShape
 
 HUB_TIMEOUT_S = 20
 SERVING_FILES = [

@@ -21,7 +21,7 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
-from placement.presets import GLM_5
+from rigserve.placement.models.presets import GLM_5
 
 SHARD_BYTES = 512 << 20
 """A third of the published shards, so that the smaller source still has work for two threads."""
@@ -39,17 +39,17 @@ def write_source(folder: Path, gib: int) -> None:
     import torch
     from safetensors.torch import save_file
 
-    from placement.shards import INDEX
-    from rigserve.checkpoint.folder import Folder
+    from rigserve.checkpoint.folder import CheckpointFolder
     from rigserve.checkpoint.hybrid import DTYPES
     from rigserve.checkpoint.schema import Schema, parts_of
+    from rigserve.placement.models.shards import INDEX
 
     sizes = {"num_hidden_layers": gib, "vocab_size": VOCABULARY_A_LAYER * gib, "first_k_dense_replace": 0}
     config = GLM_5 | LAYER | sizes | {"num_nextn_predict_layers": 0, "quantization_config": {"quant_algo": "NVFP4"}}
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))
     (folder / INDEX).write_text(json.dumps({"weight_map": {"none yet": "none.safetensors"}}))
-    schema = Schema(Folder(folder))
+    schema = Schema(CheckpointFolder(folder))
     tensors = [(name, "BF16", (size,), "plain") for name, size in schema.vectors()]
     for module in schema.modules.values():
         for name, part in parts_of(module, module.source).items():

@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from placement.rig import Host, Network, Rig, dump_rig
+from rigserve.placement.hardware.rig import Host, Network, Rig, dump_rig
 
 ROOT = Path(__file__).parents[1]
 

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import numpy as np
 
-from placement.constants import Constants
-from placement.fitting import least_squares
+from rigserve.placement.constants import Constants
+from rigserve.placement.cost.fitting import least_squares
 from scripts.published import Figure, figures, kernel_figures
 
 ROOT = Path(__file__).parents[1]

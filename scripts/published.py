@@ -9,17 +9,17 @@ from typing import Any
 
 import yaml
 
-from placement.constants import Constants
-from placement.groups import groups_of
-from placement.memory import GIB, Engine
-from placement.model import ModelShape
-from placement.model_config import shape_from_config
-from placement.options import PlanOptions
-from placement.pipeline import Pipeline
-from placement.presets import GLM_5, HYBRID
-from placement.rig import Host, Network
-from placement.speed import Work, tokens_per_step
-from placement.station import station_for
+from rigserve.placement.constants import Constants
+from rigserve.placement.cost.memory import GIB, EngineSettings
+from rigserve.placement.cost.pipeline import Pipeline
+from rigserve.placement.cost.speed import Work, tokens_per_step
+from rigserve.placement.cost.stage_config import stage_config_for
+from rigserve.placement.hardware.groups import groups_of
+from rigserve.placement.hardware.rig import Host, Network
+from rigserve.placement.models.config import shape_from_config
+from rigserve.placement.models.presets import GLM_5, HYBRID
+from rigserve.placement.models.shape import ModelShape
+from rigserve.placement.options import PlanOptions
 
 PUBLISHED = yaml.safe_load(Path(__file__).with_name("published.yaml").read_text(encoding="utf-8"))
 RECIPE_GATHERED_CONTEXTS = 4
@@ -81,9 +81,9 @@ def pipeline_of(layout: dict[str, Any]) -> Pipeline:
     return Pipeline(
         shape,
         Network(gbit_s=100, rdma=True),
-        Engine(layout.get("mtp", 0), layout.get("max_seqs", 8), gathered_contexts=RECIPE_GATHERED_CONTEXTS),
+        EngineSettings(layout.get("mtp", 0), layout.get("max_seqs", 8), gathered_contexts=RECIPE_GATHERED_CONTEXTS),
         tuple(groups),
-        tuple(station_for(group, shape, options, eight_bit=True) for group in groups),
+        tuple(stage_config_for(group, shape, options, eight_bit=True) for group in groups),
         (0, *accumulate(layout["layers"])),
     )
 
@@ -126,15 +126,15 @@ def kernel_figures() -> list[Figure]:
     layout, quoted = {"name": "kernels"}, PUBLISHED["kernels"]
 
     def head_us(constants: Constants) -> float:
-        return 1e6 * sum(replace(one, constants=constants).speed.head(one.stations[0], 1))
+        return 1e6 * sum(replace(one, constants=constants).speed.head(one.stage_configs[0], 1))
 
     def attention_ms(constants: Constants) -> float:
         speed = replace(two, constants=constants).speed
-        return 1e3 * speed.layer(two.stations[0], two.shape.blocks[3], speed.prefill(65_536).work).attention
+        return 1e3 * speed.layer(two.stage_configs[0], two.shape.blocks[3], speed.prefill(65_536).work).attention
 
     def each_token_us(constants: Constants) -> float:
         speed, layer = replace(two, constants=constants).speed, two.shape.blocks[3]
-        few, many = (speed.layer(two.stations[0], layer, Work(tokens, 1, 1)) for tokens in (1, 4))
+        few, many = (speed.layer(two.stage_configs[0], layer, Work(tokens, 1, 1)) for tokens in (1, 4))
         return 1e6 * (many.experts + many.arithmetic - few.experts - few.arithmetic) / 3
 
     return [

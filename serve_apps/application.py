@@ -4,10 +4,10 @@ from typing import Any
 
 from ray import serve
 
-from cluster.node import HOST_RESOURCE
-from serve_apps.engine import PROBE_S, Engine
-from serve_apps.router.deployment import Router
-from serve_apps.service import Replicas, Service
+from rigserve.cluster.host.node import HOST_RESOURCE
+from rigserve.serve_apps.protocol.service import Replicas, Service
+from rigserve.serve_apps.replica.engine import PROBE_S, Engine
+from rigserve.serve_apps.router.deployment import Router
 
 _HEAD_RESOURCE = "node:__internal_head__"  # Clients know the head's address.
 _LONGEST_AVERAGE_S = 30.0
@@ -24,7 +24,7 @@ def _scaling(replicas: Replicas) -> dict[str, Any]:
         "downscale_delay_s": replicas.downscale_delay_s,
         "look_back_period_s": window_s,
         "metrics_interval_s": window_s / 2,
-        "policy": {"policy_function": "serve_apps.autoscaling:policy"},
+        "policy": {"policy_function": "rigserve.serve_apps.replica.autoscaling:policy"},
     }
     return {"autoscaling_config": config}
 

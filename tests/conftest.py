@@ -4,7 +4,7 @@ import shutil
 import pytest
 from hypothesis import settings
 
-from cluster.local import use_loopback
+from rigserve.cluster.runtime.local import use_loopback
 
 use_loopback()
 
@@ -24,7 +24,7 @@ def own_state(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_glm(tmp_path_factory):
-    from rigserve.checkpoint.sample import write_sample
+    from rigserve.checkpoint.sample.model import write_sample
 
     folder = tmp_path_factory.mktemp("models") / "tiny-glm"
     write_sample(folder, layers=8, real_attention=False, seed=0)

@@ -56,7 +56,7 @@ def bets(engine):
 
 def warm_up(worker):
     """Returns the requests that it leaves behind, its PipeSpec steps, and the rows of logits that it has verified."""
-    from patches.worker.warmup import warm_up
+    from rigserve.patches.worker.warmup import warm_up
 
     runner, rows = worker.model_runner, set()
     before, sample = runner.activity.totals["stood"] + runner.activity.totals["dropped"], runner.sample
@@ -76,9 +76,9 @@ def warm_up(worker):
 
 
 def always_bet(engine):
-    from patches.pipespec import bets
+    from rigserve.patches.pipespec import policy
 
-    bets.WORTHWHILE = 0
+    policy.WORTHWHILE = 0
 
 
 def metric(engine, name):
@@ -91,7 +91,7 @@ def on_ranks(engine, function):
 
 def misalign_draft_logits(worker):
     """Verify each of chunk B's drafts against the logits that made the draft before it."""
-    from patches.pipespec import verify
+    from rigserve.patches.pipespec import verify
 
     right = verify.verify_second
 

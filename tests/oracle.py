@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM
 
-from patches.kernels.exl3.reference import reconstruct
+from rigserve.patches.kernels.experts.exl3.reference import reconstruct
 
 
 def _as_e4m3(vectors, dim):

@@ -25,12 +25,12 @@ TIGHT_JSON = '--structured-outputs-config={"backend": "xgrammar", "disable_any_w
 SERVE_LAYOUT = """
 import sys
 from rich.console import Console
-from cluster.local import on_loopback
-from cluster.this_host import sharing_first_card, visible_host
-from placement.plan import Layout
+from rigserve.cluster.runtime.local import on_loopback
+from rigserve.cluster.host.this_host import sharing_first_card, visible_host
+from rigserve.placement.plan import Layout
 from rigserve.cli.serve import wait_for_interrupt
 from rigserve.embedded import free_port, serving
-from serve_apps.service import Service
+from rigserve.serve_apps.protocol.service import Service
 
 layout = Layout.model_validate_json(sys.argv[2].replace('"any"', f'"{visible_host().gpu_types[0]}"'))
 host = sharing_first_card(visible_host(), layout.ranks).model_copy(update={"memory_utilization": 0.1})

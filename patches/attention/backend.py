@@ -13,10 +13,10 @@ from vllm.v1.attention.backend import (
     MLAAttentionImpl,
 )
 
-from patches.attention.context import own_share
-from patches.attention.spans import cut_spans
-from patches.kernels.device import kernels_for
-from patches.kernels.formats import PAGE, Span, Tokens
+from rigserve.patches.attention.context import own_share
+from rigserve.patches.attention.spans import cut_spans
+from rigserve.patches.kernels.device import kernels_for
+from rigserve.patches.kernels.formats import PAGE, Span, Tokens
 
 
 def logits_budget_bytes() -> int:

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from vllm.distributed import get_dcp_group
 
-from patches.kernels.device import kernels_for
-from patches.kernels.formats import LATENT, ROTATED, WHOLE, Share, Tokens
-from placement.plan import KvCache
+from rigserve.patches.kernels.device import kernels_for
+from rigserve.patches.kernels.formats import LATENT, ROTATED, WHOLE, DcpRank, Tokens
+from rigserve.placement.plan import KvCache
 
 
-def own_share(vllm_config: Any) -> Share:
+def own_share(vllm_config: Any) -> DcpRank:
     if vllm_config.parallel_config.decode_context_parallel_size == 1:
         return WHOLE
     group = get_dcp_group()
-    return Share(group.rank_in_group, group.world_size)
+    return DcpRank(group.rank_in_group, group.world_size)
 
 
 def choose_among_ranks(offers: torch.Tensor, out: torch.Tensor) -> None:
@@ -40,7 +40,7 @@ def attend_across_ranks(
     No more than two of the large tensors are alive at once, which is what the planner counts.
     """
     group, kernels, (count, heads, _) = get_dcp_group(), kernels_for(latent.device), latent.shape
-    picks, counts = kernels.own_keys(selected[:count], Share(group.rank_in_group, group.world_size))
+    picks, counts = kernels.own_keys(selected[:count], DcpRank(group.rank_in_group, group.world_size))
     # Heads first, so that gathering moves nothing twice.
     queries = group.all_gather(torch.cat([latent.transpose(0, 1), rotated.transpose(0, 1)], -1), dim=0).transpose(0, 1)
     mixed, log_sums = kernels.sparse_attention(
@@ -57,6 +57,6 @@ def attend_across_ranks(
     return merged.view(heads, count, LATENT).transpose(0, 1)
 
 
-def claim_scratch(latent: torch.Tensor, share: Share) -> None:
+def claim_scratch(latent: torch.Tensor, share: DcpRank) -> None:
     """vLLM sizes the KV pool from the peak memory of a run that has no batch."""
     latent.new_empty(2 * share.ranks, *latent.shape[:2], LATENT + ROTATED)

@@ -11,11 +11,11 @@ from vllm.model_executor.models.deepseek_v2 import DeepseekV32IndexerCache
 from vllm.models.deepseek_v32.attention import DeepseekV32Indexer
 from vllm.v1.worker.workspace import current_workspace_manager
 
-from patches.attention.backend import PortableBackend, logits_budget_bytes
-from patches.attention.context import choose_among_ranks, own_share
-from patches.kernels import reference
-from patches.kernels.device import kernels_for
-from patches.kernels.formats import INDEX_DIM, NO_OFFER, Norm, Rope
+from rigserve.patches.attention.backend import PortableBackend, logits_budget_bytes
+from rigserve.patches.attention.context import choose_among_ranks, own_share
+from rigserve.patches.kernels import reference
+from rigserve.patches.kernels.device import kernels_for
+from rigserve.patches.kernels.formats import INDEX_DIM, NO_OFFER, Norm, Rope
 
 _PERSISTENT_TOP_KS = (512, 1024, 2048)
 _PERSISTENT_MAX_ROWS = 64  # It spreads a few rows over the card. Past that, one program a row fills it anyway.

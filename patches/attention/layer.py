@@ -11,15 +11,15 @@ from vllm.models.deepseek_v32.attention import DeepseekV32Attention
 from vllm.utils.multi_stream_utils import maybe_execute_in_parallel
 from vllm.utils.torch_utils import aux_stream
 
-from patches.attention.backend import PortableBackend
-from patches.attention.context import attend_across_ranks, claim_scratch, own_share
-from patches.attention.indexer import PortableIndexer
-from patches.kernels import formats
-from patches.kernels.device import kernels_for
-from patches.kernels.formats import Norm, Rope
-from patches.kernels.rows import nvfp4_gain
-from patches.stage import own_stage
-from placement.launch import Launch
+from rigserve.patches.attention.backend import PortableBackend
+from rigserve.patches.attention.context import attend_across_ranks, claim_scratch, own_share
+from rigserve.patches.attention.indexer import PortableIndexer
+from rigserve.patches.kernels import formats
+from rigserve.patches.kernels.attention.rows import nvfp4_gain
+from rigserve.patches.kernels.device import kernels_for
+from rigserve.patches.kernels.formats import Norm, Rope
+from rigserve.patches.stage import own_stage
+from rigserve.placement.launch.settings import Launch
 
 _FEW_TOKENS = 64
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from itertools import groupby
 
-from patches.kernels.formats import Span
-from patches.kernels.indexer import MAX_GROUP, logits_width
+from rigserve.patches.kernels.formats import Span
+from rigserve.patches.kernels.indexer import MAX_GROUP, logits_width
 
 
 def cut_spans(query_lens: Sequence[int], key_bounds: Sequence[int], logits_bytes: int) -> list[Span]:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from vllm.model_executor.model_loader import register_model_loader
 
-from patches.cpu.quantised import WIDENED
-from patches.loader.packed import widen
-from patches.loader.stage import StageLoader, Weights
+from rigserve.patches.cpu.quantised import WIDENED
+from rigserve.patches.loader.stage import StageLoader, Weights
+from rigserve.patches.weights.packed import widen
 
 _PARTS = ("weight_packed", "weight_scale", "weight_scale_2", "weight_global_scale")
 _UNUSED = ("weight_shape", "input_scale", "input_global_scale", "k_scale", "v_scale")
@@ -31,7 +31,7 @@ def widened(weights: Weights) -> Weights:
         raise ValueError(f"the checkpoint has only the {' and '.join(sorted(parts))} of {module}")
 
 
-class WideningLoader(StageLoader):
+class DequantizingLoader(StageLoader):
     FORMAT = "rigserve_cpu"
 
     def get_all_weights(self, model_config: Any, model: torch.nn.Module) -> Weights:
@@ -39,4 +39,4 @@ class WideningLoader(StageLoader):
         return widened(weights) if model_config.quantization == WIDENED or self.quantises else weights
 
 
-register_model_loader(WideningLoader.FORMAT)(WideningLoader)
+register_model_loader(DequantizingLoader.FORMAT)(DequantizingLoader)

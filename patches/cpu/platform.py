@@ -26,7 +26,7 @@ class CpuEnginePlatform(CpuPlatform):
     ) -> str:
         if attn_selector_config.use_mla:
             raise ValueError("the CPU engine runs latent attention only for sparse models, such as GLM-5")
-        return "patches.cpu.attention.DenseBackend"
+        return "rigserve.patches.cpu.attention.DenseBackend"
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
@@ -40,8 +40,8 @@ class CpuEnginePlatform(CpuPlatform):
         import vllm.v1.worker.cpu.shm  # noqa: F401  Stubs streams and pinned memory, before the runner is imported.
         from vllm.triton_utils.dispatcher import register_kernels
 
-        from patches.cpu.bookkeeping import BOOKKEEPING
-        from patches.cpu.helpers import HELPERS
+        from rigserve.patches.cpu.bookkeeping import BOOKKEEPING
+        from rigserve.patches.cpu.helpers import HELPERS
 
         register_kernels(BOOKKEEPING | HELPERS)
 
@@ -50,7 +50,7 @@ def register_models() -> None:
     """Off CUDA, vLLM would fall back to generic model code that production never runs."""
     from vllm import ModelRegistry
 
-    import patches.cpu.quantised  # noqa: F401  It registers itself.
+    import rigserve.patches.cpu.quantised  # noqa: F401  It registers itself.
 
     package = "vllm.models.deepseek_v32.nvidia"
     for architecture in ("GlmMoeDsaForCausalLM", "DeepseekV32ForCausalLM"):

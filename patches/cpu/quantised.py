@@ -4,7 +4,7 @@ from typing import Any
 
 from vllm.model_executor.layers.quantization import register_quantization_config
 
-from patches.weights.plain import PlainLayers
+from rigserve.patches.weights.plain import PlainLayers
 
 WIDENED = "rigserve_widened"
 
@@ -19,7 +19,7 @@ def _can_widen(group: dict[str, Any]) -> bool:
 
 
 @register_quantization_config(WIDENED)
-class Widened(PlainLayers):
+class Dequantized(PlainLayers):
     NAME = WIDENED
 
     @classmethod

@@ -7,14 +7,14 @@ import psutil
 import torch
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from patches.cpu.linear import pack_linear_layers
-from patches.cpu.loader import WideningLoader
-from patches.worker.planned import PlannedWorker
+from rigserve.patches.cpu.linear import pack_linear_layers
+from rigserve.patches.cpu.loader import DequantizingLoader
+from rigserve.patches.worker.planned import PlannedWorker
 
 
 class CpuWorker(PlannedWorker, CPUWorker):
     rebindings = ("cpu", "cpu queues")
-    load_format = WideningLoader.FORMAT
+    load_format = DequantizingLoader.FORMAT
 
     def init_device(self) -> None:
         self.parallel_config.disable_custom_all_reduce = True

@@ -20,11 +20,11 @@ from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
 from vllm.v1.executor.ray_executor_v2 import RayExecutorV2, RayWorkerHandle
 from vllm.v1.executor.ray_utils import WORKER_SPECIFIC_ENV_VARS, init_ray
 
-from patches import rebind
-from patches.executor.rank import Rank, unlink_shared_memory
-from patches.worker.progress import CauseReporter, report
-from placement.launch import Launch
-from placement.pool import require_pool
+from rigserve.patches import rebind
+from rigserve.patches.executor.rank import Rank, unlink_shared_memory
+from rigserve.patches.worker.progress import CauseReporter, report
+from rigserve.placement.launch.pool import require_pool
+from rigserve.placement.launch.settings import Launch
 
 
 class PlannedExecutor(RayExecutorV2):

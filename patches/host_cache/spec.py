@@ -25,6 +25,6 @@ class PagedSpec(CPUOffloadingSpec):
     def get_worker(self, kv_caches: Any) -> Any:
         if not current_platform.is_cpu():
             return super().get_worker(kv_caches)
-        from patches.cpu.host_cache import CopyingWorker
+        from rigserve.patches.cpu.host_cache import CopyingWorker
 
         return CopyingWorker(self.num_chunks)

@@ -6,20 +6,20 @@ from typing import Any, NamedTuple
 import triton
 
 
-class Card(NamedTuple):
+class DeviceLimits(NamedTuple):
     sms: int
     shared_bytes: int
     """The most shared memory that one program may ask for."""
 
 
-def current_card() -> Card:
+def current_card() -> DeviceLimits:
     if triton.knobs.runtime.interpret:
-        return Card(sms=8, shared_bytes=99 << 10)
+        return DeviceLimits(sms=8, shared_bytes=99 << 10)
     driver = triton.runtime.driver.active
     return _describe(driver, driver.get_current_device())
 
 
 @cache
-def _describe(driver: Any, device: int) -> Card:
+def _describe(driver: Any, device: int) -> DeviceLimits:
     properties = driver.utils.get_device_properties(device)
-    return Card(properties["multiprocessor_count"], properties["max_shared_mem"])
+    return DeviceLimits(properties["multiprocessor_count"], properties["max_shared_mem"])

@@ -8,7 +8,7 @@ from typing import Any
 
 import triton
 
-from patches.swap import swapped
+from rigserve.patches.swap import swapped
 
 _MAX_THREADS = 16
 

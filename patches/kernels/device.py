@@ -4,7 +4,7 @@ from types import ModuleType
 
 import torch
 
-from patches.kernels import portable, reference
+from rigserve.patches.kernels import portable, reference
 
 
 def kernels_for(device: torch.device) -> ModuleType:

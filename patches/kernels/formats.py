@@ -24,7 +24,7 @@ from typing import NamedTuple
 
 import torch
 
-from placement.plan import BLOCK_TOKENS
+from rigserve.placement.plan import BLOCK_TOKENS
 
 PAGE = BLOCK_TOKENS
 LATENT = 512
@@ -78,14 +78,14 @@ class Tokens(NamedTuple):
     """int32 [requests, width]: vLLM's block table."""
 
 
-class Share(NamedTuple):
+class DcpRank(NamedTuple):
     """Under context parallelism, a request's key p is held by rank p mod `ranks`, as its key p / `ranks`."""
 
     rank: int
     ranks: int
 
 
-WHOLE = Share(0, 1)
+WHOLE = DcpRank(0, 1)
 
 
 class Span(NamedTuple):

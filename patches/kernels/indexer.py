@@ -9,10 +9,10 @@ import torch
 import triton
 import triton.language as tl
 
-from patches.kernels import formats, numerics
-from patches.kernels.card import current_card
-from patches.kernels.formats import Span, Tokens
-from patches.kernels.numerics import E4M3_OVER_FP16, INDEX_DIM, PAGE
+from rigserve.patches.kernels import formats, numerics
+from rigserve.patches.kernels.card import current_card
+from rigserve.patches.kernels.formats import Span, Tokens
+from rigserve.patches.kernels.numerics import E4M3_OVER_FP16, INDEX_DIM, PAGE
 
 MAX_GROUP = 4
 _ROW_ALIGNMENT = 256

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from patches.kernels import formats
+from rigserve.patches.kernels import formats
 
 # A kernel may read a global only if it is a constexpr.
 PAGE = tl.constexpr(formats.PAGE)

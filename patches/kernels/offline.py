@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 import triton
 from triton.backends.compiler import GPUTarget
 
-from patches.kernels.card import Card
-from patches.kernels.compiling import compiling_only
+from rigserve.patches.kernels.card import DeviceLimits
+from rigserve.patches.kernels.compiling import compiling_only
 
 # Shared memory is the CUDA programming guide's limit for a block. SM counts only steer the choice of tiling: they
 # are the CMP 170HX's, the RTX 3090's and 4090's, the H100's and the RTX PRO 6000's.
 ARCHITECTURES = {
-    "sm_80": Card(70, 163 << 10),
-    "sm_86": Card(82, 99 << 10),
-    "sm_89": Card(128, 99 << 10),
-    "sm_90": Card(132, 227 << 10),
-    "sm_120": Card(188, 99 << 10),
+    "sm_80": DeviceLimits(70, 163 << 10),
+    "sm_86": DeviceLimits(82, 99 << 10),
+    "sm_89": DeviceLimits(128, 99 << 10),
+    "sm_90": DeviceLimits(132, 227 << 10),
+    "sm_120": DeviceLimits(188, 99 << 10),
 }
 
 

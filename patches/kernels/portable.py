@@ -1,11 +1,11 @@
 """The Triton kernels under one roof, so that a caller can take this module or `reference`."""
 
-from patches.kernels.attention import merge_attention, sparse_attention
-from patches.kernels.indexer import index_logits
-from patches.kernels.queries import absorb_queries, index_queries
-from patches.kernels.shares import choose_keys, offer_keys, own_keys
-from patches.kernels.tokens import locate_tokens
-from patches.kernels.writers import write_index_keys, write_latents
+from rigserve.patches.kernels.attention.dcp import choose_keys, offer_keys, own_keys
+from rigserve.patches.kernels.attention.queries import absorb_queries, index_queries
+from rigserve.patches.kernels.attention.sparse import merge_attention, sparse_attention
+from rigserve.patches.kernels.attention.tokens import locate_tokens
+from rigserve.patches.kernels.attention.writers import write_index_keys, write_latents
+from rigserve.patches.kernels.indexer import index_logits
 
 __all__ = [
     "absorb_queries",

@@ -14,30 +14,30 @@ import torch
 import triton
 import triton.language as tl
 
-from patches.kernels import numerics, tuning
+from rigserve.patches.kernels import numerics, tuning
 
 GROUP = 128
 _GROUP = tl.constexpr(GROUP)
 
 
-class Variant(NamedTuple):
+class ProjectionVariant(NamedTuple):
     outputs: int
     """Of one program: 16 or 32."""
     warps: int
 
 
-VARIANTS = tuple(Variant(outputs, warps) for outputs in (16, 32) for warps in (2, 4, 8, 16))
+VARIANTS = tuple(ProjectionVariant(outputs, warps) for outputs in (16, 32) for warps in (2, 4, 8, 16))
 
 
-def variants_for(count: int) -> tuple[Variant, ...]:
+def variants_for(count: int) -> tuple[ProjectionVariant, ...]:
     """Sixteen warps have too few registers each for more than eight tokens."""
     return tuple(variant for variant in VARIANTS if variant.warps < 16 or count <= 8)
 
 
-def tuned_variant(count: int, inputs: int, outputs: int) -> Variant | None:
+def tuned_variant(count: int, inputs: int, outputs: int) -> ProjectionVariant | None:
     """None wherever ours has not been measured to beat Marlin."""
     tuned = tuning.active.projections.get(tuning.product_key(count, inputs, outputs))
-    return Variant(*tuned) if tuned in variants_for(count) else None
+    return ProjectionVariant(*tuned) if tuned in variants_for(count) else None
 
 
 @triton.jit
@@ -87,7 +87,9 @@ def _project(
     tl.store(out + row * outputs + tile * 64 + g + 8 * u, tl.sum(sums, 0), row < count)
 
 
-def project(tokens: torch.Tensor, words: torch.Tensor, scales: torch.Tensor, variant: Variant) -> torch.Tensor:
+def project(
+    tokens: torch.Tensor, words: torch.Tensor, scales: torch.Tensor, variant: ProjectionVariant
+) -> torch.Tensor:
     """`tokens` [count, inputs] times the weight, with `scales` [groups, outputs] of the tokens' type."""
     count, (groups, outputs) = len(tokens), scales.shape
     out, rows = tokens.new_empty(count, outputs), 8 if count <= 8 else 16

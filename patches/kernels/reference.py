@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from patches.kernels import formats
-from patches.kernels.formats import INDEX_DIM, LATENT, PAGE, ROTATED, WHOLE, Norm, Rope, Share, Span, Tokens
-from patches.kernels.rows import pack_rows, round_up, unpack_rows
-from placement.plan import KvCache
+from rigserve.patches.kernels import formats
+from rigserve.patches.kernels.attention.rows import pack_rows, round_up, unpack_rows
+from rigserve.patches.kernels.formats import INDEX_DIM, LATENT, PAGE, ROTATED, WHOLE, DcpRank, Norm, Rope, Span, Tokens
+from rigserve.placement.plan import KvCache
 
 _ROWS_AT_ONCE = 32  # Bounds the gathered keys, at 4.5 MiB a row for the real top-k.
 
 
-def locate_tokens(starts: Tensor, seq_lens: Tensor, tokens: Tokens, share: Share = WHOLE) -> None:
+def locate_tokens(starts: Tensor, seq_lens: Tensor, tokens: Tokens, share: DcpRank = WHOLE) -> None:
     """Fill in `tokens`. Request r owns tokens starts[r] to starts[r + 1], and any after the last are padding."""
     token = torch.arange(len(tokens.lengths), device=starts.device)
     real = token < starts[-1]
@@ -101,7 +101,7 @@ def select_keys(logits: Tensor, lengths: Tensor, out: Tensor) -> None:
     out[:, : best.shape[1]] = best.masked_fill(best >= lengths[:, None], -1)
 
 
-def offer_keys(logits: Tensor, picks: Tensor, share: Share, offers: Tensor) -> None:
+def offer_keys(logits: Tensor, picks: Tensor, share: DcpRank, offers: Tensor) -> None:
     """Write an int64 for each of this rank's `picks`. Offers order as the logits do, and then by earlier position."""
     bits = logits.gather(1, picks.clamp(min=0).long()).view(torch.int32).long()
     ordered = torch.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
@@ -116,7 +116,7 @@ def choose_keys(offers: Tensor, out: Tensor) -> None:
     out.copy_(_to_front(0x7FFFFFFF - (offered & 0x7FFFFFFF), kept)[:, : out.shape[1]])
 
 
-def own_keys(selected: Tensor, share: Share) -> tuple[Tensor, Tensor]:
+def own_keys(selected: Tensor, share: DcpRank) -> tuple[Tensor, Tensor]:
     """The selected keys that this rank holds, by its own numbers and followed by -1, and how many each token has."""
     own = (selected >= 0) & (selected % share.ranks == share.rank)
     return _to_front(selected // share.ranks, own), own.sum(1).int()

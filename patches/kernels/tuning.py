@@ -1,6 +1,6 @@
 """The tuning that this process uses, and the keys under which a tuning file lists each kind of work."""
 
-from placement.tuning_file import Tuning
+from rigserve.placement.tuning.tuning_file import Tuning
 
 TUNED_TOKENS = (4, 8, 16, 32)
 

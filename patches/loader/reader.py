@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from placement.errors import UserError
+from rigserve.common.errors import UserError
 
 CHUNK_BYTES = 1 << 20
 """Small enough to stay in a core's cache from the read to the hash to the write."""

@@ -14,15 +14,15 @@ from vllm.logger import init_logger
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
-from patches.loader.reader import Reader
-from patches.stage import own_stage
-from patches.weights.drafter import quantised_experts
-from patches.weights.exl3 import hand_over, is_for_rank
-from placement import exl3
-from placement.errors import UserError
-from placement.headers import read_entries
-from placement.launch import Launch
-from placement.shards import Shards, layer_of, stages_by_host
+from rigserve.common.errors import UserError
+from rigserve.patches.loader.reader import Reader
+from rigserve.patches.stage import own_stage
+from rigserve.patches.weights.drafter import quantised_experts
+from rigserve.patches.weights.exl3 import hand_over, is_for_rank
+from rigserve.placement.launch.settings import Launch
+from rigserve.placement.models import exl3
+from rigserve.placement.models.headers import read_entries
+from rigserve.placement.models.shards import Shards, layer_of, stages_by_host
 
 logger = init_logger("vllm.rigserve")
 
@@ -43,7 +43,7 @@ class StageLoader(DefaultModelLoader):
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> torch.nn.Module:
         self._launch = Launch.of(vllm_config)
         self._stage = own_stage(self._launch)
-        self._host = self._launch.plan.assignment.seats[self._stage].host
+        self._host = self._launch.plan.assignment.placements[self._stage].host
         self._drafter = model_config is not vllm_config.model_config
         self._sliced = hasattr(model_config.hf_config, exl3.KEY)
         self._device = vllm_config.device_config.device
@@ -60,7 +60,7 @@ class StageLoader(DefaultModelLoader):
 
     def _stored_weights(self, model_config: Any, model: torch.nn.Module) -> Weights:
         folder = Path(model_config.model)
-        ours = folder == Path(self._launch.sites[self._host].model_path).expanduser() and folder.is_dir()
+        ours = folder == Path(self._launch.host_settings[self._host].model_path).expanduser() and folder.is_dir()
         shards = Shards(folder, self._launch.plan.layout) if ours else None
         if shards is None or not shards.index:
             # A Hugging Face id, a drafter from another folder, or weights in another format.
@@ -79,7 +79,7 @@ class StageLoader(DefaultModelLoader):
         awaited = {tensor for tensor in index if wanted(tensor)}
         files = sorted({index[tensor] for tensor in awaited})
         # A stage's ranks read the same bytes at the same pace, so the drive sees each stage once.
-        cap = self._launch.sites[self._host].read_mb_s
+        cap = self._launch.host_settings[self._host].read_mb_s
         share = cap and cap / len(stages_by_host(self._launch.plan.assignment)[self._host])
         if share and self._sliced:
             share /= self._launch.plan.layout.tp  # Each rank reads slices of its own.

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from vllm.logger import init_logger
 from vllm.v1.core.sched.output import SchedulerOutput
 
-from placement.launch import Launch
+from rigserve.placement.launch.settings import Launch
 
 logger = init_logger("vllm.rigserve")
 

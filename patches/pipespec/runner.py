@@ -15,11 +15,11 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.kv_connector import NO_OP_KV_CONNECTOR
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
-from patches.pipespec import verify
-from patches.pipespec.chunks import cut
-from patches.pipespec.speculator import AheadSpeculator
-from patches.swap import swapped
-from patches.worker.runner import StageRunner
+from rigserve.patches.pipespec import verify
+from rigserve.patches.pipespec.chunks import cut
+from rigserve.patches.pipespec.speculator import AheadSpeculator
+from rigserve.patches.runner.stage import StageRunner
+from rigserve.patches.swap import swapped
 
 
 class PipeSpecRunner(StageRunner):

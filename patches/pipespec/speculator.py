@@ -7,7 +7,7 @@ import torch
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
 
-from patches.swap import swapped
+from rigserve.patches.swap import swapped
 
 
 class AheadSpeculator(MTPSpeculator):

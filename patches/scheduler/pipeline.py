@@ -9,13 +9,13 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.request import Request
 
-from patches.pipespec.bets import Bets
-from patches.pipespec.chunks import is_double, pipespec_runs
-from patches.scheduler.acceptance import AcceptanceWatch
-from patches.scheduler.prefill import PrefillCap, share_out
-from patches.scheduler.spreading import decodes_in_step
-from patches.scheduler.thoughts import with_thoughts
-from patches.swap import swapped
+from rigserve.patches.pipespec.chunks import is_double, pipespec_runs
+from rigserve.patches.pipespec.policy import PipeSpecPolicy
+from rigserve.patches.reasoning.rows import with_reasoning
+from rigserve.patches.scheduler.acceptance import AcceptanceWatch
+from rigserve.patches.scheduler.prefill import PrefillCap, share_out
+from rigserve.patches.scheduler.spreading import decodes_in_step
+from rigserve.patches.swap import swapped
 
 
 class PipelineScheduler(AsyncScheduler):
@@ -29,7 +29,7 @@ class PipelineScheduler(AsyncScheduler):
         self.stages = self.parallel_config.pipeline_parallel_size
         self.cap = PrefillCap(self.stages, self.max_num_scheduled_tokens)
         self.acceptance = AcceptanceWatch()
-        self.bets = Bets() if pipespec_runs(self.vllm_config) else None
+        self.bets = PipeSpecPolicy() if pipespec_runs(self.vllm_config) else None
         if self.bets:
             self.num_lookahead_tokens += self.num_spec_tokens + 1
         self._shares: dict[Request, int] = {}
@@ -134,4 +134,4 @@ class PipelineScheduler(AsyncScheduler):
 
     def get_grammar_bitmask(self, scheduler_output: SchedulerOutput) -> GrammarOutput | None:
         grammar = super().get_grammar_bitmask(scheduler_output)
-        return grammar and with_thoughts(self, scheduler_output, grammar)
+        return grammar and with_reasoning(self, scheduler_output, grammar)

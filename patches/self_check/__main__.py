@@ -1,4 +1,7 @@
-"""`python -m patches.self_check NAME [ARGUMENTS]` prints a check's findings as JSON. ARGUMENTS is a JSON object."""
+"""`python -m rigserve.patches.self_check NAME [ARGUMENTS]` runs one check and prints its findings as JSON.
+
+ARGUMENTS is a JSON object.
+"""
 
 import json
 import sys

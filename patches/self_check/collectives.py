@@ -10,8 +10,8 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
-from placement.advice import BROKEN_LINK_ADVICE, HUNG_LINK_WARNING
-from placement.launch import Launch
+from rigserve.placement.launch.advice import BROKEN_LINK_ADVICE, HUNG_LINK_WARNING
+from rigserve.placement.launch.settings import Launch
 
 STEP_S = 45
 """The longest that connecting, the all-reduce or the hops may take."""
@@ -56,7 +56,7 @@ def _run_rank(launch: Launch, rank: int, folder: Path, step_s: int) -> None:
     from vllm import distributed
     from vllm.config import VllmConfig, set_current_vllm_config
 
-    from patches.worker import links
+    from rigserve.patches.worker import links
 
     layout, local_rank = launch.plan.layout, launch.local_rank(rank)
     device = torch.device("cpu") if launch.on_cpu else torch.device("cuda", local_rank)

@@ -7,14 +7,14 @@ from typing import get_args
 
 import torch
 
-from patches.kernels import portable, reference
-from patches.kernels.agreement import disagreement
-from patches.kernels.compiling import compiling_in_parallel
-from patches.kernels.exl3 import portable as exl3_portable
-from patches.kernels.exl3 import reference as exl3_reference
-from patches.kernels.formats import PAGE, Norm, Rope, Share, Span, Tokens
-from placement.exl3 import TILE
-from placement.plan import KvCache
+from rigserve.patches.kernels import portable, reference
+from rigserve.patches.kernels.agreement import disagreement
+from rigserve.patches.kernels.compiling import compiling_in_parallel
+from rigserve.patches.kernels.experts.exl3 import portable as exl3_portable
+from rigserve.patches.kernels.experts.exl3 import reference as exl3_reference
+from rigserve.patches.kernels.formats import PAGE, DcpRank, Norm, Rope, Span, Tokens
+from rigserve.placement.models.exl3 import TILE
+from rigserve.placement.plan import KvCache
 
 _KEYS, _QUERIES, _HEADS, _TOP_K = 2 * PAGE, 3, 32, 64
 
@@ -68,10 +68,10 @@ def _indexer(kernels: ModuleType) -> Outputs:
 def _shares(kernels: ModuleType) -> Outputs:
     offers, chosen = torch.zeros(2, _QUERIES, _TOP_K).long(), torch.zeros(_QUERIES, _TOP_K).int()
     for rank, logits in enumerate(torch.randn(2, _QUERIES, _KEYS)):
-        kernels.offer_keys(logits, logits.topk(_TOP_K).indices.int(), Share(rank, 2), offers[rank])
+        kernels.offer_keys(logits, logits.topk(_TOP_K).indices.int(), DcpRank(rank, 2), offers[rank])
     kernels.choose_keys(offers, chosen)
     merged = kernels.merge_attention(_noise(2, _HEADS, 512).transpose(0, 1), torch.randn(2, _HEADS).T)
-    return *kernels.own_keys(chosen, Share(1, 2)), *merged
+    return *kernels.own_keys(chosen, DcpRank(1, 2)), *merged
 
 
 def _experts(kernels: ModuleType) -> Outputs:

@@ -5,7 +5,7 @@ from itertools import permutations
 
 import torch
 
-from placement.advice import BROKEN_LINK_ADVICE
+from rigserve.placement.launch.advice import BROKEN_LINK_ADVICE
 
 _SIZES = (12 << 10, 64 << 20)
 """A decode step's collective, and a prefill chunk's."""

@@ -10,12 +10,12 @@ from vllm import _custom_ops as ops
 from vllm.model_executor.layers.fused_moe.experts.marlin_moe import fused_marlin_moe
 from vllm.scalar_type import scalar_types
 
-from patches.kernels import portable, reference
-from patches.kernels.experts import Weights
-from patches.kernels.formats import LATENT, PAGE, ROTATED, Tokens
-from patches.weights.repack import repack_nvfp4
-from placement.plan import KvCache
-from placement.workload import ExpertShape
+from rigserve.patches.kernels import portable, reference
+from rigserve.patches.kernels.experts.nvfp4 import PackedExperts
+from rigserve.patches.kernels.formats import LATENT, PAGE, ROTATED, Tokens
+from rigserve.patches.weights.repack import repack_nvfp4
+from rigserve.placement.plan import KvCache
+from rigserve.placement.tuning.workload import ExpertShape
 
 POOL_TOKENS = 524288
 SCALE = 0.0625
@@ -50,7 +50,7 @@ class Queries:
         return partial(portable.sparse_attention, self.latent, self.rotated, *keys, SCALE, kv_cache, self._own_keys)
 
 
-def nvfp4_layer(shape: ExpertShape) -> tuple[Weights, Weights]:
+def nvfp4_layer(shape: ExpertShape) -> tuple[PackedExperts, PackedExperts]:
     """The gate and up projections, and the down projections, in Marlin's layout."""
     stored: tuple[Any, ...] = ()
     for rows, columns in ((2 * shape.width, shape.hidden), (shape.hidden, shape.width)):
@@ -59,7 +59,7 @@ def nvfp4_layer(shape: ExpertShape) -> tuple[Weights, Weights]:
         stored += (values, scales.view(torch.float8_e4m3fn), (torch.rand(shape.experts) + 0.5) / 100)
     sizes = {"hidden_size": shape.hidden, "intermediate_size_per_partition": shape.width}
     laid_out = repack_nvfp4(SimpleNamespace(params_dtype=torch.bfloat16, **sizes), *(*stored, True))
-    return Weights(*laid_out[:3]), Weights(*laid_out[3:])
+    return PackedExperts(*laid_out[:3]), PackedExperts(*laid_out[3:])
 
 
 def routed(shape: ExpertShape, count: int, sets: int) -> tuple[list[Batch], float]:
@@ -73,7 +73,7 @@ def routed(shape: ExpertShape, count: int, sets: int) -> tuple[list[Batch], floa
 
 
 def run_marlin(
-    tokens: torch.Tensor, shares: torch.Tensor, chosen: torch.Tensor, weights: tuple[Weights, Weights]
+    tokens: torch.Tensor, shares: torch.Tensor, chosen: torch.Tensor, weights: tuple[PackedExperts, PackedExperts]
 ) -> torch.Tensor:
     first, second = weights
     return fused_marlin_moe(

@@ -9,17 +9,18 @@ import torch
 from vllm.model_executor.layers.quantization.utils.marlin_utils import apply_gptq_marlin_linear, marlin_make_empty
 from vllm.scalar_type import scalar_types
 
-from patches.kernels import experts, projection, tuning
-from patches.kernels.agreement import disagreement
-from patches.kernels.attention import Tiling, choose_tiling, tilings_for
-from patches.kernels.card import current_card
-from patches.kernels.compiling import compiling_in_parallel
-from patches.kernels.pairs import sort_pairs
-from patches.tuning import inputs
-from patches.tuning.timing import Row, median_us
-from placement import tuning_file
-from placement.errors import UserError
-from placement.workload import AttentionShape, ExpertShape, Workload
+from rigserve.common.errors import UserError
+from rigserve.patches.kernels import projection, tuning
+from rigserve.patches.kernels.agreement import disagreement
+from rigserve.patches.kernels.attention.sparse import Tiling, choose_tiling, tilings_for
+from rigserve.patches.kernels.card import current_card
+from rigserve.patches.kernels.compiling import compiling_in_parallel
+from rigserve.patches.kernels.experts import nvfp4
+from rigserve.patches.kernels.experts.pairs import sort_pairs
+from rigserve.patches.tuning import inputs
+from rigserve.patches.tuning.timing import KernelTiming, median_us
+from rigserve.placement.tuning import tuning_file
+from rigserve.placement.tuning.workload import AttentionShape, ExpertShape, KernelShapes
 
 MARGIN = 1.03
 """A smaller gain could be noise."""
@@ -32,7 +33,7 @@ class _Result(NamedTuple):
     key: str
     winner: object | None
     """None where the default stays."""
-    row: Row
+    row: KernelTiming
 
 
 def require_agreement(work: str, got: torch.Tensor, want: torch.Tensor) -> None:
@@ -72,7 +73,7 @@ class _ProjectionSearch:
                 (median_us([partial(projection.project, tokens, *weight, each) for weight in self._weights]), each)
                 for each in projection.variants_for(size)
             )
-            row = Row(f"INT8 {self._name}, {len(tokens)} tokens", ours, "Marlin", peer, first[0].nbytes)
+            row = KernelTiming(f"INT8 {self._name}, {len(tokens)} tokens", ours, "Marlin", peer, first[0].nbytes)
             if wins := ours * MARGIN < peer:
                 require_agreement(row.work, projection.project(tokens, *first, variant), self._marlin(tokens, *first))
             yield _Result(tuning.product_key(size, *self._shape), variant if wins else None, row)
@@ -86,10 +87,10 @@ class _ExpertSearch:
         self._batches = {count: inputs.routed(shape, count, _EXPERT_SETS) for count in _TIMED_AT.values()}
 
     def launch_variants(self) -> None:
-        firsts, seconds = map(experts.variants_for, (self._shape.hidden, self._shape.width))
+        firsts, seconds = map(nvfp4.variants_for, (self._shape.hidden, self._shape.width))
         for (batch, *_), _ in self._batches.values():
             for pair in (*((each, seconds[0]) for each in firsts), *((firsts[0], each) for each in seconds)):
-                experts.run_experts(*batch, self._layer, pair, torch.empty_like(batch[0]))
+                nvfp4.run_experts(*batch, self._layer, pair, torch.empty_like(batch[0]))
 
     def results(self) -> Iterator[_Result]:
         shape, layer = self._shape, self._layer
@@ -100,24 +101,24 @@ class _ExpertSearch:
                 self._fastest(tokens, layer[0], routings, torch.empty_like(middle)),
                 self._fastest(middle, layer[1], routings, torch.empty(len(middle), shape.hidden)),
             )
-            run = partial(experts.run_experts, weights=layer, variants=variants, out=torch.empty_like(tokens))
+            run = partial(nvfp4.run_experts, weights=layer, variants=variants, out=torch.empty_like(tokens))
             ours = median_us([partial(run, *batch) for batch in batches])
             peer = median_us([partial(inputs.run_marlin, *batch, layer) for batch in batches])
             nbytes = touched * sum(part[0].nbytes for each in layer for part in each)
-            row = Row(f"NVFP4 experts, {count} tokens", ours, "Marlin", peer, nbytes)
+            row = KernelTiming(f"NVFP4 experts, {count} tokens", ours, "Marlin", peer, nbytes)
             if wins := ours * MARGIN < peer:
                 require_agreement(row.work, run(*batches[0]), inputs.run_marlin(*batches[0], layer))
             yield _Result(tuning.product_key(count, shape.hidden, shape.width), variants if wins else None, row)
 
     def _fastest(
-        self, rows: torch.Tensor, weights: experts.Weights, routings: list[torch.Tensor], out: torch.Tensor
-    ) -> experts.Variant:
-        sorts = [sort_pairs(chosen, self._shape.experts, experts.ROWS.value) for chosen in routings]
+        self, rows: torch.Tensor, weights: nvfp4.PackedExperts, routings: list[torch.Tensor], out: torch.Tensor
+    ) -> nvfp4.ExpertVariant:
+        sorts = [sort_pairs(chosen, self._shape.experts, nvfp4.ROWS.value) for chosen in routings]
 
-        def time_of(variant: experts.Variant) -> float:
-            return median_us([partial(experts.multiply, rows, weights, blocks, variant, out) for blocks in sorts])
+        def time_of(variant: nvfp4.ExpertVariant) -> float:
+            return median_us([partial(nvfp4.multiply, rows, weights, blocks, variant, out) for blocks in sorts])
 
-        return min(experts.variants_for(rows.shape[1]), key=time_of)
+        return min(nvfp4.variants_for(rows.shape[1]), key=time_of)
 
 
 class _AttentionSearch:
@@ -152,7 +153,7 @@ class _AttentionSearch:
             times = {each: median_us([partial(call, tiling=each) for call in calls]) for each in self._tilings(count)}
             usual, best = next(iter(times)), min(times, key=times.__getitem__)
             nbytes = count * shape.top_k // shape.dcp * self._cache[0, 0].nbytes
-            row = Row(f"Sparse attention, {count} tokens", times[best], "Untuned", times[usual], nbytes)
+            row = KernelTiming(f"Sparse attention, {count} tokens", times[best], "Untuned", times[usual], nbytes)
             if wins := times[best] * MARGIN < times[usual]:
                 require_agreement(row.work, calls[0](tiling=best)[0], calls[0](tiling=usual)[0])
             yield _Result(
@@ -160,7 +161,7 @@ class _AttentionSearch:
             )
 
 
-def tune(workload: Workload, release: str) -> tuple[list[Row], Path]:
+def tune(workload: KernelShapes, release: str) -> tuple[list[KernelTiming], Path]:
     """Tune the current card, and merge the winners into its file. Returns the timings and that file."""
     card = torch.cuda.get_device_name()
     tuning_file.load(card)  # A damaged file should be reported before the work, not after it.

@@ -11,7 +11,7 @@ _REPEATS = 15
 _FLUSH_BYTES = 256 << 20
 
 
-class Row(NamedTuple):
+class KernelTiming(NamedTuple):
     """The time that our code and its peer take for one piece of work."""
 
     work: str

@@ -16,10 +16,10 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import Un
 from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
 
-from patches.loader import packed
-from placement.launch import Launch
-from placement.plan import DraftWeights
-from placement.shards import layer_of
+from rigserve.patches.weights import packed
+from rigserve.placement.launch.settings import Launch
+from rigserve.placement.models.shards import layer_of
+from rigserve.placement.plan import DraftWeights
 
 _EXPERT = re.compile(r".*\.mlp\.experts\.\d+\.(gate|up|down)_proj\.weight")
 _ROWS_AT_ONCE = 4096

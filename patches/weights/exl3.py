@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
-from patches.kernels.exl3 import portable, reference
-from placement import exl3
-from placement.errors import UserError
-from placement.exl3 import PROJECTIONS, Part
-from placement.shards import layer_of
+from rigserve.common.errors import UserError
+from rigserve.patches.kernels.experts.exl3 import portable, reference
+from rigserve.placement.models import exl3
+from rigserve.placement.models.exl3 import PROJECTIONS, Exl3Tensor
+from rigserve.placement.models.shards import layer_of
 
 Key = tuple[int | None, str, str]
 """The expert, the projection and the kind of tensor."""
@@ -49,7 +49,7 @@ class Exl3Method(FusedMoEMethodBase):
                 self._forms[expert, projection, "mcg"] = [(torch.int32, ()), (torch.int32, (1,))]
                 self._forms[expert, projection, "trellis"] = [(torch.int16, (*tiles, 16 * n)) for n in exl3.BITS]
 
-    def take(self, name: str, part: Part, tensor: Tensor) -> None:
+    def take(self, name: str, part: Exl3Tensor, tensor: Tensor) -> None:
         key = (part.expert, part.projection, part.kind)
         if part.kind == "mul1" or (part.kind == "mcg" and (tensor.long() & 0xFFFFFFFF != exl3.MULTIPLIER).any()):
             raise UserError(f"{name} marks a codebook other than mcg, which is the only one that rigserve decodes")

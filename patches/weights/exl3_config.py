@@ -6,10 +6,10 @@ from typing import Any, Self
 import torch
 from vllm.model_executor.layers.quantization import register_quantization_config
 
-from patches.weights.plain import PlainLayers
-from placement import exl3
-from placement.errors import UserError
-from placement.shards import layer_of, read_index
+from rigserve.common.errors import UserError
+from rigserve.patches.weights.plain import PlainLayers
+from rigserve.placement.models import exl3
+from rigserve.placement.models.shards import layer_of, read_index
 
 
 @register_quantization_config("rigserve_exl3")
@@ -39,7 +39,7 @@ class Exl3Config(PlainLayers):
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         from vllm.model_executor.layers.fused_moe import RoutedExperts
 
-        from patches.weights.exl3 import Exl3Method
+        from rigserve.patches.weights.exl3 import Exl3Method
 
         if self.format and isinstance(layer, RoutedExperts) and layer_of(prefix) in self.layers:
             return Exl3Method(layer.moe_config, self.format)

@@ -6,7 +6,8 @@ import torch
 from vllm.model_executor.layers.fused_moe.activation import ApplyMoEActivationConfig, MoEActivation
 from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExperts
 
-from patches.kernels import experts, tuning
+from rigserve.patches.kernels import tuning
+from rigserve.patches.kernels.experts import nvfp4
 
 
 class TunedExperts(MarlinExperts):
@@ -20,9 +21,9 @@ class TunedExperts(MarlinExperts):
         if variants is None or not plain or self._uses_post_gemm2_hook(len(tokens)):
             super().apply(**call)
             return
-        first = experts.Weights(call["w1"], self.w1_scale, self.g1_alphas)
-        second = experts.Weights(call["w2"], self.w2_scale, self.g2_alphas)
-        experts.run_experts(tokens, call["topk_weights"], call["topk_ids"], (first, second), variants, call["output"])
+        first = nvfp4.PackedExperts(call["w1"], self.w1_scale, self.g1_alphas)
+        second = nvfp4.PackedExperts(call["w2"], self.w2_scale, self.g2_alphas)
+        nvfp4.run_experts(tokens, call["topk_weights"], call["topk_ids"], (first, second), variants, call["output"])
 
 
 def use_tuned(model: torch.nn.Module) -> int:
@@ -35,9 +36,9 @@ def use_tuned(model: torch.nn.Module) -> int:
     return changed
 
 
-def _variants(marlin: MarlinExperts, count: int) -> tuple[experts.Variant, experts.Variant] | None:
+def _variants(marlin: MarlinExperts, count: int) -> tuple[nvfp4.ExpertVariant, nvfp4.ExpertVariant] | None:
     _, tiles, hidden = marlin.w2_scale.shape
-    return experts.tuned_variants(count, hidden, 16 * tiles)
+    return nvfp4.tuned_variants(count, hidden, 16 * tiles)
 
 
 def _is_tuned(marlin: MarlinExperts) -> bool:

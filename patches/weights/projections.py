@@ -6,7 +6,7 @@ import torch
 from vllm.model_executor.kernels.linear.mixed_precision.marlin import MarlinLinearKernel
 from vllm.scalar_type import scalar_types
 
-from patches.kernels import projection, tuning
+from rigserve.patches.kernels import projection, tuning
 
 
 class TunedKernel(MarlinLinearKernel):

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-from patches.pipespec.chunks import pipespec_runs
-from patches.pipespec.runner import PipeSpecRunner
-from patches.worker.runner import StageRunner
-from placement.launch import SCHEDULER_CLASS
+from rigserve.patches.pipespec.chunks import pipespec_runs
+from rigserve.patches.pipespec.runner import PipeSpecRunner
+from rigserve.patches.runner.stage import StageRunner
+from rigserve.placement.launch.settings import SCHEDULER_CLASS
 
 
 def make_runner(vllm_config: Any, device: torch.device) -> GPUModelRunner:

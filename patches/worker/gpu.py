@@ -7,13 +7,13 @@ from vllm.logger import init_logger
 from vllm.utils.mem_utils import MemorySnapshot
 from vllm.utils.torch_utils import current_stream
 
-from patches.kernels import tuning
-from patches.weights import experts, projections
-from patches.worker.choice import make_runner
-from patches.worker.planned import PlannedWorker
-from patches.worker.warmup import warm_up
-from placement import tuning_file
-from placement.errors import UserError
+from rigserve.common.errors import UserError
+from rigserve.patches.kernels import tuning
+from rigserve.patches.weights import experts, projections
+from rigserve.patches.worker.choice import make_runner
+from rigserve.patches.worker.planned import PlannedWorker
+from rigserve.patches.worker.warmup import warm_up
+from rigserve.placement.tuning import tuning_file
 
 logger = init_logger("vllm.rigserve")  # Only names under vLLM's own reach its log.
 

@@ -7,7 +7,7 @@ import torch
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 
-from patches.attention.backend import PortableBackend
+from rigserve.patches.attention.backend import PortableBackend
 
 _NAMES = {
     "TunedExperts": "tuned NVFP4 and Marlin",

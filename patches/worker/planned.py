@@ -7,17 +7,17 @@ import torch
 from vllm.config import set_current_vllm_config
 from vllm.v1.worker.gpu_worker import Worker
 
-from patches import rebind
-from patches.loader.stage import StageLoader
-from patches.weights.drafter import quantise_projections
-from patches.weights.exl3_config import Exl3Config
-from patches.worker import links
-from patches.worker.in_use import attention_layers, kernels_in_use
-from patches.worker.progress import report
-from placement.advice import BROKEN_LINK_ADVICE
-from placement.errors import UserError
-from placement.exl3 import exl3_of
-from placement.launch import Launch, unquantised_cache_type
+from rigserve.common.errors import UserError
+from rigserve.patches import rebind
+from rigserve.patches.loader.stage import StageLoader
+from rigserve.patches.weights.drafter import quantise_projections
+from rigserve.patches.weights.exl3_config import Exl3Config
+from rigserve.patches.worker import links
+from rigserve.patches.worker.in_use import attention_layers, kernels_in_use
+from rigserve.patches.worker.progress import report
+from rigserve.placement.launch.advice import BROKEN_LINK_ADVICE
+from rigserve.placement.launch.settings import Launch, unquantised_cache_type
+from rigserve.placement.models.exl3 import exl3_of
 
 
 class PlannedWorker(Worker):
@@ -26,7 +26,7 @@ class PlannedWorker(Worker):
 
     def __init__(self, vllm_config: Any, local_rank: int, rank: int, *args: Any, **kwargs: Any) -> None:
         self.launch = Launch.of(vllm_config)
-        stage, site = self.launch.plan.stage_of(rank), self.launch.site_of(rank)
+        stage, site = self.launch.plan.stage_of(rank), self.launch.host_settings_of(rank)
         # Each rank has its own copy of the config, so these may differ by host and by stage.
         path = str(Path(site.model_path).expanduser())
         drafter = vllm_config.speculative_config and vllm_config.speculative_config.draft_model_config
@@ -61,7 +61,7 @@ class PlannedWorker(Worker):
             links.check_all_reduce(self.device)
             links.check_hops(self.device)
         except links.CorruptLinkError as error:
-            where = f"On host {self.launch.plan.seat_of(self.rank).host}, GPU {self.launch.plan.gpu_of(self.rank)}"
+            where = f"On host {self.launch.plan.placement_of(self.rank).host}, GPU {self.launch.plan.gpu_of(self.rank)}"
             raise UserError(f"{where}, {error}. {BROKEN_LINK_ADVICE}.") from None
 
     @property

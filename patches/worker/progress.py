@@ -4,8 +4,8 @@ import logging
 
 from ray.experimental import internal_kv
 
-from placement.errors import UserError
-from placement.launch import Launch, RankPhase
+from rigserve.common.errors import UserError
+from rigserve.placement.launch.settings import Launch, RankPhase
 
 
 def report(launch: Launch, rank: int, phase: RankPhase) -> None:

@@ -15,7 +15,7 @@ from vllm import SamplingParams
 from vllm.v1.core.sched.output import CachedRequestData, GrammarOutput, NewRequestData, SchedulerOutput
 from vllm.v1.worker.gpu.warmup import _warmup_block_counter
 
-from patches.pipespec.runner import PipeSpecRunner
+from rigserve.patches.pipespec.runner import PipeSpecRunner
 
 _GREEDY, _SAMPLED = SamplingParams(temperature=0), SamplingParams(temperature=1)
 _OTHER_SAMPLINGS = (

@@ -7,11 +7,13 @@ from typing import get_args
 
 import torch
 
-from patches.kernels import experts, offline, portable, projection
-from patches.kernels.attention import choose_tiling
-from patches.kernels.exl3.portable import run_experts
-from patches.kernels.exl3.reference import Experts
-from patches.kernels.formats import (
+from rigserve.bench.processes import in_own_processes
+from rigserve.patches.kernels import offline, portable, projection
+from rigserve.patches.kernels.attention.sparse import choose_tiling
+from rigserve.patches.kernels.experts import nvfp4
+from rigserve.patches.kernels.experts.exl3.portable import run_experts
+from rigserve.patches.kernels.experts.exl3.reference import Experts
+from rigserve.patches.kernels.formats import (
     FP4_ROW_BYTES,
     INDEX_DIM,
     INDEX_ROW_BYTES,
@@ -19,15 +21,14 @@ from patches.kernels.formats import (
     PAGE,
     ROTATED,
     ROW_BYTES,
+    DcpRank,
     Norm,
     Rope,
-    Share,
     Span,
     Tokens,
 )
-from patches.kernels.indexer import MAX_GROUP
-from placement.plan import KvCache
-from rigserve.bench.processes import in_own_processes
+from rigserve.patches.kernels.indexer import MAX_GROUP
+from rigserve.placement.plan import KvCache
 
 _HIDDEN, _HEADS, _PLAIN, _QUERY_RANK, _WIDTH, _TOP_K, _PAGES = 6144, 32, 192, 2048, 1024, 2048, 8192
 
@@ -86,10 +87,10 @@ def _attention_launches(arch: str) -> Iterator[tuple[str, Callable[[], object]]]
 
 def _share_launches() -> Iterator[tuple[str, Callable[[], object]]]:
     picks = _empty(4, _TOP_K).int()
-    yield "", partial(portable.offer_keys, _empty(4, 4096).float(), picks, Share(1, 4), picks.long())
+    yield "", partial(portable.offer_keys, _empty(4, 4096).float(), picks, DcpRank(1, 4), picks.long())
     for ranks in (2, 4, 8):
         yield f"{ranks} ranks", partial(portable.choose_keys, _empty(ranks, 4, _TOP_K).long(), picks)
-        yield f"{ranks} ranks", partial(portable.own_keys, picks, Share(1, ranks))
+        yield f"{ranks} ranks", partial(portable.own_keys, picks, DcpRank(1, ranks))
 
 
 def _weight_launches() -> Iterator[tuple[str, Callable[[], object]]]:
@@ -99,13 +100,13 @@ def _weight_launches() -> Iterator[tuple[str, Callable[[], object]]]:
             name = f"{count} tokens, {variant.outputs} outputs, {variant.warps} warps"
             yield name, partial(projection.project, _empty(count, _HIDDEN), *weight, variant)
     first, second = (
-        experts.Weights(_empty(256, k // 16, 2 * n).int(), _empty(256, k // 16, n).char(), _empty(256).float())
+        nvfp4.PackedExperts(_empty(256, k // 16, 2 * n).int(), _empty(256, k // 16, n).char(), _empty(256).float())
         for k, n in ((_HIDDEN, 2 * _WIDTH), (_WIDTH, _HIDDEN))
     )
     tokens, routing = _empty(3, _HIDDEN), (_empty(3, 8).float(), _empty(3, 8).int())
-    for each in experts.VARIANTS:
+    for each in nvfp4.VARIANTS:
         name = f"NVFP4, teams of {each.team}, {each.tiles} tiles"
-        yield name, partial(experts.run_experts, tokens, *routing, (first, second), (each, each), tokens)
+        yield name, partial(nvfp4.run_experts, tokens, *routing, (first, second), (each, each), tokens)
     vectors = (_empty(256, *shape).half() for shape in ((2, _HIDDEN), (3, 512), (_HIDDEN,)))
     trellises = Experts(_empty(16).int(), _empty(256, 3).long(), _empty(256, 3).int(), *vectors)
     for count in (2, 16, 256, 2048):

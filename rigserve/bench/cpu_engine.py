@@ -11,8 +11,8 @@ from typing import Any, Self, TypeVar
 
 import psutil
 
-from placement.launch import Launch, Site
-from placement.plan import Assignment, Layout, Plan, Seat
+from rigserve.placement.launch.settings import HostSettings, Launch
+from rigserve.placement.plan import Assignment, Layout, Plan, StagePlacement
 
 STOCK_SCHEDULER = "--scheduler-cls=vllm.v1.core.sched.async_scheduler.AsyncScheduler"
 _DEADLINE_S = 1800
@@ -23,9 +23,15 @@ _engine: Any = None
 
 def cpu_launch(model: Path, layout: Layout) -> Launch:
     starts = range(0, layout.ranks, layout.tp)
-    seats = tuple(Seat(host="local", gpus=tuple(range(first, first + layout.tp)), link="PIX") for first in starts)
-    site = Site(address="127.0.0.1", interface="lo", model_path=str(model), memory_utilization=0.5)
-    return Launch(plan=Plan(layout=layout, assignment=Assignment(seats=seats)), sites={"local": site}, on_cpu=True)
+    placements = tuple(
+        StagePlacement(host="local", gpus=tuple(range(first, first + layout.tp)), link="PIX") for first in starts
+    )
+    site = HostSettings(address="127.0.0.1", interface="lo", model_path=str(model), memory_utilization=0.5)
+    return Launch(
+        plan=Plan(layout=layout, assignment=Assignment(placements=placements)),
+        host_settings={"local": site},
+        on_cpu=True,
+    )
 
 
 def engine_config(launch: Launch, vllm_args: Sequence[str]) -> Any:
@@ -37,7 +43,7 @@ def engine_config(launch: Launch, vllm_args: Sequence[str]) -> Any:
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     planned = launch.vllm_args({"model_type": "glm"})
-    flags = [f"--model={launch.site_of(0).model_path}", *planned, "--distributed-executor-backend=mp"]
+    flags = [f"--model={launch.host_settings_of(0).model_path}", *planned, "--distributed-executor-backend=mp"]
     # What is left over is for the HTTP server.
     args, _ = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_known_args([*flags, *vllm_args])
     args.additional_config = launch.additional_config()
@@ -51,7 +57,7 @@ def _start(launch: Launch, vllm_args: Sequence[str]) -> None:
     from vllm.v1.engine.llm_engine import LLMEngine
     from vllm.v1.executor import Executor
 
-    from patches import rebind
+    from rigserve.patches import rebind
 
     rebind.apply("cpu queues")
     _engine = LLMEngine(config, Executor.get_class(config), log_stats=True)

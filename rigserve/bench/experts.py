@@ -5,11 +5,11 @@ from functools import partial
 
 import torch
 
-from patches.kernels.exl3.portable import run_experts
-from patches.kernels.exl3.reference import Experts
-from patches.tuning.inputs import nvfp4_layer, routed, run_marlin
-from patches.tuning.timing import Row, median_us
-from placement.workload import ExpertShape
+from rigserve.patches.kernels.experts.exl3.portable import run_experts
+from rigserve.patches.kernels.experts.exl3.reference import Experts
+from rigserve.patches.tuning.inputs import nvfp4_layer, routed, run_marlin
+from rigserve.patches.tuning.timing import KernelTiming, median_us
+from rigserve.placement.tuning.workload import ExpertShape
 
 EXPERTS, HIDDEN, WIDTH, BITS = 256, 6144, 512, 3
 SHAPE = ExpertShape(experts=EXPERTS, per_token=8, hidden=HIDDEN, width=WIDTH)
@@ -22,10 +22,12 @@ def _exl3() -> Experts:
     return Experts.pack(trellises.unbind(), *vectors)
 
 
-def measure() -> Iterator[Row]:
+def measure() -> Iterator[KernelTiming]:
     exl3, nvfp4 = _exl3(), nvfp4_layer(SHAPE)
     for count, sets in ((2, _SETS), (16, _SETS), (2048, 1)):
         batches, touched = routed(SHAPE, count, sets)
         ours = median_us([partial(run_experts, *batch, exl3) for batch in batches])
         peer = median_us([partial(run_marlin, *batch, nvfp4) for batch in batches])
-        yield Row(f"EXL3 experts, {count:,} tokens", ours, "Marlin NVFP4", peer, touched * exl3.words.nbytes / EXPERTS)
+        yield KernelTiming(
+            f"EXL3 experts, {count:,} tokens", ours, "Marlin NVFP4", peer, touched * exl3.words.nbytes / EXPERTS
+        )

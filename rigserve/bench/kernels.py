@@ -10,21 +10,13 @@ import torch
 from vllm.utils import deep_gemm
 from vllm.v1.attention.ops import flashmla
 
-from patches.kernels import portable, reference
-from patches.kernels.card import current_card
-from patches.kernels.formats import (
-    FP4_ROW_BYTES,
-    INDEX_DIM,
-    INDEX_ROW_BYTES,
-    LATENT,
-    PAGE,
-    ROW_BYTES,
-    Span,
-)
-from patches.kernels.indexer import MAX_GROUP
-from patches.tuning.inputs import POOL_TOKENS, SCALE, Queries, last_tokens, latent_cache
-from patches.tuning.timing import Row, median_us
 from rigserve.bench import experts
+from rigserve.patches.kernels import portable, reference
+from rigserve.patches.kernels.card import current_card
+from rigserve.patches.kernels.formats import FP4_ROW_BYTES, INDEX_DIM, INDEX_ROW_BYTES, LATENT, PAGE, ROW_BYTES, Span
+from rigserve.patches.kernels.indexer import MAX_GROUP
+from rigserve.patches.tuning.inputs import POOL_TOKENS, SCALE, Queries, last_tokens, latent_cache
+from rigserve.patches.tuning.timing import KernelTiming, median_us
 
 HEADS, TOP_K, CHUNK, CHUNK_KEYS = 32, 2048, 2048, 65536
 _FLASHMLA_HEADS = 64  # vLLM pads to this.
@@ -75,7 +67,7 @@ def _has_deep_gemm() -> bool:
     return _on_hopper() and bool(deep_gemm.is_deep_gemm_supported())
 
 
-def _attention_rows() -> Iterator[Row]:
+def _attention_rows() -> Iterator[KernelTiming]:
     int8, fp8, nvfp4 = latent_cache("int8"), latent_cache("fp8"), latent_cache("nvfp4")
     four_bit = []
     for count in (1, 3, 12, 24, CHUNK):
@@ -84,18 +76,18 @@ def _attention_rows() -> Iterator[Row]:
         batches, rows = [Queries(count, keys, HEADS, TOP_K) for _ in range(sets)], min(count * TOP_K, keys)
         ours = median_us([batch.attention(int8, "int8") for batch in batches])
         peer = median_us([_flashmla(batch, fp8) for batch in batches]) if _on_hopper() else None
-        yield Row(f"Sparse attention, {work}", ours, "FlashMLA", peer, rows * ROW_BYTES)
+        yield KernelTiming(f"Sparse attention, {work}", ours, "FlashMLA", peer, rows * ROW_BYTES)
         small = median_us([batch.attention(nvfp4, "nvfp4") for batch in batches])
-        four_bit.append(Row(f"NVFP4 attention, {work}", small, "Ours, int8", ours, rows * FP4_ROW_BYTES))
+        four_bit.append(KernelTiming(f"NVFP4 attention, {work}", small, "Ours, int8", ours, rows * FP4_ROW_BYTES))
     yield from four_bit
 
 
-def measure() -> Iterator[Row]:
+def measure() -> Iterator[KernelTiming]:
     torch.manual_seed(0)
     with torch.device("cuda"):
         yield from _attention_rows()
         for count, keys, sets in ((3, 131072, 8), (3, POOL_TOKENS, 8), (CHUNK, CHUNK_KEYS, 1)):
             ours, theirs = zip(*(_indexer(count, keys) for _ in range(sets)), strict=True)
             peer, nbytes = median_us(theirs) if _has_deep_gemm() else None, keys * (INDEX_ROW_BYTES + 4 * count)
-            yield Row(f"Indexer logits, {count:,} x {keys:,}", median_us(ours), "DeepGEMM", peer, nbytes)
+            yield KernelTiming(f"Indexer logits, {count:,} x {keys:,}", median_us(ours), "DeepGEMM", peer, nbytes)
         yield from experts.measure()

@@ -8,8 +8,8 @@ import json
 import time
 from typing import Any
 
-from serve_apps.engine import Engine
-from serve_apps.meter import METER
+from rigserve.serve_apps.replica.engine import Engine
+from rigserve.serve_apps.replica.meter import METER
 
 
 class PacedEngine(Engine):

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from patches.cpu.worker import CpuWorker
+from rigserve.patches.cpu.worker import CpuWorker
 
 STAGE_MS, TOKEN_MS, HOP_MS, HEAD_MS, DRAFT_MS = 6.3, 0.95, 0.6, 1.5, 2.8
 

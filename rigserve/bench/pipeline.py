@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from rich import box
 from rich.table import Table
 
-from placement.plan import Layout, Stage
 from rigserve.bench.cpu_engine import STOCK_SCHEDULER, CpuEngine
+from rigserve.placement.plan import Layout, Stage
 
 STAGES, DRAFTS, STREAMS = 4, 2, 8
 _ACCEPTED = (2, 1, 2, 0, 2, 1, 2, 0, 2, 1)
@@ -119,7 +119,7 @@ def _figures(run: Run) -> dict[str, float]:
 
 
 def measure(scale: float) -> dict[str, Any]:
-    from rigserve.checkpoint.sample import write_sample
+    from rigserve.checkpoint.sample.model import write_sample
 
     with tempfile.TemporaryDirectory() as folder:
         write_sample(model := Path(folder, "model"), layers=STAGES, real_attention=False, seed=0)

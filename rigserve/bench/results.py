@@ -7,10 +7,10 @@ import torch
 from rich import box
 from rich.table import Table
 
-from patches.tuning.timing import Row
+from rigserve.patches.tuning.timing import KernelTiming
 
 
-def as_json(rows: list[Row], bandwidth_gb_s: float) -> dict[str, Any]:
+def as_json(rows: list[KernelTiming], bandwidth_gb_s: float) -> dict[str, Any]:
     return {
         "card": torch.cuda.get_device_name(),
         "versions": {name: version(name) for name in ("rigserve", "vllm", "torch", "triton")},
@@ -19,7 +19,7 @@ def as_json(rows: list[Row], bandwidth_gb_s: float) -> dict[str, Any]:
     }
 
 
-def as_table(rows: list[Row], bandwidth_gb_s: float) -> Table:
+def as_table(rows: list[KernelTiming], bandwidth_gb_s: float) -> Table:
     table = Table("Work", "Peer", box=box.SIMPLE_HEAD, title=f"Measured on {torch.cuda.get_device_name()}")
     table.caption = f"The floor is the time to move the data at {bandwidth_gb_s:,.0f} GB/s, this card's rate in a copy."
     for title in ("Peer, µs", "Ours, µs", "Floor, µs", "Speed-up"):

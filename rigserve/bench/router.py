@@ -15,14 +15,14 @@ from typing import Any, NamedTuple
 import aiohttp
 from rich.console import Console
 
-from cluster.local import on_loopback
-from placement.logical import logical_host
-from placement.plan import Layout, Stage
-from rigserve.checkpoint.sample import write_sample
+from rigserve.checkpoint.sample.model import write_sample
+from rigserve.cluster.runtime.local import on_loopback
 from rigserve.embedded import free_port, serving
-from serve_apps import link
-from serve_apps.router.keys import KEYS_VARIABLE
-from serve_apps.service import Service
+from rigserve.placement.hardware.logical import logical_host
+from rigserve.placement.plan import Layout, Stage
+from rigserve.serve_apps.protocol import link
+from rigserve.serve_apps.protocol.service import Service
+from rigserve.serve_apps.router.requests.keys import KEYS_VARIABLE
 
 RATE = 50
 
@@ -33,7 +33,7 @@ _DEADLINE_S = 900
 Way = Callable[[bytes], AsyncIterator[bytes]]
 
 
-class Row(NamedTuple):
+class RouterTiming(NamedTuple):
     work: str
     direct_ms: float
     router_ms: float
@@ -48,7 +48,7 @@ class _Stream(NamedTuple):
     delays_s: list[float]
 
 
-def measure(console: Console) -> list[Row]:
+def measure(console: Console) -> list[RouterTiming]:
     os.environ[KEYS_VARIABLE] = key = secrets.token_hex(16)
     layout = Layout(tp=1, stages=(Stage(gpu="cpu", layers=2, kernels="portable"),), context=1024, max_seqs=64)
     with tempfile.TemporaryDirectory() as folder:
@@ -63,7 +63,7 @@ def measure(console: Console) -> list[Row]:
 
 def _build(args: dict[str, Any]) -> Any:
     from rigserve.bench.paced_replica import PacedEngine
-    from serve_apps.application import application
+    from rigserve.serve_apps.application import application
 
     return application(Service.model_validate(args), PacedEngine)
 
@@ -72,7 +72,7 @@ def _body(text: str = "Hello", **more: object) -> bytes:
     return json.dumps({"messages": [{"role": "user", "content": text}], "stream": True, **more}).encode()
 
 
-async def _compare(address: link.Address, url: str, key: str) -> list[Row]:
+async def _compare(address: link.Address, url: str, key: str) -> list[RouterTiming]:
     # The link opens a connection for each call, so the HTTP client does too.
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
     headers = {"authorization": f"Bearer {key}", "content-type": "application/json"}
@@ -123,17 +123,19 @@ async def _time(way: Way, body: bytes, chunks: int) -> _Stream:
     return _Stream(arrivals[0][0] - start_s, delays_s)
 
 
-def _first_byte(work: str, ways: list[list[_Stream]]) -> Row:
-    return Row(f"{work}: first byte, median", *(1e3 * median(each.first_byte_s for each in way) for way in ways))
+def _first_byte(work: str, ways: list[list[_Stream]]) -> RouterTiming:
+    return RouterTiming(
+        f"{work}: first byte, median", *(1e3 * median(each.first_byte_s for each in way) for way in ways)
+    )
 
 
-def _rows(work: str, ways: list[list[_Stream]]) -> Iterator[Row]:
+def _rows(work: str, ways: list[list[_Stream]]) -> Iterator[RouterTiming]:
     """A path that falls behind shows it in the last second."""
 
     def delays_ms(start: int) -> list[list[float]]:
         return [[1e3 * delay for stream in way for delay in stream.delays_s[start:]] for way in ways]
 
     yield _first_byte(work, ways)
-    yield Row(f"{work}: chunk delay, median", *map(median, delays_ms(0)))
-    yield Row(f"{work}: chunk delay, 99th percentile", *(quantiles(each, n=100)[-1] for each in delays_ms(0)))
-    yield Row(f"{work}: chunk delay in the last second, median", *map(median, delays_ms(-RATE)))
+    yield RouterTiming(f"{work}: chunk delay, median", *map(median, delays_ms(0)))
+    yield RouterTiming(f"{work}: chunk delay, 99th percentile", *(quantiles(each, n=100)[-1] for each in delays_ms(0)))
+    yield RouterTiming(f"{work}: chunk delay in the last second, median", *map(median, delays_ms(-RATE)))

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from patches.loader.packed import int8_steps, widen_int8, widen_nvfp4
-from patches.loader.reader import CHUNK_BYTES, Reader
-from placement.headers import Entry
-from rigserve.checkpoint.folder import Folder
+from rigserve.checkpoint.folder import CheckpointFolder
 from rigserve.checkpoint.hybrid import as_tensor
 from rigserve.checkpoint.rewrite import Output, reciprocal
 from rigserve.checkpoint.schema import INT8_GROUP, Module, Storage
+from rigserve.patches.loader.reader import CHUNK_BYTES, Reader
+from rigserve.patches.weights.packed import dequantize_int8, dequantize_nvfp4, int8_steps
+from rigserve.placement.models.headers import Entry
 
 _MAX_STEPS = 1.01
 """Half a step from rounding the value, and up to 127/256 of one from rounding the scale to BF16."""
@@ -30,7 +30,7 @@ class Difference(NamedTuple):
     sound: bool
 
 
-def _read(folder: Folder, tensor: str, reader: Reader, start: int, nbytes: int) -> np.ndarray:
+def _read(folder: CheckpointFolder, tensor: str, reader: Reader, start: int, nbytes: int) -> np.ndarray:
     with (folder.path / folder.index[tensor]).open("rb") as file:
         return reader.read(file, folder.tensors[tensor].start + start, nbytes)
 
@@ -42,7 +42,7 @@ def _alike(ours: Entry, theirs: Entry) -> bool:
 class Comparison:
     """Both folders must already match their configs."""
 
-    def __init__(self, hybrid: Folder, source: Folder, reader: Reader) -> None:
+    def __init__(self, hybrid: CheckpointFolder, source: CheckpointFolder, reader: Reader) -> None:
         self._hybrid, self._source, self._reader = hybrid, source, reader
 
     def _pairs(self, output: Output) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -63,7 +63,7 @@ class Comparison:
         error = abs(found / expected - 1) if expected else math.inf
         return Difference(kind, error, error <= _MAX_RECIPROCAL_ERROR)
 
-    def _rows(self, folder: Folder, tensor: str, rows: range) -> Tensor:
+    def _rows(self, folder: CheckpointFolder, tensor: str, rows: range) -> Tensor:
         entry = folder.tensors[tensor]
         width = entry.nbytes // entry.shape[0]
         data = _read(folder, tensor, self._reader, rows.start * width, len(rows) * width)
@@ -80,7 +80,9 @@ class Comparison:
             rows = range(first, min(first + height, module.rows))
             exact = self._rows(self._source, f"{module.name}.weight", rows).float()
             parts = [self._rows(self._hybrid, f"{module.name}.weight_{part}", rows) for part in ("packed", "scale")]
-            gap = (widen_int8(*parts) if storage == "int8" else widen_nvfp4(parts[0], parts[1], multiplier)) - exact
+            gap = (
+                dequantize_int8(*parts) if storage == "int8" else dequantize_nvfp4(parts[0], parts[1], multiplier)
+            ) - exact
             noise, signal = noise + gap.square().sum().item(), signal + exact.square().sum().item()
             if storage == "int8":
                 steps = int8_steps(exact.view(-1, INT8_GROUP))

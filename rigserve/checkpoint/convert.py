@@ -9,26 +9,26 @@ from typing import Any
 from blake3 import blake3
 from rich.console import Console
 
-from patches.loader.reader import Reader
-from placement import exl3
-from placement.errors import UserError
-from placement.shards import CONFIG, INDEX, companions, summary
 from rigserve.checkpoint.destination import Destination
-from rigserve.checkpoint.folder import MODELOPT_CONFIG, Folder
+from rigserve.checkpoint.folder import MODELOPT_CONFIG, CheckpointFolder
 from rigserve.checkpoint.manifest import MANIFEST, VERSION, Digest, Manifest
 from rigserve.checkpoint.progress import Effort, run_jobs
 from rigserve.checkpoint.rewrite import Rewrite, is_dropped
 from rigserve.checkpoint.schema import INT8_GROUP, NVFP4_GROUP, Schema
 from rigserve.checkpoint.units import format_size
+from rigserve.common.errors import UserError
+from rigserve.patches.loader.reader import Reader
+from rigserve.placement.models import exl3
+from rigserve.placement.models.shards import CONFIG, INDEX, companions, summary
 
 _NOT_COPIED = (CONFIG, INDEX, MODELOPT_CONFIG, MANIFEST)
 _CONFIG_BYTES = 1 << 16
 """Room for the quantization_config, which is not made until the space has been checked."""
 
 
-def open_source(path: Path) -> tuple[Folder, Schema]:
+def open_source(path: Path) -> tuple[CheckpointFolder, Schema]:
     """Raises `UserError` unless the folder is whole and in the format that `convert` takes."""
-    folder = Folder(path)
+    folder = CheckpointFolder(path)
     if folder.config.get(exl3.KEY):
         raise UserError(f"{path} has EXL3 experts, which need no conversion; serve it as it is")
     schema = Schema(folder)
@@ -43,7 +43,7 @@ def open_source(path: Path) -> tuple[Folder, Schema]:
     return folder, schema
 
 
-def _fingerprint(folder: Folder, schema: Schema) -> str:
+def _fingerprint(folder: CheckpointFolder, schema: Schema) -> str:
     """Tells checkpoints apart without reading them: the config, the headers, and a glimpse of each dense weight."""
     hasher = blake3(json.dumps(folder.config, sort_keys=True).encode())
     for shard, entries in folder.shards.items():

@@ -16,11 +16,11 @@ from typing import Any
 from blake3 import blake3
 from pydantic import BaseModel, ValidationError
 
-from placement.errors import UserError
-from placement.shards import CONFIG
 from rigserve.checkpoint.folder import WORK
 from rigserve.checkpoint.manifest import MANIFEST, Digest, Manifest
 from rigserve.checkpoint.units import format_size
+from rigserve.common.errors import UserError
+from rigserve.placement.models.shards import CONFIG
 
 _FLUSH_BYTES = 64 << 20
 _SPARE_BYTES = 1 << 20

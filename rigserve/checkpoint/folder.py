@@ -4,11 +4,11 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from placement.errors import UserError
-from placement.files import parse_json, read_bytes
-from placement.headers import Entry, read_entries
-from placement.model_config import MAX_CONFIG_BYTES
-from placement.shards import CONFIG, read_index
+from rigserve.common.errors import UserError
+from rigserve.common.files import parse_json, read_bytes
+from rigserve.placement.models.config import MAX_CONFIG_BYTES
+from rigserve.placement.models.headers import Entry, read_entries
+from rigserve.placement.models.shards import CONFIG, read_index
 
 WORK = ".rigserve-converting"
 """The sub-folder that holds a conversion until it is whole."""
@@ -23,7 +23,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return parse_json(read_bytes(path, MAX_CONFIG_BYTES), path)
 
 
-class Folder:
+class CheckpointFolder:
     """Reads headers only. Raises `UserError` if there is no config or index; a bad shard is noted in `faults`."""
 
     def __init__(self, path: Path, only: Collection[str] | None = None) -> None:

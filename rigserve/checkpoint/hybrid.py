@@ -7,8 +7,8 @@ import torch
 from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
 from torch import Tensor
 
-from patches.loader.packed import pack_int8
 from rigserve.checkpoint.schema import INT8_GROUP, NVFP4_GROUP
+from rigserve.patches.weights.packed import pack_int8
 
 DTYPES = {
     "BF16": torch.bfloat16,

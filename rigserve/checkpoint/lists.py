@@ -3,18 +3,18 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from placement.assign import assign
-from placement.errors import UserError
-from placement.files import read_text
-from placement.plan import Layout
-from placement.rig import Rig
-from placement.shards import Shards, companions, is_plain_name, stages_by_host
+from rigserve.common.errors import UserError
+from rigserve.common.files import read_text
+from rigserve.placement.hardware.assign import assign
+from rigserve.placement.hardware.rig import Rig
+from rigserve.placement.models.shards import Shards, companions, is_plain_name, stages_by_host
+from rigserve.placement.plan import Layout
 
 _MAX_LIST_BYTES = 4 << 20
 _COMMENT = ("#", ";")  # As rsync reads a list.
 
 
-class Share(NamedTuple):
+class HostShards(NamedTuple):
     stages: list[int]
     files: list[str]
     nbytes: int | None
@@ -25,7 +25,7 @@ class Share(NamedTuple):
         return "".join(f"./{name}\n" if name.startswith(_COMMENT) else f"{name}\n" for name in self.files)
 
 
-def shares(folder: Path, rig: Rig, layout: Layout, replicas: int) -> dict[str, Share]:
+def shares(folder: Path, rig: Rig, layout: Layout, replicas: int) -> dict[str, HostShards]:
     """Stages are seated as replicas seat them on an idle rig. Any host may run an API, so all get the small files."""
     shards, small = Shards(folder, layout), companions(folder)
     if not shards.index:
@@ -33,14 +33,14 @@ def shares(folder: Path, rig: Rig, layout: Layout, replicas: int) -> dict[str, S
     free, assignments = {host.name: set(range(host.gpu_count)) for host in rig.hosts}, []
     for _ in range(replicas):
         assignments.append(assign(layout, rig.hosts, free))
-        for seat in assignments[-1].seats:
-            free[seat.host] -= set(seat.gpus)
+        for placement in assignments[-1].placements:
+            free[placement.host] -= set(placement.gpus)
     seated, found = stages_by_host(*assignments), {}
     for host in rig.hosts:
         stages = sorted(seated.get(host.name, ()))
         paths = [folder / name for name in small + shards.of_stages(stages)]
         nbytes = sum(path.stat().st_size for path in paths) if all(path.is_file() for path in paths) else None
-        found[host.name] = Share(stages, [path.name for path in paths], nbytes)
+        found[host.name] = HostShards(stages, [path.name for path in paths], nbytes)
     return found
 
 

@@ -5,10 +5,11 @@ from typing import Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, field_validator
 
-from placement.errors import UserError
-from placement.files import refuse_later_version
-from placement.shards import is_plain_name
 from rigserve.checkpoint.folder import read_json
+from rigserve.common.errors import UserError
+from rigserve.common.files import refuse_later_version
+from rigserve.common.invalid import InvalidValue
+from rigserve.placement.models.shards import is_plain_name
 
 MANIFEST = "rigserve-manifest.json"
 VERSION = 1
@@ -44,5 +45,4 @@ class Manifest(BaseModel):
         try:
             return cls.model_validate(data)
         except ValidationError as invalid:
-            error = invalid.errors()[0]
-            raise UserError(f"{path} is damaged at {error['loc'][0]}: {error['msg']}") from None
+            raise UserError(f"{path} is damaged at {InvalidValue(invalid)}") from None

@@ -9,8 +9,8 @@ from typing import NamedTuple, TypeVar
 from rich.console import Console
 from rich.progress import BarColumn, Progress, Task, TextColumn
 
-from patches.loader.reader import Reader
 from rigserve.checkpoint.units import format_size
+from rigserve.patches.loader.reader import Reader
 
 _REFRESH_S = 0.5
 _FIRST_LINE_S, _LINE_S = 1, 30

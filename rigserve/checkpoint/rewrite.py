@@ -12,11 +12,11 @@ from typing import BinaryIO, Literal, NamedTuple
 
 import numpy as np
 
-from patches.loader.reader import Reader
-from placement.errors import UserError
-from placement.headers import ITEM_BYTES, Entry
 from rigserve.checkpoint.scales import is_scale, scale_fault
 from rigserve.checkpoint.schema import INT8_GROUP, Module
+from rigserve.common.errors import UserError
+from rigserve.patches.loader.reader import Reader
+from rigserve.placement.models.headers import ITEM_BYTES, Entry
 
 _INT8_CHUNK_BYTES = 512 << 10
 """Its fp32 and int32 temporaries still fit in a core's cache."""

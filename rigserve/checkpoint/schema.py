@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
-from placement.errors import UserError
-from placement.model_config import linears_by_layer, shape_from_config
-from placement.shards import CONFIG, layer_of
-from rigserve.checkpoint.folder import Folder
+from rigserve.checkpoint.folder import CheckpointFolder
+from rigserve.common.errors import UserError
+from rigserve.placement.models.config import linears_by_layer, shape_from_config
+from rigserve.placement.models.shards import CONFIG, layer_of
 
 INT8_GROUP = 128
 NVFP4_GROUP = 16
@@ -36,33 +36,33 @@ class Module(NamedTuple):
         return "modelopt" if self.hybrid == "nvfp4" else "plain"
 
 
-class Part(NamedTuple):
+class TensorSpec(NamedTuple):
     dtypes: tuple[str, ...]
     shapes: tuple[tuple[int, ...], ...]
     optional: bool = False
 
 
-def parts_of(module: Module, storage: Storage) -> dict[str, Part]:
+def parts_of(module: Module, storage: Storage) -> dict[str, TensorSpec]:
     rows, columns = module.rows, module.columns
     if storage == "plain":
-        return {"weight": Part(FLOATS, ((rows, columns),))}
+        return {"weight": TensorSpec(FLOATS, ((rows, columns),))}
     if storage == "int8":
         return {
-            "weight_packed": Part(("I32",), ((rows, columns // 4),)),
-            "weight_scale": Part(FLOATS, ((rows, columns // INT8_GROUP),)),
-            "weight_shape": Part(("I64",), ((2,),)),
+            "weight_packed": TensorSpec(("I32",), ((rows, columns // 4),)),
+            "weight_scale": TensorSpec(FLOATS, ((rows, columns // INT8_GROUP),)),
+            "weight_shape": TensorSpec(("I64",), ((2,),)),
         }
     ours = storage == "nvfp4"
     return {
-        "weight_packed" if ours else "weight": Part(("U8",), ((rows, columns // 2),)),
-        "weight_scale": Part(("F8_E4M3",), ((rows, columns // NVFP4_GROUP),)),
-        "weight_global_scale" if ours else "weight_scale_2": Part(("F32",), _SCALAR),
-        "input_global_scale" if ours else "input_scale": Part(("F32",), _SCALAR, optional=True),
+        "weight_packed" if ours else "weight": TensorSpec(("U8",), ((rows, columns // 2),)),
+        "weight_scale": TensorSpec(("F8_E4M3",), ((rows, columns // NVFP4_GROUP),)),
+        "weight_global_scale" if ours else "weight_scale_2": TensorSpec(("F32",), _SCALAR),
+        "input_global_scale" if ours else "input_scale": TensorSpec(("F32",), _SCALAR, optional=True),
     }
 
 
 class Schema:
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: CheckpointFolder) -> None:
         self._folder, where = folder, folder.path / CONFIG
         if (kind := folder.config.get("model_type")) != "glm_moe_dsa":
             raise UserError(f"{where} describes a {str(kind)[:40]!r} model; only GLM-5 (glm_moe_dsa) is supported")
@@ -105,7 +105,7 @@ class Schema:
                 sizes["mlp.gate.e_score_correction_bias"] = shape.experts
             yield from ((f"model.layers.{layer}.{name}", size) for name, size in sizes.items())
 
-    def _fault(self, tensor: str, part: Part, storage: Storage) -> str | None:
+    def _fault(self, tensor: str, part: TensorSpec, storage: Storage) -> str | None:
         if tensor not in self._folder.index:
             return None if part.optional else f"the tensor {tensor} is missing"
         entry = self._folder.tensors.get(tensor)
@@ -117,7 +117,7 @@ class Schema:
 
     def faults(self, storage_of: Callable[[Module], Storage]) -> list[str]:
         """Missing tensors, and wrong types and shapes. A tensor whose shard was not read is only looked up."""
-        found = [self._fault(name, Part(FLOATS, ((size,),)), "plain") for name, size in self.vectors()]
+        found = [self._fault(name, TensorSpec(FLOATS, ((size,),)), "plain") for name, size in self.vectors()]
         for module in self.modules.values():
             storage = storage_of(module)
             parts = parts_of(module, storage).items()

@@ -10,19 +10,19 @@ from typing import TYPE_CHECKING
 from blake3 import blake3
 from rich.console import Console
 
-from patches.loader.reader import Reader
-from placement import exl3
-from placement.errors import UserError
-from placement.headers import Entry
-from placement.quantization import Quantization
-from placement.shards import CONFIG, summary
 from rigserve.checkpoint.convert import open_source
-from rigserve.checkpoint.folder import Folder
+from rigserve.checkpoint.folder import CheckpointFolder
 from rigserve.checkpoint.manifest import Digest, Manifest
 from rigserve.checkpoint.progress import Effort, run_jobs
 from rigserve.checkpoint.rewrite import outputs_of
 from rigserve.checkpoint.scales import is_scale, scale_fault
 from rigserve.checkpoint.schema import INT8_GROUP, NVFP4_GROUP, Module, Schema, Storage
+from rigserve.common.errors import UserError
+from rigserve.patches.loader.reader import Reader
+from rigserve.placement.models import exl3
+from rigserve.placement.models.headers import Entry
+from rigserve.placement.models.quantization import Quantization
+from rigserve.placement.models.shards import CONFIG, summary
 
 if TYPE_CHECKING:
     from rigserve.checkpoint.compare import Difference
@@ -31,7 +31,7 @@ _STORAGE: dict[tuple[int, int], Storage] = {(16, 0): "plain", (8, INT8_GROUP): "
 
 
 @dataclass
-class Report:
+class VerifyReport:
     shards: int
     tensors: int
     hashed: int = 0
@@ -41,7 +41,7 @@ class Report:
     """By the source's name for each tensor."""
 
 
-def _storage_by_config(folder: Folder) -> Callable[[Module], Storage]:
+def _storage_by_config(folder: CheckpointFolder) -> Callable[[Module], Storage]:
     if folder.config.get(exl3.KEY):
         raise UserError(f"{folder.path} has EXL3 experts, which cannot be verified; each is checked as it loads")
     if not folder.method:
@@ -70,7 +70,7 @@ def _storage_by_config(folder: Folder) -> Callable[[Module], Storage]:
 class _Scan:
     """Reads each file once. Without a manifest, it reads only the scales."""
 
-    def __init__(self, folder: Folder, schema: Schema, digests: dict[str, Digest]) -> None:
+    def __init__(self, folder: CheckpointFolder, schema: Schema, digests: dict[str, Digest]) -> None:
         self._folder, self._modules, self._digests = folder, schema.modules, digests
         self.names = sorted({*digests, *folder.shards})
 
@@ -108,7 +108,12 @@ class _Scan:
 
 
 def _compare_shard(
-    hybrid: Folder, source: Folder, schema: Schema, storage_of: Callable[[Module], Storage], shard: str, reader: Reader
+    hybrid: CheckpointFolder,
+    source: CheckpointFolder,
+    schema: Schema,
+    storage_of: Callable[[Module], Storage],
+    shard: str,
+    reader: Reader,
 ) -> dict[str, "Difference"]:
     from rigserve.checkpoint.compare import Comparison, Difference
 
@@ -127,7 +132,7 @@ def _compare_shard(
 
 def verify(
     path: Path, source_path: Path | None, only: Collection[str] | None, effort: Effort, console: Console
-) -> Report:
+) -> VerifyReport:
     """`only` names the files that this folder should hold, where it is one host's share."""
     try:
         return _verify(path, source_path, only, effort, console)
@@ -137,14 +142,16 @@ def verify(
 
 def _verify(
     path: Path, source_path: Path | None, only: Collection[str] | None, effort: Effort, console: Console
-) -> Report:
-    folder = Folder(path, only)
+) -> VerifyReport:
+    folder = CheckpointFolder(path, only)
     schema, storage_of, manifest = Schema(folder), _storage_by_config(folder), Manifest.of(path)
     source = source_path and _matching_source(source_path, folder, schema)
     digests = {
         name: each for name, each in (manifest.files if manifest else {}).items() if only is None or name in only
     }
-    report = Report(len(folder.shards), len(folder.tensors), len(digests), folder.faults + schema.faults(storage_of))
+    report = VerifyReport(
+        len(folder.shards), len(folder.tensors), len(digests), folder.faults + schema.faults(storage_of)
+    )
     comparable = not report.faults
     if schema.shape.mtp_layers and not schema.has_mtp:
         console.print("The config names an MTP layer that the checkpoint lacks, so it cannot draft.")
@@ -173,7 +180,7 @@ def _verify(
     return report
 
 
-def _matching_source(path: Path, hybrid: Folder, schema: Schema) -> Folder:
+def _matching_source(path: Path, hybrid: CheckpointFolder, schema: Schema) -> CheckpointFolder:
     if hybrid.method != "compressed-tensors":
         raise UserError(f"{hybrid.path} is not a hybrid checkpoint; give the converted folder first, then --source")
     source, theirs = open_source(path)

@@ -10,16 +10,15 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from placement import tuning_file
-from placement.errors import UserError
-from placement.plan import DraftWeights, Layout, Stage
-from placement.presets import PRESETS
-from placement.workload import workload_of
-from rigserve.cli.common import AsJson
-from rigserve.cli.extras import require_serve_extra
+from rigserve.cli.common import AsJson, require_serve_extra
+from rigserve.common.errors import UserError
+from rigserve.placement.models.presets import PRESETS
+from rigserve.placement.plan import DraftWeights, Layout, Stage
+from rigserve.placement.tuning import tuning_file
+from rigserve.placement.tuning.workload import workload_of
 
 if TYPE_CHECKING:
-    from patches.tuning.timing import Row
+    from rigserve.patches.tuning.timing import KernelTiming
 
 app = typer.Typer(no_args_is_help=True, help="Time our code beside its peer, in one run.", rich_markup_mode=None)
 
@@ -54,10 +53,10 @@ def kernels(
         print(f"Ranks on this model of card will use the winners, from {extras['stored']}")
 
 
-def _tune(tp: int) -> tuple[list["Row"], dict[str, Any]]:
+def _tune(tp: int) -> tuple[list["KernelTiming"], dict[str, Any]]:
     """Tune as a replica would for GLM-5.3 with the planner's usual choices."""
-    from cluster.installed import release
-    from patches.tuning import search
+    from rigserve.cluster.host.installed import release
+    from rigserve.patches.tuning import search
 
     stage = Stage(gpu="local", layers=1, kv_cache="int8", kernels="portable")
     layout = Layout(tp=tp, stages=(stage,), context=1, mtp=2, draft_weights="int8")
@@ -65,11 +64,11 @@ def _tune(tp: int) -> tuple[list["Row"], dict[str, Any]]:
     return rows, {"stored": str(path)}
 
 
-def _time_kernels() -> tuple[list["Row"], dict[str, Any]]:
+def _time_kernels() -> tuple[list["KernelTiming"], dict[str, Any]]:
     import torch
 
-    from patches.kernels import tuning
     from rigserve.bench.kernels import measure
+    from rigserve.patches.kernels import tuning
 
     tuning.active = tuning_file.load(torch.cuda.get_device_name())
     return list(measure()), {}
@@ -86,7 +85,7 @@ def stage(
     """Time one TP2 rank's share of a 12-layer last stage beside stock vLLM."""
     require_serve_extra()
     _require_card(need_gib=56, as_ampere=as_ampere)
-    from rigserve.bench.stage import extra_tables, measure
+    from rigserve.bench.stage.speed import extra_tables, measure
 
     with redirect_stdout(sys.stderr):
         rows, extras = measure(draft_weights, memory, profile, as_ampere)
@@ -104,7 +103,7 @@ def pool(
     """Check the planner's KV cache on a 20-layer stage of GLM-5.3, in the memory of a CMP 170HX."""
     require_serve_extra()
     _require_card(need_gib=62, as_ampere=as_ampere)
-    from rigserve.bench.pool import rehearse
+    from rigserve.bench.stage.pool import rehearse
 
     found = rehearse(last, as_ampere)
     print(json.dumps(found._asdict(), indent=2) if as_json else found)
@@ -145,9 +144,9 @@ def _require_card(need_gib: int, as_ampere: bool) -> None:
         compile_as_ampere()
 
 
-def _report(rows: list["Row"], extras: dict[str, Any], as_json: bool) -> None:
-    from patches.tuning.timing import bandwidth_gb_s
+def _report(rows: list["KernelTiming"], extras: dict[str, Any], as_json: bool) -> None:
     from rigserve.bench import results
+    from rigserve.patches.tuning.timing import bandwidth_gb_s
 
     if as_json:
         print(json.dumps(results.as_json(rows, bandwidth_gb_s()) | extras, indent=2))
@@ -156,8 +155,8 @@ def _report(rows: list["Row"], extras: dict[str, Any], as_json: bool) -> None:
 
 
 def _compile(archs: list[str], as_json: bool) -> None:
-    from patches.kernels.offline import ARCHITECTURES
     from rigserve.bench.builds import build_all
+    from rigserve.patches.kernels.offline import ARCHITECTURES
 
     if unknown := [arch for arch in archs if arch not in ARCHITECTURES]:
         raise UserError(f"cannot compile for {unknown[0]!r}; choose from {', '.join(ARCHITECTURES)}")

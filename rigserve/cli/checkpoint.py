@@ -9,22 +9,21 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 from rich.console import Console
 
-from placement import planner
-from placement.errors import UserError
-from placement.exl3 import Exl3
-from placement.options import PlanOptions
-from placement.rig import MIN_READ_MB_S, Host, load_rig
-from placement.shards import summary
-from rigserve.checkpoint.lists import Share, read_list, shares
+from rigserve.checkpoint.lists import HostShards, read_list, shares
 from rigserve.checkpoint.units import format_size
-from rigserve.cli.common import AsJson
+from rigserve.cli.common import AsJson, require_serve_extra
 from rigserve.cli.configs import require_room
-from rigserve.cli.extras import require_serve_extra
 from rigserve.cli.options import with_plan_options
+from rigserve.common.errors import UserError
 from rigserve.models import index_folder, read_shape
+from rigserve.placement import planner
+from rigserve.placement.hardware.rig import MIN_READ_MB_S, Host, load_rig
+from rigserve.placement.models.exl3 import Exl3
+from rigserve.placement.models.shards import summary
+from rigserve.placement.options import PlanOptions
 
 if TYPE_CHECKING:
-    from rigserve.checkpoint.verify import Report
+    from rigserve.checkpoint.verify import VerifyReport
 
 app = typer.Typer(no_args_is_help=True, help="Build, check and split checkpoints.", rich_markup_mode=None)
 
@@ -86,7 +85,7 @@ def verify(
         raise UserError(f"{folder} failed verification: {summary(report.faults, 1)}")
 
 
-def _report_json(report: "Report") -> str:
+def _report_json(report: "VerifyReport") -> str:
     errors = {
         tensor: {
             "kind": each.kind,
@@ -98,7 +97,7 @@ def _report_json(report: "Report") -> str:
     return json.dumps({"ok": not report.faults, **counts, "faults": report.faults, "errors": errors}, indent=2) + "\n"
 
 
-def _report_text(folder: Path, report: "Report") -> str:
+def _report_text(folder: Path, report: "VerifyReport") -> str:
     rounded = {name: each for name, each in report.differences.items() if each.kind in ("int8", "nvfp4")}
     lines = [f"{each.relative_error:8.3%}  {each.kind:5}  {name}" for name, each in rounded.items()]
     if report.differences:
@@ -150,7 +149,7 @@ def shards(
         print(_rsync(folder, out / f"{name}.txt", rig.host(name)) if out else share.text, end="")
 
 
-def _write_lists(out: Path, found: dict[str, Share]) -> None:
+def _write_lists(out: Path, found: dict[str, HostShards]) -> None:
     try:
         out.mkdir(parents=True, exist_ok=True)
         for name, share in found.items():
@@ -190,7 +189,7 @@ def sample(
 ) -> None:
     """Write a small random GLM with an MTP layer and a tokenizer."""
     require_serve_extra()
-    from rigserve.checkpoint.sample import write_sample
+    from rigserve.checkpoint.sample.model import write_sample
 
     if tp > 1 and (form != "exl3" or tp == 3):
         raise UserError("--tp is for --format exl3, and takes 1, 2 or 4")

@@ -1,11 +1,13 @@
-"""Options and output that several commands share."""
+"""Define the options, the output and the install check that several commands share."""
 
+from importlib.util import find_spec
 from typing import Annotated
 
 import typer
 from rich.console import Console
 
-from placement.proposal import Proposal
+from rigserve.common.errors import UserError
+from rigserve.placement.cost.proposal import Proposal
 from rigserve.report.table import headline, placement_table
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")]
@@ -13,6 +15,11 @@ ServedName = Annotated[str | None, typer.Option(help="The model's id in the API.
 Tune = Annotated[bool, typer.Option(help="Have each host tune its kernels on its first start, and keep the result.")]
 Verbose = Annotated[bool, typer.Option("--verbose", help="Show Ray's and vLLM's logs.")]
 VllmArgs = Annotated[list[str] | None, typer.Argument(metavar="[-- VLLM_ARGS]", help="Passed on to vLLM.")]
+
+
+def require_serve_extra() -> None:
+    if missing := [name for name in ("ray", "torch", "vllm") if find_spec(name) is None]:
+        raise UserError(f"this command needs {', '.join(missing)}; install rigserve with its `serve` extra")
 
 
 def show_proposal(proposal: Proposal, console: Console) -> None:

@@ -8,20 +8,20 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from placement import planner
-from placement.assign import replicas_that_fit
-from placement.errors import UserError
-from placement.options import PlanOptions
-from placement.passed_args import options_beside, refuse_beside_exl3
-from placement.plan import Layout
-from placement.rig import Rig, load_rig
 from rigserve.cli import router_options as router
 from rigserve.cli.common import ServedName, Tune, VllmArgs, show_proposal
 from rigserve.cli.options import with_plan_options
+from rigserve.common.errors import UserError
 from rigserve.configs.check import check_config
 from rigserve.configs.write import Access, write_configs
 from rigserve.models import is_preset, read_shape
-from serve_apps.service import Replicas, Service
+from rigserve.placement import planner
+from rigserve.placement.hardware.assign import replicas_that_fit
+from rigserve.placement.hardware.rig import Rig, load_rig
+from rigserve.placement.launch.passed_args import options_beside, refuse_beside_exl3
+from rigserve.placement.options import PlanOptions
+from rigserve.placement.plan import Layout
+from rigserve.serve_apps.protocol.service import Replicas, Service
 
 
 @with_plan_options

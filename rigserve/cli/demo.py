@@ -8,13 +8,12 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from placement.errors import StartError
-from placement.logical import logical_host
-from placement.options import PlanOptions
-from rigserve.cli.common import Verbose
-from rigserve.cli.extras import require_serve_extra
+from rigserve.cli.common import Verbose, require_serve_extra
 from rigserve.cli.serve import plan_here, show_plan, wait_for_interrupt
-from serve_apps.service import Service
+from rigserve.common.errors import StartError
+from rigserve.placement.hardware.logical import logical_host
+from rigserve.placement.options import PlanOptions
+from rigserve.serve_apps.protocol.service import Service
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _OPTIONS = PlanOptions(tp=1, layers=(15, 15), context=2048)
@@ -28,8 +27,8 @@ def demo(
 ) -> None:
     """Serve a small real model as a two-stage pipeline, and ask it a question."""
     require_serve_extra()
-    from cluster.local import on_loopback
-    from cluster.this_host import visible_host
+    from rigserve.cluster.host.this_host import visible_host
+    from rigserve.cluster.runtime.local import on_loopback
     from rigserve.embedded import free_port, serving
 
     port, console, found = free_port(port), Console(highlight=False), visible_host()

@@ -7,19 +7,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.console import Console
 
-from placement import planner
-from placement.errors import UserError
-from placement.options import PlanOptions
-from placement.rig import load_rig
-from rigserve.cli.common import AsJson
+from rigserve.cli.common import AsJson, require_serve_extra
 from rigserve.cli.configs import require_room
-from rigserve.cli.extras import require_serve_extra
 from rigserve.cli.options import with_plan_options
+from rigserve.common.errors import UserError
 from rigserve.models import read_shape
+from rigserve.placement import planner
+from rigserve.placement.hardware.rig import load_rig
+from rigserve.placement.options import PlanOptions
 from rigserve.report.table import placement_table
 
 if TYPE_CHECKING:
-    from cluster.claim import Claim
+    from rigserve.cluster.runtime.claim import Claim
 
 MAX_HOSTS = 16
 
@@ -34,7 +33,7 @@ def dry_run(
 ) -> None:
     """Claim the plan's cards on a local Ray cluster with logical GPUs, and print what Ray granted."""
     require_serve_extra()
-    from cluster.local import local_cluster, on_loopback
+    from rigserve.cluster.runtime.local import local_cluster, on_loopback
 
     rig = load_rig(rig_file)
     if len(rig.hosts) > MAX_HOSTS:
@@ -44,7 +43,7 @@ def dry_run(
     for warning in proposal.warnings:
         Console(stderr=True).print(warning, markup=False, highlight=False)
     with local_cluster([on_loopback(host, on_cpu=True) for host in rig.hosts]):
-        from cluster.claim import claim
+        from rigserve.cluster.runtime.claim import claim
 
         claims = [claim(proposal.plan.layout) for _ in range(replicas)]
     if as_json:
@@ -58,6 +57,6 @@ def _stages(claim: "Claim") -> list[dict[str, Any]]:
     layout, cards = claim.plan.layout, [claim.granted[bundle] for bundle in claim.bundles]
     groups = [cards[first : first + layout.tp] for first in range(0, layout.ranks, layout.tp)]
     return [
-        {"host": group[0].host, "gpus": [card.gpu for card in group], "layers": stage.layers, "link": seat.link}
-        for group, stage, seat in zip(groups, layout.stages, claim.plan.assignment.seats, strict=True)
+        {"host": group[0].host, "gpus": [card.gpu for card in group], "layers": stage.layers, "link": placement.link}
+        for group, stage, placement in zip(groups, layout.stages, claim.plan.assignment.placements, strict=True)
     ]

@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-from cluster.privacy import QUIET_ENV
-from placement.errors import StartError, UserError
 from rigserve import __version__
 from rigserve.cli import bench, checkpoint, configs, demo, dry_run, node, operate, plan, probe, serve, validate
+from rigserve.cluster.runtime.privacy import QUIET_ENV
+from rigserve.common.errors import StartError, UserError
 
 app = typer.Typer(
     help="Serve very large mixture-of-experts models on PCIe and Ethernet rigs.",

@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
-from placement.errors import UserError
-from placement.rig import load_rig
-from rigserve.cli.extras import require_serve_extra
+from rigserve.cli.common import require_serve_extra
+from rigserve.common.errors import UserError
+from rigserve.placement.hardware.rig import load_rig
 
 app = typer.Typer(no_args_is_help=True, help="Work with this host as a member of a cluster.", rich_markup_mode=None)
 
@@ -29,23 +29,23 @@ def start(
 ) -> None:
     """Probe this host's cards and start Ray on it. `ray stop` ends it."""
     require_serve_extra()
-    from cluster.join import address_towards, start_raylet
-    from cluster.local import LOOPBACK
-    from cluster.node import Node
-    from cluster.this_host import described_host
-    from rigserve.operate import keeper
+    from rigserve.cluster.host.node import Node
+    from rigserve.cluster.host.this_host import described_host
+    from rigserve.cluster.runtime.join import address_towards, start_raylet
+    from rigserve.cluster.runtime.local import LOOPBACK
+    from rigserve.operate import supervisor
 
     if head == (address is not None):
         raise UserError("give either --head or --address HOST:PORT")
     if share_gpu and not rig:
         raise UserError("--share-gpu needs a --rig file, which says how many GPUs the card stands in for")
-    if keeper.is_up(head):
+    if supervisor.is_up(head):
         if not keep:
             raise UserError("this host has joined a cluster already; `ray stop` ends that")
         fresh = False
     else:
         if keep:
-            keeper.end_what_is_left()
+            supervisor.end_what_is_left()
         host, on_cpu = described_host(load_rig(rig) if rig else None, name, share_gpu)
         if host is None:
             raise UserError("this host has no NVIDIA card; to join it with logical GPUs, describe it in a --rig file")
@@ -58,14 +58,14 @@ def start(
     if keep:
         os.environ.setdefault("RAY_AUTH_MODE", "token")
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-        keeper.keep(head, fresh)
+        supervisor.keep(head, fresh)
 
 
 @app.command()
 def clear(card: Annotated[str, typer.Argument(metavar="CARD", help="Its PCI address or UUID.")]) -> None:
     """End a card's quarantine. Run it on the card's host."""
     require_serve_extra()
-    from cluster.quarantine import host_cards
+    from rigserve.cluster.host.quarantine import host_cards
 
     with host_cards() as cards:
         if not cards.clear(card):

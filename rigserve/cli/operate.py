@@ -9,23 +9,22 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from placement.errors import UserError
-from placement.rig import Rig, load_rig
-from rigserve.cli.common import AsJson
-from rigserve.cli.extras import require_serve_extra
+from rigserve.cli.common import AsJson, require_serve_extra
+from rigserve.common.errors import UserError
+from rigserve.placement.hardware.rig import Rig, load_rig
 
 if TYPE_CHECKING:
-    from cluster.findings import Finding
+    from rigserve.cluster.checks.findings import Finding
 
 _STYLES = {"ok": "green", "skipped": "dim", "warn": "yellow", "fail": "bold red"}
 
 
 def _this_host(rig: Rig | None, name: str | None, quick: bool) -> dict[str, list["Finding"]]:
-    from cluster.findings import Finding
-    from cluster.node import Node
-    from cluster.this_host import described_host
-    from placement.logical import logical_host
+    from rigserve.cluster.checks.findings import Finding
+    from rigserve.cluster.host.node import Node
+    from rigserve.cluster.host.this_host import described_host
     from rigserve.operate.doctor import examine, rdma, versions_text
+    from rigserve.placement.hardware.logical import logical_host
 
     try:
         host, on_cpu = described_host(rig, name)
@@ -50,7 +49,7 @@ def doctor(
 ) -> None:
     """Check every host of the cluster, or else this one. A failure gives status 1."""
     require_serve_extra()
-    from cluster.running import attached, local_raylet
+    from rigserve.cluster.runtime.running import attached, local_raylet
     from rigserve.operate.doctor import examine_cluster
 
     rig = load_rig(rig_file) if rig_file else None
@@ -74,7 +73,7 @@ def doctor(
 def status(as_json: AsJson = False) -> None:
     """Show the replicas, their stages and load progress, and every card."""
     require_serve_extra()
-    from cluster.running import attached
+    from rigserve.cluster.runtime.running import attached
 
     with attached():
         from rigserve.operate.status import read_status, status_report
@@ -94,7 +93,7 @@ def logs(
 ) -> None:
     """Merge every rank's log and the kernel's Xids by time. With no cluster up, show this host's last ones."""
     require_serve_extra()
-    from cluster.running import attached, local_raylet
+    from rigserve.cluster.runtime.running import attached, local_raylet
     from rigserve.operate import logs
     from rigserve.operate.doctor import examine_cluster
 
@@ -116,10 +115,10 @@ def logs(
 def resume() -> None:
     """Let replicas load again after three crashes in a row have stopped them."""
     require_serve_extra()
-    from cluster.running import attached
+    from rigserve.cluster.runtime.running import attached
 
     with attached():
-        from cluster.replicas import read_records
+        from rigserve.cluster.state.replicas import read_records
 
         for record in (crashes := read_records()[1]):
             record.forget()

@@ -9,9 +9,10 @@ from typing import Annotated, Any, Literal
 import typer
 from pydantic import ValidationError
 
-from placement.errors import UserError
-from placement.options import DEFAULT_MAX_SEQS, DEFAULT_PROMPT_TOKENS, Goal, PlanOptions
-from placement.plan import DraftWeights, KvCache
+from rigserve.common.errors import UserError
+from rigserve.common.invalid import InvalidValue
+from rigserve.placement.options import DEFAULT_MAX_SEQS, DEFAULT_PROMPT_TOKENS, Goal, PlanOptions
+from rigserve.placement.plan import DraftWeights, KvCache
 
 
 def _option(text: str, metavar: str | None = None) -> Any:
@@ -76,11 +77,9 @@ def _parse(
     try:
         return PlanOptions.model_validate(values)
     except ValidationError as invalid:
-        error = invalid.errors()[0]
-        flag = "--" + str(error["loc"][0]).replace("_", "-")
-        if flag == "--layers":
+        if (value := InvalidValue(invalid)).flag == "--layers":
             raise UserError(f"--layers takes a count of 1 or more for each stage, like 17,13, not {layers!r}") from None
-        raise UserError(f"{flag} {error['msg'].removeprefix('Input ')}, not {error['input']}") from None
+        raise UserError(f"{value.flag} {value.problem}") from None
 
 
 def with_plan_options(command: Callable[..., None]) -> Callable[..., None]:

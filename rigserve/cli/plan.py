@@ -7,17 +7,17 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from placement import planner
-from placement.cards import CPU
-from placement.deployed import pipeline_of
-from placement.errors import UserError
-from placement.launch import Launch, Site
-from placement.options import PlanOptions
-from placement.plan import Plan
-from placement.rig import Rig, load_rig
 from rigserve.cli.common import AsJson
 from rigserve.cli.options import with_plan_options
+from rigserve.common.errors import UserError
 from rigserve.models import read_config, read_shape
+from rigserve.placement import planner
+from rigserve.placement.cost.deployed import pipeline_of
+from rigserve.placement.hardware.cards import CPU
+from rigserve.placement.hardware.rig import Rig, load_rig
+from rigserve.placement.launch.settings import HostSettings, Launch
+from rigserve.placement.options import PlanOptions
+from rigserve.placement.plan import Plan
 from rigserve.report.data import proposal_data
 from rigserve.report.launch import launch_data, launch_text
 from rigserve.report.svg import draw
@@ -42,10 +42,10 @@ def plan(
     rig, shape, calibration = load_rig(rig_file), read_shape(model), None
     if calibrate:
         from rigserve.validate.calibrate import calibration_from
-        from rigserve.validate.folder import Folder
+        from rigserve.validate.folder import RunFolder
 
         calibration = calibration_from(
-            Folder.finished(calibrate), lambda: pipeline_of(planner.plan(rig, shape, options).plan, rig, shape)
+            RunFolder.finished(calibrate), lambda: pipeline_of(planner.plan(rig, shape, options).plan, rig, shape)
         )
         options = options.model_copy(update={"constants": calibration.constants})
     proposal = planner.plan(rig, shape, options)
@@ -68,5 +68,9 @@ def plan(
 
 
 def _launch(chosen: Plan, rig: Rig, model: str) -> Launch:
-    sites = {host.name: Site.of(host, host.model_path or model) for host in map(rig.host, chosen.assignment.hosts)}
-    return Launch(plan=chosen, sites=sites, on_cpu=chosen.layout.stages[0].gpu == CPU, rdma=rig.network.rdma)
+    host_settings = {
+        host.name: HostSettings.of(host, host.model_path or model) for host in map(rig.host, chosen.assignment.hosts)
+    }
+    return Launch(
+        plan=chosen, host_settings=host_settings, on_cpu=chosen.layout.stages[0].gpu == CPU, rdma=rig.network.rdma
+    )

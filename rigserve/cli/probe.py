@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from cluster.probe import probe_host
-from placement.errors import UserError
-from placement.rig import Rig, dump_rig
+from rigserve.cluster.host.probe import probe_host
+from rigserve.common.errors import UserError
+from rigserve.placement.hardware.rig import Rig, dump_rig
 
 
 def probe(

@@ -5,8 +5,9 @@ from typing import Annotated
 import typer
 from pydantic import ValidationError
 
-from placement.errors import UserError
-from serve_apps.service import RouterSettings
+from rigserve.common.errors import UserError
+from rigserve.common.invalid import InvalidValue
+from rigserve.serve_apps.protocol.service import RouterSettings
 
 DEFAULTS = RouterSettings()
 
@@ -26,5 +27,5 @@ def router_settings(**options: object) -> RouterSettings:
     try:
         return RouterSettings.model_validate(options)
     except ValidationError as invalid:
-        first = invalid.errors()[0]
-        raise UserError(f"--{str(first['loc'][0]).replace('_', '-')}: {first['msg']}") from None
+        value = InvalidValue(invalid)
+        raise UserError(f"{value.flag}: {value.problem}") from None

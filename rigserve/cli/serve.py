@@ -8,23 +8,22 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.console import Console
 
-from placement import planner
-from placement.errors import UserError
-from placement.logical import gpus_wanted, logical_host
-from placement.options import PlanOptions
-from placement.passed_args import options_beside, refuse_beside_exl3
-from placement.proposal import Proposal
-from placement.rig import Rig, load_rig
 from rigserve.cli import router_options as router
-from rigserve.cli.common import ServedName, Tune, Verbose, VllmArgs, show_proposal
-from rigserve.cli.extras import require_serve_extra
+from rigserve.cli.common import ServedName, Tune, Verbose, VllmArgs, require_serve_extra, show_proposal
 from rigserve.cli.options import with_plan_options
+from rigserve.common.errors import UserError
 from rigserve.models import fetch_model, is_preset, read_shape
-from serve_apps.router.keys import Keyring
-from serve_apps.service import Service
+from rigserve.placement import planner
+from rigserve.placement.cost.proposal import Proposal
+from rigserve.placement.hardware.logical import gpus_wanted, logical_host
+from rigserve.placement.hardware.rig import Rig, load_rig
+from rigserve.placement.launch.passed_args import options_beside, refuse_beside_exl3
+from rigserve.placement.options import PlanOptions
+from rigserve.serve_apps.protocol.service import Service
+from rigserve.serve_apps.router.requests.keys import Keyring
 
 if TYPE_CHECKING:
-    from cluster.node import Node
+    from rigserve.cluster.host.node import Node
 
 
 @with_plan_options
@@ -91,8 +90,8 @@ def wait_for_interrupt() -> None:
 
 
 def _local_node(rig_file: Path | None, options: PlanOptions, share_gpu: bool) -> "Node":
-    from cluster.local import on_loopback
-    from cluster.this_host import own_entry, sharing_first_card, visible_host, with_real_cards
+    from rigserve.cluster.host.this_host import own_entry, sharing_first_card, visible_host, with_real_cards
+    from rigserve.cluster.runtime.local import on_loopback
 
     host = found = visible_host()
     if rig_file:

@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 from typer.core import TyperGroup
 
-from placement.errors import UserError
 from rigserve.cli.common import AsJson
 from rigserve.cli.options import items, tokens
+from rigserve.common.errors import UserError
 
 if TYPE_CHECKING:
-    from rigserve.validate.endpoint import Endpoint
+    from rigserve.validate.client.endpoint import Endpoint
 
 MAX_STREAMS, MAX_CELLS = 1024, 32
 CONTEXTS = range(256, 2**22 + 1)
@@ -64,7 +64,7 @@ def _with_server(
     url: str, model: str | None, key: str | None, timeout_s: float, work: Callable[["Endpoint"], Awaitable[None]]
 ) -> bool:
     """Returns whether the work ran to its end."""
-    from rigserve.validate.endpoint import Endpoint
+    from rigserve.validate.client.endpoint import Endpoint
 
     key = key or os.environ.get("RIGSERVE_API_KEYS", "").strip(", ").partition(",")[0] or os.getenv("OPENAI_API_KEY")
 
@@ -108,14 +108,14 @@ def run(
     timeout: Timeout = 1800,
 ) -> None:
     """Measure a server. The word `run` may be left out. A failed gate gives status 1."""
-    from placement.yaml_file import suggest
+    from rigserve.common.yaml_file import suggest
     from rigserve.validate import run as runner
-    from rigserve.validate.folder import REPORT, Folder
-    from rigserve.validate.job import Settings
-    from rigserve.validate.reference import read_reference
-    from rigserve.validate.report import gaps, gate_text
+    from rigserve.validate.folder import REPORT, RunFolder
+    from rigserve.validate.reporting.report import gaps, gate_text
     from rigserve.validate.results import SECTIONS, Quality
-    from rigserve.validate.tasks import read_tasks
+    from rigserve.validate.sections.job import Settings
+    from rigserve.validate.sections.reference import read_reference
+    from rigserve.validate.sections.tasks import read_tasks
 
     sections = tuple(SECTIONS if only is None else items(only.lower().strip(", ")) or ())
     if unknown := [name for name in sections if name not in SECTIONS]:
@@ -129,7 +129,7 @@ def run(
         max_tokens=max_tokens,
         tasks=read_tasks(tasks) if tasks else (),
         reference=read_reference(reference) if reference else None,
-        baseline=Folder.finished(baseline) if baseline else None,
+        baseline=RunFolder.finished(baseline) if baseline else None,
         published=published,
         local_cards=local_cards,
     )
@@ -138,7 +138,7 @@ def run(
     good = settings.baseline and settings.baseline.get(Quality).reference_sha256
     if settings.baseline and settings.reference and "quality" in sections and good != settings.reference.sha256:
         raise UserError(f"{baseline} was not scored against this reference, so its thresholds do not carry over")
-    folder = Folder(out)
+    folder = RunFolder(out)
     if "quality" in sections and not reference and folder.get(Quality).figures:
         raise UserError(f"{out} holds quality figures that would be lost; give --reference, --only or another --out")
     earlier = dict(folder.sections)
@@ -168,10 +168,10 @@ def record(
     timeout: Timeout = 1800,
 ) -> None:
     """Record a trusted server's text and log-probabilities, as the reference for the quality section."""
-    from rigserve.validate import reference
-    from rigserve.validate.endpoint import RequestError
+    from rigserve.validate.client.endpoint import RequestError
+    from rigserve.validate.client.streams import Unsupported
     from rigserve.validate.folder import exists, write_whole
-    from rigserve.validate.streams import Unsupported
+    from rigserve.validate.sections import reference
 
     if exists(out) or not os.access(out.parent, os.W_OK):
         raise UserError(f"{out} exists already" if out.exists() else f"cannot write in {out.parent}")
@@ -196,8 +196,8 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """Set two runs side by side, as Markdown, and mark the differences that are within noise."""
-    from rigserve.validate.compare import as_markdown, compare
-    from rigserve.validate.folder import Folder
+    from rigserve.validate.folder import RunFolder
+    from rigserve.validate.reporting.compare import as_markdown, compare
 
-    result = compare(Folder.finished(first), Folder.finished(second))
+    result = compare(RunFolder.finished(first), RunFolder.finished(second))
     print(json.dumps(result, indent=2) if as_json else as_markdown(result))

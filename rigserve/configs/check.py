@@ -5,21 +5,22 @@ from typing import Any, Literal
 
 from pydantic import Field, ValidationError, field_validator, model_validator
 
-from placement import planner
-from placement.assign import assign, replicas_that_fit
-from placement.deployed import pipeline_of
-from placement.errors import PlacementError, UserError
-from placement.memory import Engine
-from placement.model import ModelShape
-from placement.options import PlanOptions
-from placement.passed_args import refuse_beside_exl3
-from placement.plan import Assignment, Frozen, Plan
-from placement.rig import Rig, load_rig
-from placement.yaml_file import check_keys, load_yaml
+from rigserve.common.errors import PlacementError, UserError
+from rigserve.common.invalid import InvalidValue
+from rigserve.common.yaml_file import check_keys, load_yaml
 from rigserve.configs.write import HOSTS_FOLDER, IMPORT_PATH
 from rigserve.models import is_preset, read_shape
-from serve_apps.router.keys import KEYS_VARIABLE, load_key_file
-from serve_apps.service import Model, RouterSettings, Service, is_loopback
+from rigserve.placement import planner
+from rigserve.placement.cost.deployed import pipeline_of
+from rigserve.placement.cost.memory import EngineSettings
+from rigserve.placement.hardware.assign import assign, replicas_that_fit
+from rigserve.placement.hardware.rig import Rig, load_rig
+from rigserve.placement.launch.passed_args import refuse_beside_exl3
+from rigserve.placement.models.shape import ModelShape
+from rigserve.placement.options import PlanOptions
+from rigserve.placement.plan import Assignment, Frozen, Plan
+from rigserve.serve_apps.protocol.service import Model, RouterSettings, Service, is_loopback
+from rigserve.serve_apps.router.requests.keys import KEYS_VARIABLE, load_key_file
 
 
 class _Section(Frozen):
@@ -105,11 +106,11 @@ def _check_together(service: Service, rig: Rig) -> None:
     for model in service.models:
         for _ in range(model.replicas.min):
             try:
-                seats = assign(model.layout, rig.hosts, free).seats
+                placements = assign(model.layout, rig.hosts, free).placements
             except PlacementError as error:
                 raise UserError(f"{model.served_name} does not fit beside the models before it: {error}") from None
-            for seat in seats:
-                free[seat.host] -= set(seat.gpus)
+            for placement in placements:
+                free[placement.host] -= set(placement.gpus)
 
 
 def _check_model(service: Model, rig: Rig | None, named: str | None, fix: str) -> list[str]:
@@ -120,14 +121,14 @@ def _check_model(service: Model, rig: Rig | None, named: str | None, fix: str) -
     try:
         _check_service(service, rig, shape)
     except ValidationError as invalid:
-        error = invalid.errors()[0]
-        raise UserError(f"layout.{error['loc'][0]} {error['msg'].removeprefix('Input ')}") from None
+        value = InvalidValue(invalid)
+        raise UserError(f"layout.{value.key} {value.problem}") from None
     except UserError as error:
         doubt = f". This takes the model to be the preset {guess}, by its served_name{fix} if it is not"
         raise UserError(f"{error}{doubt if guess and fix else ''}") from None
     if shape is None:
         return [f"Layers and memory were not checked, as {service.served_name} is not here{fix}."]
-    if service.layout.max_batched_tokens > (usual := Engine.batched_tokens):
+    if service.layout.max_batched_tokens > (usual := EngineSettings.batched_tokens):
         return [f"Memory was checked for steps of {usual:,} tokens; a larger max_batched_tokens needs more."]
     return []
 
@@ -142,7 +143,7 @@ def _check_service(service: Model, rig: Rig | None, shape: ModelShape | None) ->
         return
     if strangers := set(service.model_paths) - {host.name for host in rig.hosts}:
         raise UserError(f"model_paths names {min(strangers)!r}, which is not a host of the rig")
-    seats = assign(layout, rig.hosts).seats
+    placements = assign(layout, rig.hosts).placements
     if (fit := replicas_that_fit(layout, rig.hosts)) < service.replicas.min:
         raise UserError(f"replicas.min is {service.replicas.min}, and the rig holds {fit}")
     if shape:
@@ -150,7 +151,7 @@ def _check_service(service: Model, rig: Rig | None, shape: ModelShape | None) ->
         options = PlanOptions(
             tp=layout.tp,
             layers=layout.split,
-            hosts=tuple(seat.host for seat in seats),
+            hosts=tuple(placement.host for placement in placements),
             kv_cache=caches.pop() if len(caches) == 1 else "fp8",  # The two that can mix have one size.
             kernels=kernels.pop() if len(kernels) == 1 else None,
             dcp=layout.dcp,
@@ -161,6 +162,6 @@ def _check_service(service: Model, rig: Rig | None, shape: ModelShape | None) ->
         )
         planner.plan(rig, shape, options)
         # The planner mixes no kernels, so it has left out the buffers that a stage on vLLM's own needs.
-        pipeline = pipeline_of(Plan(layout=layout, assignment=Assignment(seats=seats)), rig, shape)
+        pipeline = pipeline_of(Plan(layout=layout, assignment=Assignment(placements=placements)), rig, shape)
         if pipeline and (pool := pipeline.pool_tokens(layout.context)) < layout.context:
             raise UserError(f"the KV cache would hold {pool:,} tokens, and the context is {layout.context:,}")

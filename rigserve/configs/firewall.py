@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from serve_apps.service import RouterSettings, is_loopback
+from rigserve.serve_apps.protocol.service import RouterSettings, is_loopback
 
 
 def firewall_rules(addresses: Sequence[str], router: RouterSettings) -> str:

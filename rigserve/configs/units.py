@@ -2,7 +2,7 @@
 
 import re
 
-from placement.errors import UserError
+from rigserve.common.errors import UserError
 
 _UNIT = """\
 # Written by `rigserve configs`.

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import io
+import os
 import zipfile
 from collections.abc import Iterator
 from importlib.metadata import distribution
@@ -13,16 +14,16 @@ from rigserve import __version__
 
 WHEEL_NAME = f"rigserve-{__version__}-py3-none-any.whl"
 
-_PACKAGES = ("rigserve", "serve_apps", "cluster", "patches", "placement")
 _INFO = f"rigserve-{__version__}.dist-info"
 
 
 def _contents() -> Iterator[tuple[str, bytes]]:
-    for package in _PACKAGES:
-        folder = Path(str(files(package)))
-        for path in sorted(folder.rglob("*")):
-            if path.is_file() and "__pycache__" not in path.parts:
-                yield path.relative_to(folder.parent).as_posix(), path.read_bytes()
+    package = Path(str(files("rigserve")))
+    # In a checkout some sub-packages are links, which `Path.rglob` would not follow.
+    paths = (Path(folder, name) for folder, _, names in os.walk(package, followlinks=True) for name in names)
+    for path in sorted(paths):
+        if "__pycache__" not in path.parts:
+            yield path.relative_to(package.parent).as_posix(), path.read_bytes()
     for name in ("METADATA", "WHEEL", "entry_points.txt"):
         yield f"{_INFO}/{name}", (distribution("rigserve").read_text(name) or "").encode()
 

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from placement.errors import UserError
-from placement.rig import Rig, dump_rig
+from rigserve.common.errors import UserError
 from rigserve.configs.firewall import firewall_rules
 from rigserve.configs.units import units
 from rigserve.configs.wheel import WHEEL_NAME, pack_wheel
-from serve_apps.service import Service
+from rigserve.placement.hardware.rig import Rig, dump_rig
+from rigserve.serve_apps.protocol.service import Service
 
 IMPORT_PATH = "rigserve.app:build"
 HOSTS_FOLDER = "hosts"

@@ -5,18 +5,18 @@ import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from cluster.findings import Finding, each_or_ok
-from cluster.local import on_loopback
-from cluster.node import Node
-from cluster.peer_settings import peer_settings
-from cluster.preflight import INFINIBAND, Preflight, preflight, version_differences
-from cluster.quarantine import host_cards
-from cluster.self_checks import LIMIT_S, SelfCheck, distinct_cards, peer_checks
-from placement.errors import UserError
-from placement.headers import read_entries
-from placement.launch import DEFAULT_ENV, Launch, Site
-from placement.plan import Assignment, Layout, Plan, Seat, Stage
-from placement.shards import read_index
+from rigserve.cluster.checks.findings import Finding, each_or_ok
+from rigserve.cluster.checks.peer_settings import peer_settings
+from rigserve.cluster.checks.preflight import INFINIBAND, Preflight, preflight, version_differences
+from rigserve.cluster.checks.self_checks import LIMIT_S, SelfCheck, distinct_cards, peer_checks
+from rigserve.cluster.host.node import Node
+from rigserve.cluster.host.quarantine import host_cards
+from rigserve.cluster.runtime.local import on_loopback
+from rigserve.common.errors import UserError
+from rigserve.placement.launch.settings import DEFAULT_ENV, HostSettings, Launch
+from rigserve.placement.models.headers import read_entries
+from rigserve.placement.models.shards import read_index
+from rigserve.placement.plan import Assignment, Layout, Plan, Stage, StagePlacement
 
 _CONNECT_S = 5
 _LISTEN_S = 15
@@ -69,10 +69,12 @@ def _in_pairs(node: Node, cards: dict[int, str]) -> Launch:
     """The doctor has no plan, so neighbouring cards pair up as stages. An odd number form stages of one card."""
     tp, host = 1 if len(cards) % 2 else 2, on_loopback(node.host, node.on_cpu).host
     groups = [list(cards)[first : first + tp] for first in range(0, len(cards), tp)]
-    seats = [Seat(host=host.name, gpus=gpus, uuids=[cards[gpu] for gpu in gpus], link="SYS") for gpus in groups]
-    layout = Layout(tp=tp, stages=(Stage(gpu="any", layers=1, all_reduce="custom"),) * len(seats), context=1)
-    plan = Plan(layout=layout, assignment=Assignment(seats=seats))
-    return Launch(plan=plan, sites={host.name: Site.of(host, "")}, on_cpu=False)
+    placements = [
+        StagePlacement(host=host.name, gpus=gpus, uuids=[cards[gpu] for gpu in gpus], link="SYS") for gpus in groups
+    ]
+    layout = Layout(tp=tp, stages=(Stage(gpu="any", layers=1, all_reduce="custom"),) * len(placements), context=1)
+    plan = Plan(layout=layout, assignment=Assignment(placements=placements))
+    return Launch(plan=plan, host_settings={host.name: HostSettings.of(host, "")}, on_cpu=False)
 
 
 def _unreachable(others: Mapping[str, tuple[str, int]]) -> Iterator[str]:
@@ -117,8 +119,8 @@ def examine_cluster(quick: bool, wanted: list[str], uses_rdma: bool) -> dict[str
     """`wanted` names the hosts that should have joined."""
     import ray
 
-    from cluster.replicas import read_records
-    from cluster.survey import ask_each, joined_nodes
+    from rigserve.cluster.runtime.survey import ask_each, joined_nodes
+    from rigserve.cluster.state.replicas import read_records
 
     nodes, ports = joined_nodes(), {each["NodeID"]: each["NodeManagerPort"] for each in ray.nodes()}
     serving = [record for record in read_records()[0] if record.serving]

@@ -10,8 +10,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from cluster.logs import Line, read_logs
-from placement.errors import UserError
+from rigserve.cluster.host.logs import Line, read_logs
+from rigserve.common.errors import UserError
 
 _SECRETS = re.compile(
     r"(?i)\b(?:hf_[a-z0-9]{20,}|sk-[\w-]{8,})|(?:bearer |(?:api.?key|[_-]token|secret|password)\W{1,4})\S+"
@@ -29,7 +29,7 @@ def _read_here() -> list[Line]:
 
 
 def cluster_logs() -> dict[str, list[Line]]:
-    from cluster.survey import ask_each, joined_nodes
+    from rigserve.cluster.runtime.survey import ask_each, joined_nodes
 
     asked = {node.host.name: (node,) for node in joined_nodes()}
     answers = ask_each(_read_here, asked)

@@ -10,12 +10,12 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from cluster.preflight import preflight_here
-from cluster.progress import read_progress
-from cluster.replicas import read_records
-from cluster.survey import ask_each, joined_nodes
-from serve_apps.router.sensors import Sensors
-from serve_apps.start_summary import start_summary
+from rigserve.cluster.checks.preflight import preflight_here
+from rigserve.cluster.runtime.survey import ask_each, joined_nodes
+from rigserve.cluster.state.progress import read_progress
+from rigserve.cluster.state.replicas import read_records
+from rigserve.serve_apps.replica.start_summary import start_summary
+from rigserve.serve_apps.router.queueing.sensors import Sensors
 
 
 def read_status() -> dict[str, Any]:

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from placement.constants import ERROR
-from placement.memory import GIB
-from placement.plan import Plan
-from placement.proposal import Prediction, Proposal
+from rigserve.placement.constants import ERROR
+from rigserve.placement.cost.memory import GIB
+from rigserve.placement.cost.proposal import Prediction, Proposal
+from rigserve.placement.plan import Plan
 
 
 def _predicted(predicted: Prediction | None) -> dict[str, Any] | None:
@@ -35,8 +35,13 @@ def _summary(plan: Plan, pool: int | None, predicted: Prediction | None) -> dict
         "host_cache_tokens": layout.host_cache_tokens,
         "kv_pool_tokens": pool,
         "stages": [
-            {"host": seat.host, "gpus": list(seat.gpus), **stage.model_dump(exclude={"host"}), "link": seat.link}
-            for stage, seat in zip(layout.stages, plan.assignment.seats, strict=True)
+            {
+                "host": placement.host,
+                "gpus": list(placement.gpus),
+                **stage.model_dump(exclude={"host"}),
+                "link": placement.link,
+            }
+            for stage, placement in zip(layout.stages, plan.assignment.placements, strict=True)
         ],
         "predicted": _predicted(predicted),
     }

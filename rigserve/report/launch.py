@@ -4,11 +4,14 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from placement.launch import Launch
+from rigserve.placement.launch.settings import Launch
 
 
 def launch_data(launch: Launch, config: Mapping[str, Any]) -> dict[str, Any]:
-    return {"vllm_args": launch.vllm_args(config), "env": {host: launch.host_env(host) for host in launch.sites}}
+    return {
+        "vllm_args": launch.vllm_args(config),
+        "env": {host: launch.host_env(host) for host in launch.host_settings},
+    }
 
 
 def launch_text(data: Mapping[str, Any]) -> str:

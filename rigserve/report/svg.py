@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from html import escape
 from itertools import pairwise
 
-from placement.memory import GIB
-from placement.proposal import Proposal
-from placement.rig import Host, Rig
-from placement.topology import is_nvlink
+from rigserve.placement.cost.memory import GIB
+from rigserve.placement.cost.proposal import Proposal
+from rigserve.placement.hardware.rig import Host, Rig
+from rigserve.placement.hardware.topology import is_nvlink
 from rigserve.report.table import headline, layer_ranges
 
 CARD_W, CARD_H = 96, 92
@@ -134,8 +134,13 @@ class _Drawing:
 
     def host(self, host: Host, top: float) -> tuple[float, float]:
         """Returns its width and height."""
-        seats = self.proposal.plan.assignment.seats
-        stage_of = {gpu: stage for stage, seat in enumerate(seats) if seat.host == host.name for gpu in seat.gpus}
+        placements = self.proposal.plan.assignment.placements
+        stage_of = {
+            gpu: stage
+            for stage, placement in enumerate(placements)
+            if placement.host == host.name
+            for gpu in placement.gpus
+        }
         tree = _tree(host, stage_of)
         cards_y = top + tree.depth * TITLE + 4
         middles: dict[int, float] = {}
@@ -159,7 +164,7 @@ class _Drawing:
         box(tree, MARGIN, 0)
         foot = cards_y + CARD_H + tree.depth * PAD / 2
         for stage in sorted(set(stage_of.values())):
-            xs = [middles[gpu] for gpu in seats[stage].gpus]
+            xs = [middles[gpu] for gpu in placements[stage].gpus]
             middle, colour = sum(xs) / len(xs), STAGE_COLOURS[stage % len(STAGE_COLOURS)]
             self.parts += [
                 _path(f"M{x:g},{cards_y + CARD_H:g} V{foot:g} L{middle:g},{foot + 18:g}", colour) for x in xs

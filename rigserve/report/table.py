@@ -8,10 +8,10 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from placement.constants import ERROR
-from placement.memory import GIB, StageMemory
-from placement.plan import Plan
-from placement.proposal import Proposal
+from rigserve.placement.constants import ERROR
+from rigserve.placement.cost.memory import GIB, StageMemory
+from rigserve.placement.cost.proposal import Proposal
+from rigserve.placement.plan import Plan
 
 BAR_CELLS = 24
 BAR_PARTS = (("█", "blue", "weights"), ("▒", "yellow", "buffers"), ("▓", "green", "KV pool"), ("·", "dim", "unused"))
@@ -52,11 +52,11 @@ def short_split(plan: Plan) -> str:
 def placement_table(plan: Plan) -> Table:
     layout = plan.layout
     table = _table(">Stage", "Host", "GPUs", "Card", "Link", "Layers", "Cache", "Kernels")
-    rows = zip(layout.stages, plan.assignment.seats, layer_ranges(plan), strict=True)
-    for index, (stage, seat, layers) in enumerate(rows):
+    rows = zip(layout.stages, plan.assignment.placements, layer_ranges(plan), strict=True)
+    for index, (stage, placement, layers) in enumerate(rows):
         mark = " +MTP" if layout.mtp and index == len(layout.stages) - 1 else ""
-        gpus, link = ",".join(map(str, seat.gpus)), "-" if seat.link == "X" else seat.link
-        _add(table, index, seat.host, gpus, stage.gpu, link, layers + mark, stage.kv_cache, stage.kernels)
+        gpus, link = ",".join(map(str, placement.gpus)), "-" if placement.link == "X" else placement.link
+        _add(table, index, placement.host, gpus, stage.gpu, link, layers + mark, stage.kv_cache, stage.kernels)
     return table
 
 

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from placement.calibration import Measurement, calibrate
-from placement.constants import Constants
-from placement.deployed import Deployed
-from placement.errors import UserError
-from placement.pipeline import Pipeline
-from placement.speed import first_draft_share
-from rigserve.validate.folder import Folder
+from rigserve.common.errors import UserError
+from rigserve.placement.constants import Constants
+from rigserve.placement.cost.calibration import Measurement, calibrate
+from rigserve.placement.cost.deployed import Deployed
+from rigserve.placement.cost.pipeline import Pipeline
+from rigserve.placement.cost.speed import first_draft_share
+from rigserve.validate.folder import RunFolder
 from rigserve.validate.results import Chat, Decode, Prefill, Provenance
 
 _FAR = 2
@@ -35,7 +35,7 @@ class Calibration(NamedTuple):
         return {"fits": [fit._asdict() for fit in self.fits], "notes": self.notes}
 
 
-def _speeds(run: Folder) -> Iterator[Measurement]:
+def _speeds(run: RunFolder) -> Iterator[Measurement]:
     """A flagged cell does not show what the hardware can do."""
     for cell in run.get(Decode).cells:
         streams = cell.concurrency
@@ -48,7 +48,7 @@ def _speeds(run: Folder) -> Iterator[Measurement]:
             yield Measurement("prefill", shot.prompt_tokens, shot.client_tok_s)
 
 
-def calibration_from(run: Folder, assumed: Callable[[], Pipeline | None]) -> Calibration:
+def calibration_from(run: RunFolder, assumed: Callable[[], Pipeline | None]) -> Calibration:
     """`assumed` gives the pipeline of a run whose server did not describe itself."""
     measurements, notes = list(_speeds(run)), []
     if not measurements:

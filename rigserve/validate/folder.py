@@ -8,8 +8,9 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from placement.errors import UserError
-from placement.files import parse_json, read_text, refuse_later_version
+from rigserve.common.errors import UserError
+from rigserve.common.files import parse_json, read_text, refuse_later_version
+from rigserve.common.invalid import InvalidValue
 from rigserve.validate.results import SECTIONS, VERSION, Provenance, Section
 
 MAX_FILE_BYTES = 64 << 20
@@ -34,8 +35,7 @@ def read_stored(path: Path, kind: type[Stored], what: str) -> Stored:
     try:
         return kind.model_validate(data)
     except ValidationError as invalid:
-        error = invalid.errors()[0]
-        raise UserError(f"{path} is not {what}: at {'.'.join(map(str, error['loc']))}, {error['msg']}") from None
+        raise UserError(f"{path} is not {what}: {InvalidValue(invalid)}") from None
 
 
 def write_whole(path: Path, text: str) -> None:
@@ -48,7 +48,7 @@ def write_whole(path: Path, text: str) -> None:
         raise UserError(f"cannot write {path}: {error.strerror}") from None
 
 
-class Folder:
+class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.sections: dict[str, Section] = {}
@@ -59,7 +59,7 @@ class Folder:
                     raise UserError(f"{file} was not written by `rigserve validate`")
 
     @classmethod
-    def finished(cls, path: Path) -> "Folder":
+    def finished(cls, path: Path) -> "RunFolder":
         if not (folder := cls(path)).sections:
             raise UserError(f"{path} holds no validation run; give the folder that was `--out`")
         return folder

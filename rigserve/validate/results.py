@@ -65,7 +65,7 @@ class Provenance(Section):
     replicas: int | None = None
     hosts: list[HostRecord] = []
     deployed: dict[str, Any] | None = None
-    """A `placement.deployed.Deployed`."""
+    """A `rigserve.placement.cost.deployed.Deployed`."""
     predicted_pool_tokens: int | None = None
 
 
@@ -103,7 +103,7 @@ class Prefill(Section):
     published: list[Quoted] = []
 
 
-class Workload(Record):
+class ChatWorkload(Record):
     name: str
     prompts: int
     tokens: int
@@ -116,7 +116,7 @@ class Workload(Record):
 
 
 class Chat(Section):
-    workloads: list[Workload] = []
+    workloads: list[ChatWorkload] = []
 
 
 class Miss(Record):

@@ -4,15 +4,15 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from rigserve.validate import chat, correctness, decode, prefill, quality
-from rigserve.validate.endpoint import Endpoint, RequestError
-from rigserve.validate.folder import Folder
-from rigserve.validate.job import Job, Settings
-from rigserve.validate.provenance import describe
-from rigserve.validate.report import write_report
+from rigserve.validate.client.endpoint import Endpoint, RequestError
+from rigserve.validate.client.streams import Unsupported
+from rigserve.validate.folder import RunFolder
+from rigserve.validate.reporting.report import write_report
 from rigserve.validate.results import SECTIONS, Section, no_errors
-from rigserve.validate.streams import Unsupported
-from rigserve.validate.thermals import Watch
+from rigserve.validate.sections import chat, correctness, decode, prefill, quality
+from rigserve.validate.sections.job import Job, Settings
+from rigserve.validate.sections.provenance import describe
+from rigserve.validate.sections.thermals import Watch
 
 _MEASURES: dict[str, Callable[[Job], Awaitable[Section]]] = {
     "decode": decode.measure,
@@ -32,7 +32,7 @@ async def _attempt(name: str, job: Job) -> Section:
         return SECTIONS[name](gates=[no_errors(1)], notes=[f"It stopped at a failed request: {error}"])
 
 
-async def run(endpoint: Endpoint, settings: Settings, folder: Folder, say: Callable[[str, str], None]) -> None:
+async def run(endpoint: Endpoint, settings: Settings, folder: RunFolder, say: Callable[[str, str], None]) -> None:
     def keep(name: str, section: Section) -> None:
         section.section, section.model = name, endpoint.model
         if section.gates:

@@ -13,14 +13,14 @@ import time
 import uvicorn
 from ray.serve.handle import DeploymentHandle
 
-from placement.errors import StartError
-from serve_apps.ports import bind_to_node_address, listen
-from serve_apps.router.admission import Admission
-from serve_apps.router.gateway import Gateway
-from serve_apps.router.keys import Keyring
-from serve_apps.router.pool import Pool
-from serve_apps.router.power import Governor
-from serve_apps.service import RouterSettings
+from rigserve.common.errors import StartError
+from rigserve.serve_apps.protocol.ports import bind_to_node_address, listen
+from rigserve.serve_apps.protocol.service import RouterSettings
+from rigserve.serve_apps.router.gateway import Gateway
+from rigserve.serve_apps.router.queueing.admission import Admission
+from rigserve.serve_apps.router.queueing.pool import Pool
+from rigserve.serve_apps.router.queueing.power import PowerLimiter
+from rigserve.serve_apps.router.requests.keys import Keyring
 
 _RELOAD_S = 1
 _PORT_S = 30
@@ -44,9 +44,9 @@ class Router:
         ]
         if settings.power_limit_w:
             queues = [pool.admission for pool in pools.values()]
-            governor = Governor(settings.power_limit_w, settings.power_meter, self.gateway.sensors, queues)
-            self.gateway.figures.governor = governor
-            self._tasks.append(asyncio.create_task(governor.watch()))
+            power_limiter = PowerLimiter(settings.power_limit_w, settings.power_meter, self.gateway.sensors, queues)
+            self.gateway.figures.power_limiter = power_limiter
+            self._tasks.append(asyncio.create_task(power_limiter.watch()))
         config = uvicorn.Config(
             self.gateway,
             interface="asgi3",

@@ -4,29 +4,33 @@ import asyncio
 import time
 from contextlib import aclosing
 
-from serve_apps import link
-from serve_apps.link import LinkError, Usage
-from serve_apps.refusal import Refusal
-from serve_apps.router.ask import Ask
-from serve_apps.router.figures import Figures
-from serve_apps.router.keys import Key
-from serve_apps.router.pool import POLL_S, Pool, Replica
-from serve_apps.router.reply import Reply
-from serve_apps.router.room import Ticket
-from serve_apps.tasks import first_of
+from rigserve.serve_apps.protocol import link
+from rigserve.serve_apps.protocol.errors import APIError
+from rigserve.serve_apps.protocol.link import LinkError, Usage
+from rigserve.serve_apps.protocol.tasks import first_of
+from rigserve.serve_apps.router.monitoring.router_metrics import RouterMetrics
+from rigserve.serve_apps.router.queueing.capacity import QueuedRequest
+from rigserve.serve_apps.router.queueing.pool import POLL_S, Pool, Replica
+from rigserve.serve_apps.router.requests.keys import Key
+from rigserve.serve_apps.router.requests.parsing import ParsedRequest
+from rigserve.serve_apps.router.requests.reply import Reply
 
 _TRIES = 2
 """A request that kills its replica must not go on to kill them all."""
 
 
 class Exchange:
-    def __init__(self, pool: Pool, figures: Figures, key: Key, path: str, ask: Ask, reply: Reply) -> None:
+    def __init__(
+        self, pool: Pool, figures: RouterMetrics, key: Key, path: str, ask: ParsedRequest, reply: Reply
+    ) -> None:
         self.pool, self.figures, self.path, self.ask, self.reply = pool, figures, path, ask, reply
         self._decided, self._counted = asyncio.Event(), False
-        self.ticket = Ticket(key, Usage(ask.prompt_bound), ask.sequences, ask.max_tokens, ask.marks, self._decided.set)
+        self.ticket = QueuedRequest(
+            key, Usage(ask.prompt_bound), ask.sequences, ask.max_tokens, ask.marks, self._decided.set
+        )
 
     async def run(self) -> bytes:
-        """Streams the answer, or else returns it. Raises `Refusal`. Cancelling it aborts the work."""
+        """Streams the answer, or else returns it. Raises `APIError`. Cancelling it aborts the work."""
         try:
             for attempt in range(_TRIES):
                 replica = await self._wait_for_turn()
@@ -37,7 +41,7 @@ class Exchange:
                     self.pool.suspect(replica)
                     if self.reply.last_chunk:
                         break
-            raise Refusal(503, "The replica stopped while it worked on this request.", retry_after_s=1)
+            raise APIError(503, "The replica stopped while it worked on this request.", retry_after_s=1)
         finally:
             if self.ticket.room:
                 if not self._counted:  # vLLM refused it, so it pays nothing.

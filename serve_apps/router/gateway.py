@@ -7,21 +7,21 @@ from typing import Any
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from serve_apps.metrics import join_metrics
-from serve_apps.refusal import Refusal, unavailable
-from serve_apps.router import page
-from serve_apps.router.apis import ROUTES, Dialect, model_card, model_list
-from serve_apps.router.ask import read_ask
-from serve_apps.router.bodies import Bodies, Receive, disconnect
-from serve_apps.router.exchange import Exchange
-from serve_apps.router.figures import Figures
-from serve_apps.router.keys import Key, Keyring
-from serve_apps.router.pool import Pool
-from serve_apps.router.reply import JSON, ClientGone, Reply, Send
-from serve_apps.router.sensors import Sensors
-from serve_apps.router.status import status
-from serve_apps.service import RouterSettings
-from serve_apps.tasks import first_of
+from rigserve.serve_apps.protocol.errors import APIError, unavailable
+from rigserve.serve_apps.protocol.service import RouterSettings
+from rigserve.serve_apps.protocol.tasks import first_of
+from rigserve.serve_apps.router.exchange import Exchange
+from rigserve.serve_apps.router.monitoring import page
+from rigserve.serve_apps.router.monitoring.merging import join_metrics
+from rigserve.serve_apps.router.monitoring.router_metrics import RouterMetrics
+from rigserve.serve_apps.router.monitoring.status import status
+from rigserve.serve_apps.router.queueing.pool import Pool
+from rigserve.serve_apps.router.queueing.sensors import Sensors
+from rigserve.serve_apps.router.requests.apis import ROUTES, Dialect, model_card, model_list
+from rigserve.serve_apps.router.requests.bodies import Bodies, Receive, disconnect
+from rigserve.serve_apps.router.requests.keys import Key, Keyring
+from rigserve.serve_apps.router.requests.parsing import parse_request
+from rigserve.serve_apps.router.requests.reply import JSON, ClientGone, Reply, Send
 
 _MODELS = "/v1/models"
 _READ_IN_THREAD_BYTES = 128 << 10
@@ -43,7 +43,7 @@ class _Call:
 class Gateway:
     def __init__(self, settings: RouterSettings, keyring: Keyring, pools: dict[str, Pool]) -> None:
         self.settings, self.keyring, self.pools = settings, keyring, pools
-        self.bodies, self.sensors, self.figures = Bodies(), Sensors(), Figures(pools, keyring)
+        self.bodies, self.sensors, self.figures = Bodies(), Sensors(), RouterMetrics(pools, keyring)
         self._large_bodies = asyncio.Lock()
 
     async def __call__(self, scope: Any, receive: Receive, send: Send) -> None:
@@ -55,7 +55,7 @@ class Gateway:
                 try:
                     await self._route(call)
                     outcome = 200
-                except Refusal as refusal:
+                except APIError as refusal:
                     outcome = refusal.status
                     await call.reply.refuse(refusal)
         finally:
@@ -73,11 +73,11 @@ class Gateway:
             # The page holds no figures. It asks for a key, since a browser cannot send one with a link.
             return await call.reply.whole(page.HTML, page.TYPE, 200 if key else 401, page.HEADERS)
         if not key:
-            raise Refusal(401, "Send a valid key, as `Authorization: Bearer KEY` or `x-api-key: KEY`.")
+            raise APIError(401, "Send a valid key, as `Authorization: Bearer KEY` or `x-api-key: KEY`.")
         call.key = key.name
         if call.path in ROUTES:
             if call.method != "POST":
-                raise Refusal(405, "This route takes POST.")
+                raise APIError(405, "This route takes POST.")
             await self._forward(call, key)
         elif reading and (call.path == _MODELS or call.path.startswith(f"{_MODELS}/")):
             await call.reply.json(self._models(call.reply.dialect, call.path[len(_MODELS) + 1 :]))
@@ -91,7 +91,7 @@ class Gateway:
             models = {name: await pool.provenance() for name, pool in self.pools.items() if pool.ready}
             await call.reply.json({"models": models})
         else:
-            raise Refusal(404, f"No such route. There are {', '.join([_MODELS, *ROUTES])}.")
+            raise APIError(404, f"No such route. There are {', '.join([_MODELS, *ROUTES])}.")
         return None
 
     async def _forward(self, call: _Call, key: Key) -> None:
@@ -99,13 +99,13 @@ class Gateway:
         async with self.bodies.read(int(call.headers.get(b"content-length", 0)), call.receive) as body:
             # A web page can post any other type to loopback without asking.
             if call.headers.get(b"content-type", b"").partition(b";")[0].strip().lower() != JSON.encode():
-                raise Refusal(400, f"Send `Content-Type: {JSON}`.")
+                raise APIError(400, f"Send `Content-Type: {JSON}`.")
             owner = key.name if self.settings.separate_caches else None
             if len(body) < _READ_IN_THREAD_BYTES:
-                ask = read_ask(route, body, owner)
+                ask = parse_request(route, body, owner)
             else:
                 async with self._large_bodies:  # Parsed, one can take ten times its size.
-                    ask = await asyncio.to_thread(read_ask, route, body, owner)
+                    ask = await asyncio.to_thread(parse_request, route, body, owner)
             pool = self._pool(ask.model)
             call.model = pool.model
             if route.prompt_fields:
@@ -121,7 +121,7 @@ class Gateway:
             return next(iter(self.pools.values()))
         if model not in self.pools:
             problem = f"There is no model {model[:200]!r}" if model else "Name a model"
-            raise Refusal(404 if model else 400, f"{problem}. This router serves {', '.join(self.pools)}.", "model")
+            raise APIError(404 if model else 400, f"{problem}. This router serves {', '.join(self.pools)}.", "model")
         return self.pools[model]
 
     def _models(self, dialect: Dialect, name: str) -> dict[str, Any]:

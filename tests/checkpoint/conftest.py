@@ -7,7 +7,7 @@ from tests.checkpoint.by_hand import convert_quietly
 
 @pytest.fixture(scope="session")
 def source(tmp_path_factory):
-    from rigserve.checkpoint.sample import write_sample
+    from rigserve.checkpoint.sample.model import write_sample
 
     folder = tmp_path_factory.mktemp("checkpoints") / "source"
     write_sample(folder, layers=4, real_attention=False, seed=0, nvfp4=True, shards=8)

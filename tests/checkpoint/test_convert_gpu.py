@@ -21,9 +21,9 @@ import pytest
 import torch
 import yaml
 
-from patches.kernels import tuning
-from placement import tuning_file
-from placement.launch import DEFAULT_ENV
+from rigserve.patches.kernels import tuning
+from rigserve.placement.launch.settings import DEFAULT_ENV
+from rigserve.placement.tuning import tuning_file
 from tests.checkpoint.by_hand import checkpoint, unpacked
 from tests.servers import START_S, Server, rigserve, running, users_env
 

@@ -10,8 +10,8 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from placement.plan import Layout, Stage
-from placement.shards import Shards, shard_faults
+from rigserve.placement.models.shards import Shards, shard_faults
+from rigserve.placement.plan import Layout, Stage
 from tests.checkpoint.by_hand import INDEX, checkpoint, load, shard_of, store
 
 ONE_CARD = "     GPU0\nGPU0  X\n"

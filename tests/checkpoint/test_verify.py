@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rigserve.checkpoint.nvfp4 import quantise_experts
+from rigserve.checkpoint.sample.nvfp4 import quantise_experts
 from tests.checkpoint.by_hand import as_hybrid, checkpoint, edit, edit_json, load, store, unpacked
 
 EXPERT = "model.layers.2.mlp.experts.3.up_proj"

@@ -13,7 +13,7 @@ import openai
 import pytest
 import yaml
 
-from rigserve.checkpoint.sample import write_sample
+from rigserve.checkpoint.sample.model import write_sample
 from tests import namespaces
 from tests.fake_nvml import IN_RAYS_WORKERS
 from tests.servers import ENGINE_CORE, Api, rigserve, wait_for

@@ -8,15 +8,15 @@ from pathlib import Path
 
 import pytest
 
-from cluster import this_host
-from cluster.node import Node
-from cluster.preflight import preflight, version_differences
-from cluster.probe import probe_host
-from cluster.quarantine import host_cards
-from cluster.xids import parse_xids
-from placement.errors import UserError
-from placement.rig import Rig
+from rigserve.cluster.checks.preflight import preflight, version_differences
+from rigserve.cluster.host import this_host
+from rigserve.cluster.host.node import Node
+from rigserve.cluster.host.probe import probe_host
+from rigserve.cluster.host.quarantine import host_cards
+from rigserve.cluster.host.xids import parse_xids
+from rigserve.common.errors import UserError
 from rigserve.operate.doctor import examine, rdma
+from rigserve.placement.hardware.rig import Rig
 from tests import fake_nvml
 from tests.fake_nvml import FakeGpu
 from tests.servers import rigserve

@@ -6,8 +6,8 @@ from datetime import datetime
 
 import pytest
 
-from cluster.logs import read_logs
-from placement.errors import UserError
+from rigserve.cluster.host.logs import read_logs
+from rigserve.common.errors import UserError
 from rigserve.configs.units import units
 from rigserve.operate.logs import merged, write_bundle
 

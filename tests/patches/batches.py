@@ -4,8 +4,8 @@ import pytest
 import torch
 import triton
 
-from patches.kernels import reference
-from patches.kernels.formats import PAGE, Rope, Tokens
+from rigserve.patches.kernels import reference
+from rigserve.patches.kernels.formats import PAGE, Rope, Tokens
 
 ON_GPU = not triton.knobs.runtime.interpret
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)

@@ -5,10 +5,10 @@ import random
 import pytest
 import torch
 
-from placement.exl3 import KEY, Exl3
-from placement.plan import Layout, Stage
 from rigserve.bench.cpu_engine import CpuEngine
-from rigserve.checkpoint.sample import write_sample
+from rigserve.checkpoint.sample.model import write_sample
+from rigserve.placement.models.exl3 import KEY, Exl3
+from rigserve.placement.plan import Layout, Stage
 from tests import engine_calls as calls
 from tests.oracle import Oracle, edited, reconstructed
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from placement.model_config import shape_from_config
-from placement.presets import GLM_5, PRESETS
-from placement.rig import Host
+from rigserve.placement.hardware.rig import Host
+from rigserve.placement.models.config import shape_from_config
+from rigserve.placement.models.presets import GLM_5, PRESETS
 
 RIGS = Path(__file__).parents[2] / "ray_configs/rigs"
 

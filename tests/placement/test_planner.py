@@ -2,13 +2,13 @@ import re
 
 import pytest
 
-from placement.errors import UserError
-from placement.logical import gpus_wanted, logical_host
-from placement.model_config import shape_from_config
-from placement.options import PlanOptions
-from placement.planner import plan
-from placement.presets import HYBRID, PRESETS
-from placement.rig import Rig, load_rig
+from rigserve.common.errors import UserError
+from rigserve.placement.hardware.logical import gpus_wanted, logical_host
+from rigserve.placement.hardware.rig import Rig, load_rig
+from rigserve.placement.models.config import shape_from_config
+from rigserve.placement.models.presets import HYBRID, PRESETS
+from rigserve.placement.options import PlanOptions
+from rigserve.placement.planner import plan
 from tests.placement.examples import GLM, LLAMA, RIGS, meshed, short_glm, wired
 
 EIGHT = load_rig(RIGS / "cmp8.yaml")
@@ -116,7 +116,7 @@ def test_what_is_spelled_out_is_kept():
     given = {"tp": 2, "mtp": 1, "context": 5000, "max_seqs": 3}
     found = planned(TEN, hosts=hosts, kv_cache="fp8", kernels="portable", all_reduce="nccl", **given).plan
     assert found.layout.model_dump(include=set(given)) == given
-    assert tuple(seat.host for seat in found.assignment.seats) == hosts
+    assert tuple(placement.host for placement in found.assignment.placements) == hosts
     assert {(s.kv_cache, s.kernels, s.all_reduce) for s in found.layout.stages} == {("fp8", "portable", "nccl")}
 
 
@@ -167,7 +167,7 @@ def test_a_forced_all_reduce_that_vllm_will_not_run_is_flagged():
 
 def test_a_slow_card_is_left_out_and_extrapolation_is_flagged():
     proposal = planned(one_host(["a0"] * 2, ["rtx-3090", "h100"]), LLAMA)
-    assert [seat.gpus for seat in proposal.plan.assignment.seats] == [(1,)]
+    assert [placement.gpus for placement in proposal.plan.assignment.placements] == [(1,)]
     assert proposal.plan.layout.context == LLAMA.max_context
     assert "1 card(s) idle" in dict(proposal.reasons)
     assert "h100, this model" in proposal.caveats[0]
@@ -207,7 +207,7 @@ def test_a_whole_model_in_exl3_is_refused():
 @pytest.mark.parametrize("change", [{"codebook": "mul1"}, {"mcg_multiplier": 7}, {"rotation_layout": "shared_h_v2"}])
 def test_an_unknown_kind_of_exl3_is_refused_by_name(change):
     config, ((key, value),) = PRESETS["glm-5.2-exl3"], change.items()
-    with pytest.raises(UserError, match=f"hybrid_tr3_tail.{key} is {value!r}, and rigserve reads only"):
+    with pytest.raises(UserError, match=f"cannot read this hybrid_tr3_tail: {key}: should be .*, but is {value!r}"):
         shape_from_config(config | {"hybrid_tr3_tail": config["hybrid_tr3_tail"] | change})
 
 
@@ -257,5 +257,5 @@ def test_the_cpu_engine_uses_the_cards_asked_for():
 
 def test_the_cpu_engine_pairs_cards_by_their_wiring():
     found = planned(one_host(["a0", "b0", "b0", "a0"], "cpu"), LLAMA, tp=2, layers=(19, 13)).plan
-    assert [seat.gpus for seat in found.assignment.seats] == [(0, 3), (1, 2)]
+    assert [placement.gpus for placement in found.assignment.placements] == [(0, 3), (1, 2)]
     assert (found.layout.split, found.layout.mtp, found.layout.stages[0].kernels) == ((19, 13), 0, "stock")

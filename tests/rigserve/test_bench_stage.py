@@ -5,10 +5,10 @@ import json
 import pytest
 import torch
 
-from rigserve.bench import pool
-from rigserve.bench.stage import extra_tables
-from rigserve.bench.stage_config import planned_memory
-from rigserve.bench.stage_engine import profile_kernels
+from rigserve.bench.stage import pool
+from rigserve.bench.stage.config import planned_memory
+from rigserve.bench.stage.engine import profile_kernels
+from rigserve.bench.stage.speed import extra_tables
 from tests.servers import rigserve
 
 needs_a_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")

@@ -8,9 +8,9 @@ from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.serve.schema import ServeDeploySchema
 from typer.testing import CliRunner
 
-from placement.errors import UserError
 from rigserve.app import build
 from rigserve.cli.main import app
+from rigserve.common.errors import UserError
 from rigserve.configs.wheel import WHEEL_NAME
 from scripts.write_ray_configs import COMMANDS
 
@@ -127,7 +127,7 @@ def test_writing_again_keeps_an_edited_config_and_packs_the_same_wheel(tmp_path)
         "5",
     ]
     assert (tmp_path / "hosts" / WHEEL_NAME).read_bytes() == wheel
-    assert {"patches/rebind.py", "rigserve/constraints.txt"} <= set(
+    assert {"rigserve/patches/rebind.py", "rigserve/constraints.txt"} <= set(
         zipfile.ZipFile(tmp_path / "hosts" / WHEEL_NAME).namelist()
     )
 

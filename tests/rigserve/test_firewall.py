@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 import pytest
 
 from rigserve.configs.firewall import firewall_rules
-from serve_apps.service import RouterSettings
+from rigserve.serve_apps.protocol.service import RouterSettings
 from tests import namespaces
 from tests.servers import wait_for
 

@@ -20,7 +20,7 @@ import pytest
 import torch
 import yaml
 
-from cluster.node import RECORD_VARIABLE
+from rigserve.cluster.host.node import RECORD_VARIABLE
 from tests.namespaces import checked
 from tests.servers import RIGSERVE, START_S, Api, users_env, wait_for
 

@@ -8,8 +8,8 @@ from contextlib import ExitStack
 import pytest
 import torch
 
-from placement.exl3 import KEY
-from placement.plan import Layout, Stage
+from rigserve.placement.models.exl3 import KEY
+from rigserve.placement.plan import Layout, Stage
 from tests.oracle import Oracle, edited, reconstructed
 from tests.servers import SERVE_LAYOUT, Server, rigserve
 

@@ -3,7 +3,7 @@ import json
 import pytest
 from huggingface_hub import constants
 
-from placement.errors import UserError
+from rigserve.common.errors import UserError
 from rigserve.models import fetch_model, is_preset, read_shape
 from tests.placement.examples import GLM, LLAMA, LLAMA_CONFIG
 

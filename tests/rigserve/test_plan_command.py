@@ -10,12 +10,12 @@ import typer
 import yaml
 from typer.testing import CliRunner
 
-from placement.errors import UserError
-from placement.options import PlanOptions
-from placement.planner import plan as find_plan
-from placement.rig import Rig
 from rigserve.cli.options import with_plan_options
 from rigserve.cli.plan import plan
+from rigserve.common.errors import UserError
+from rigserve.placement.hardware.rig import Rig
+from rigserve.placement.options import PlanOptions
+from rigserve.placement.planner import plan as find_plan
 from rigserve.report.svg import draw
 from tests.placement.examples import LLAMA, RIGS, wired
 

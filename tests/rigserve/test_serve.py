@@ -14,7 +14,7 @@ from huggingface_hub import constants
 from transformers import AutoTokenizer
 
 from rigserve.models import fetch_model
-from serve_apps.router.bodies import MAX_BODY_BYTES
+from rigserve.serve_apps.router.requests.bodies import MAX_BODY_BYTES
 from tests.oracle import Oracle
 from tests.servers import SMOLLM, Server, running, wait_for
 

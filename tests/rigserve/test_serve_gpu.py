@@ -13,8 +13,8 @@ import pytest
 import torch
 import yaml
 
-from placement.plan import Layout, Stage
 from rigserve.bench.cpu_engine import STOCK_SCHEDULER
+from rigserve.placement.plan import Layout, Stage
 from tests.oracle import easier_to_draft
 from tests.servers import SERVE_LAYOUT, TIGHT_JSON, Server, rigserve, wait_for
 

@@ -35,7 +35,7 @@ class Paced:
     prompt_tokens: int = 0
 
     def __enter__(self):
-        self.seats = threading.Semaphore(self.slots)
+        self.placements = threading.Semaphore(self.slots)
         self._server = _Server(("127.0.0.1", 0), _Handler)
         self._server.paced, self.url = self, f"http://127.0.0.1:{self._server.server_port}"
         threading.Thread(target=self._server.serve_forever, args=[0.01], daemon=True).start()
@@ -103,7 +103,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self.send(int(quirk), {"error": {"message": "gpu-box is busy"}})
         if ask.get("stream") and quirk != "plain JSON":
             self.send(200)
-            with paced.seats:
+            with paced.placements:
                 return self.stream(paced, ask, len(words), quirk)
         if "messages" in ask:
             choice = {"message": paced.answers.get(text, {"content": "Answer: 0"})}

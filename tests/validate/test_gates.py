@@ -9,11 +9,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from placement.errors import UserError
-from rigserve.validate import tasks
-from rigserve.validate.quality import kl_divergence
-from rigserve.validate.reference import Position
-from rigserve.validate.replies import Message
+from rigserve.common.errors import UserError
+from rigserve.validate.client.replies import Message
+from rigserve.validate.sections import tasks
+from rigserve.validate.sections.quality import kl_divergence
+from rigserve.validate.sections.reference import Position
 from tests import fake_nvml
 from tests.validate.paced import Paced
 

@@ -4,10 +4,11 @@ import asyncio
 
 import pytest
 
-from rigserve.validate import decode, run
-from rigserve.validate.endpoint import RequestError
-from rigserve.validate.replies import Reply
-from rigserve.validate.streams import Trace
+from rigserve.validate import run
+from rigserve.validate.client.endpoint import RequestError
+from rigserve.validate.client.replies import Completion
+from rigserve.validate.client.streams import Trace
+from rigserve.validate.sections import decode
 from tests.validate.paced import Paced
 
 CELL = ("--concurrency", 1, "--seconds", 0.5)
@@ -19,7 +20,7 @@ def trace_of(*chunks):
     trace = Trace()
     for count, finish in chunks:
         usage = None if count is None else {"completion_tokens": count}
-        trace.note(Reply.of({"choices": [{"text": "w", "finish_reason": finish}], "usage": usage}))
+        trace.note(Completion.of({"choices": [{"text": "w", "finish_reason": finish}], "usage": usage}))
     trace.end()
     return trace
 

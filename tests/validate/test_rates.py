@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from rigserve.validate import decode
+from rigserve.validate.sections import decode
 from tests.servers import RIGSERVE, wait_for
 from tests.validate.paced import Paced
 

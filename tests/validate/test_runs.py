@@ -6,17 +6,17 @@ from pathlib import Path
 
 import pytest
 
-from placement import planner
-from placement.calibration import Measurement, calibrate
-from placement.constants import FITTED
-from placement.deployed import Deployed
-from placement.options import PlanOptions
-from placement.presets import PRESETS
-from placement.rig import load_rig
 from rigserve.models import read_shape
-from rigserve.validate.folder import Folder
-from rigserve.validate.reference import read_reference
+from rigserve.placement import planner
+from rigserve.placement.constants import FITTED
+from rigserve.placement.cost.calibration import Measurement, calibrate
+from rigserve.placement.cost.deployed import Deployed
+from rigserve.placement.hardware.rig import load_rig
+from rigserve.placement.models.presets import PRESETS
+from rigserve.placement.options import PlanOptions
+from rigserve.validate.folder import RunFolder
 from rigserve.validate.results import Decode, DecodeCell
+from rigserve.validate.sections.reference import read_reference
 from tests.validate.paced import Paced
 
 RIG = Path(__file__).parents[2] / "ray_configs/rigs/cmp8.yaml"
@@ -30,7 +30,7 @@ def deployed():
 
 
 def write_decode(path, **cells):
-    folder = Folder(path)
+    folder = RunFolder(path)
     folder.prepare("m")
     listed = [DecodeCell(concurrency=int(name[1:]), **cell) for name, cell in cells.items()]
     folder.keep(Decode(section="decode", model="m", cells=listed))
@@ -128,7 +128,7 @@ def test_a_server_that_is_down_is_a_mistake(cli, tmp_path):
 
 def test_runs_and_references_stored_with_a_release_still_open(cli):
     stored = Path(__file__).with_name("stored")
-    run = Folder.finished(stored / "run-v1")
+    run = RunFolder.finished(stored / "run-v1")
     assert (len(run.sections), run.get(Decode).cells[0].concurrency) == (7, 1)
     assert Deployed.model_validate(run.sections["provenance"].deployed).plan.layout.split == (17, 13)
     assert "within noise" in cli("validate", "compare", run.path, run.path).out

@@ -1,0 +1,160 @@
+"""The fast checks of a host's cards, against its entry in the rig file. They also keep its quarantine."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import psutil
+import pynvml
+
+from rigserve.cluster.checks.findings import Finding, each_or_ok
+from rigserve.cluster.host.probe import link_of, memory_mib, optional
+from rigserve.cluster.host.quarantine import host_cards
+from rigserve.cluster.host.readings import driver_cuda_version, driver_version
+from rigserve.cluster.host.toolkit import loaded_cuda_version
+from rigserve.cluster.host.xids import LOG_VARIABLE, Xid, pci_address, read_xids
+from rigserve.placement.hardware.cards import GpuSpec, pcie_gb_s
+from rigserve.placement.hardware.rig import Host
+
+MARLIN_CUDA = 13020
+"""Off Ampere, the driver compiles vLLM's Marlin kernels from CUDA 13.2's PTX."""
+_LOCKED_CMP_MIB = 11_000
+_GONE = (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_UNKNOWN)
+
+
+class CardReport(NamedTuple):
+    findings: list[Finding]
+    barred: dict[int, str]
+    """By index, the cards that no replica may take, and why."""
+
+
+def _handle(uuid: str) -> Any:
+    try:
+        gpu = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+        pynvml.nvmlDeviceGetMemoryInfo(gpu)
+        return gpu
+    except pynvml.NVMLError as error:
+        if error.value in _GONE:
+            return None
+        raise
+
+
+def _address(gpu: Any) -> str | None:
+    pci = optional(pynvml.nvmlDeviceGetPciInfo, gpu)
+    return pci and pci_address(pci.domain, f"{pci.bus:02x}:{pci.device:02x}")
+
+
+def _quarantine(host: Host, gpus: dict[int, Any], xids: Sequence[Xid] | None) -> dict[int, str]:
+    present = {host.uuids[index]: address for index, gpu in gpus.items() if (address := _address(gpu))}
+    with host_cards() as cards:
+        cards.observe(present, [uuid for index, uuid in enumerate(host.uuids) if index not in gpus], xids)
+    return {
+        index: f"GPU {index} ({place}) is quarantined: {cards.quarantined[place]}. Check its power and riser, "
+        f"power-cycle the host, and there run `rigserve node clear {place}`"
+        for index, place in enumerate(map(cards.place_of, host.uuids))
+        if place in cards.quarantined
+    }
+
+
+def _shrunken(host: Host, gpus: dict[int, Any]) -> Iterator[tuple[int, str]]:
+    for index, gpu in gpus.items():
+        card, found = host.cards[index], memory_mib(gpu)
+        has = f"GPU {index} has {found:,} MiB"
+        if card.name == "cmp-170hx" and found < _LOCKED_CMP_MIB:
+            yield index, f"{has}, so its unlock is lost. Power-cycle the host; a reboot is not enough"
+        elif found < 0.97 * card.memory_mib:
+            yield index, f"{has}, not {card.memory_mib:,}. Power-cycle the host, or correct the rig file"
+
+
+def _slow_links(host: Host, gpus: dict[int, Any]) -> Iterator[str]:
+    for index, gpu in gpus.items():
+        wanted, link = host.pcie or host.cards[index].pcie, link_of(gpu)
+        if link and pcie_gb_s(found := f"gen{link[0]}x{link[1]}") < 0.9 * pcie_gb_s(wanted):
+            yield f"GPU {index} runs at {found}, not {wanted}. Reseat it and its riser, or set `pcie` in the rig file"
+
+
+def _changed_caps(cap_w: float, gpus: dict[int, Any]) -> Iterator[str]:
+    for index, gpu in gpus.items():
+        if (found := optional(pynvml.nvmlDeviceGetEnforcedPowerLimit, gpu)) and abs(found / 1000 - cap_w) > 1:
+            yield (
+                f"GPU {index} is capped at {found / 1000:.0f} W, not {cap_w:g}. Reloading the driver clears caps; "
+                "set it with `nvidia-smi -pl`, or correct `power_cap_w`"
+            )
+
+
+def _holders(gpus: dict[int, Any]) -> Iterator[str]:
+    for index, gpu in gpus.items():
+        for holder in optional(pynvml.nvmlDeviceGetComputeRunningProcesses, gpu) or ():
+            try:
+                name = psutil.Process(holder.pid).name()
+            except psutil.Error:
+                name = "unknown"
+            if not name.startswith("ray::Rank"):
+                mib = (holder.usedGpuMemory or 0) >> 20
+                yield f"process {holder.pid} ({name}) holds {mib:,} MiB of GPU {index}. End it before a load"
+
+
+def _cuda_text(version: int) -> str:
+    return f"CUDA {version // 1000}.{version % 1000 // 10}"
+
+
+def driver_problem(host: Host, cards: Sequence[GpuSpec]) -> str | None:
+    """Why the driver cannot run Marlin on these cards of the host, if it cannot."""
+    cuda = driver_cuda_version()
+    if not cuda or cuda >= MARLIN_CUDA or all(card.sm < 90 for card in cards):
+        return None
+    library_path = host.env.get("LD_LIBRARY_PATH", os.environ.get("LD_LIBRARY_PATH", ""))
+    if library_path and loaded_cuda_version(library_path) >= MARLIN_CUDA:
+        return None
+    return (
+        f"driver {driver_version()}, with {_cuda_text(cuda)}, cannot load quantised weights on Hopper or Blackwell "
+        f"cards. Install 595 or later, or put NVIDIA's compatibility libraries for {_cuda_text(MARLIN_CUDA)} on "
+        "LD_LIBRARY_PATH in the host's `env`"
+    )
+
+
+def _driver(host: Host) -> Finding:
+    if not (cuda := driver_cuda_version()):
+        return Finding("driver", "skipped", "NVML does not give the driver's CUDA version")
+    if problem := driver_problem(host, host.cards):
+        return Finding("driver", "fail", problem)
+    return Finding("driver", "ok", f"driver {driver_version()}, {_cuda_text(cuda)}")
+
+
+def xid_findings(xids: Sequence[Xid] | None) -> Iterator[Finding]:
+    if xids is None:
+        how = f"Set the sysctl kernel.dmesg_restrict=0, or name a readable log in {LOG_VARIABLE}"
+        yield Finding("xids", "warn", f"the kernel's log cannot be read, so no Xid can quarantine a card. {how}")
+        return
+    for (pci, code, fatal), count in Counter((xid.pci, xid.code, xid.fatal) for xid in xids).items():
+        advice = (
+            "which is the card's fault. Check its power and riser" if fatal else "a program's own fault. See its log"
+        )
+        yield Finding("xids", "warn", f"{pci} has had Xid {code} {count} time(s), {advice}")
+    if not xids:
+        yield Finding("xids", "ok", "none in the kernel's log")
+
+
+def check_cards(host: Host) -> CardReport:
+    """Raises `pynvml.NVMLError` if the driver does not answer."""
+    pynvml.nvmlInit()
+    try:
+        gpus = {index: gpu for index, uuid in enumerate(host.uuids) if (gpu := _handle(uuid))}
+        xids = read_xids()
+        quarantined, shrunken = _quarantine(host, gpus, xids), dict(_shrunken(host, gpus))
+        findings = [
+            *each_or_ok("cards", "fail", quarantined.values(), f"all {host.gpu_count} answer"),
+            *each_or_ok("memory", "fail", shrunken.values(), "as expected"),
+            *each_or_ok("pcie", "warn", _slow_links(host, gpus), "no link is slower than expected"),
+            *each_or_ok("processes", "warn", _holders(gpus), "no other process is seen on a card"),
+            *xid_findings(xids),
+            _driver(host),
+        ]
+        if cap_w := host.power_cap_w:
+            findings += each_or_ok("power cap", "warn", _changed_caps(cap_w, gpus), f"{cap_w:g} W")
+        else:
+            findings.append(Finding("power cap", "skipped", "the rig file gives no `power_cap_w`"))
+        return CardReport(findings, shrunken | quarantined)
+    finally:
+        optional(pynvml.nvmlShutdown)

@@ -1,0 +1,124 @@
+"""The query kernels. A decode step's few tokens are all latency, so they get small programs and fewer launches."""
+
+import torch
+import triton
+import triton.language as tl
+
+from rigserve.patches.kernels import formats, numerics
+from rigserve.patches.kernels.formats import Rope
+from rigserve.patches.kernels.numerics import LATENT, ROTATED
+
+_FEW_TOKENS = 32
+_ROWS, _SIDE = tl.constexpr(16), tl.constexpr(64)
+
+
+@triton.jit
+def _prepare_queries(
+    queries: tl.tensor,
+    token_stride: int,
+    head_stride: int,
+    positions: tl.tensor,
+    table: tl.tensor,
+    out: tl.tensor,
+    weights: tl.tensor,
+    weights_stride: int,
+    weights_out: tl.tensor,
+    factor: float,
+    heads: tl.constexpr,
+    block_heads: tl.constexpr,
+    width: tl.constexpr,
+    interleaved: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * block_heads + tl.arange(0, block_heads)
+    real = head < heads
+    left, right = numerics.pair_offsets(width, interleaved)
+    source = queries + token * token_stride + head[:, None] * head_stride
+    first = tl.load(source + left, real[:, None], 0.0).to(tl.float32)
+    second = tl.load(source + right, real[:, None], 0.0).to(tl.float32)
+    first, second = numerics.rotate(first, second, table, tl.load(positions + token))
+    if weights is not None:
+        scales = numerics.index_scale(tl.max(tl.maximum(tl.abs(first), tl.abs(second)), 1))
+        first = numerics.round_to_e4m3(tl.div_rn(first, scales[:, None]))
+        second = numerics.round_to_e4m3(tl.div_rn(second, scales[:, None]))
+        weight = tl.load(weights + token * weights_stride + head, real).to(tl.float32)
+        tl.store(weights_out + token * heads + head, weight * scales * factor, real)
+    target = out + (token * heads + head[:, None]) * width
+    tl.store(target + left, first, real[:, None])
+    tl.store(target + right, second, real[:, None])
+
+
+@triton.jit(do_not_specialize=["count"])
+def _absorb_queries(
+    queries: tl.tensor,
+    weight: tl.tensor,
+    head_stride: tl.constexpr,
+    plain_stride: tl.constexpr,
+    latent_stride: tl.constexpr,
+    positions: tl.tensor,
+    table: tl.tensor,
+    latent: tl.tensor,
+    rotated: tl.tensor,
+    count: int,
+    plain: tl.constexpr,
+    interleaved: tl.constexpr,
+) -> None:
+    """A program takes one head, and either a slice of its latent or its rotary part."""
+    head, token = tl.program_id(1), tl.program_id(2) * _ROWS + tl.arange(0, _ROWS)[:, None]
+    vector, real = token * tl.num_programs(1) + head, token < count
+    source = queries + vector * (plain + ROTATED)
+    if tl.program_id(0) == 0:
+        left, right = numerics.pair_offsets(ROTATED, interleaved)
+        first = tl.load(source + plain + left, real, 0.0).to(tl.float32)
+        second = tl.load(source + plain + right, real, 0.0).to(tl.float32)
+        first, second = numerics.rotate(first, second, table, tl.load(positions + token, real, 0))
+        tl.store(rotated + vector * ROTATED + left, first, real)
+        tl.store(rotated + vector * ROTATED + right, second, real)
+    else:
+        dim, sums = (tl.program_id(0) - 1) * _SIDE + tl.arange(0, _SIDE), tl.zeros([_ROWS, _SIDE], tl.float32)
+        columns = weight + head * head_stride + dim[None, :] * latent_stride
+        loaded: tl.tuple = ()
+        for start in tl.static_range(0, plain, _SIDE):  # Every load is under way before the first product.
+            at = start + tl.arange(0, _SIDE)
+            tile = tl.load(columns + at[:, None] * plain_stride, (at < plain)[:, None], 0.0)
+            loaded += ((tl.load(source + at, real & (at < plain), 0.0), tile),)
+        for index in tl.static_range(len(loaded)):
+            sums = tl.dot(loaded[index][0], loaded[index][1], sums)
+        tl.store(latent + vector * LATENT + dim, sums, real)
+
+
+def absorb_queries(
+    queries: torch.Tensor, weight: torch.Tensor, positions: torch.Tensor, rope: Rope
+) -> tuple[torch.Tensor, torch.Tensor]:
+    count, (heads, plain, width) = len(queries), weight.shape
+    if count > _FEW_TOKENS:
+        latent = torch.bmm(queries[..., :plain].transpose(0, 1), weight).transpose(0, 1)
+        return latent, _launch(queries[..., plain:], positions, rope, queries.dtype, (None, 0, None, 0.0))
+    latent, rotated = (queries.new_empty(count, heads, size) for size in (width, formats.ROTATED))
+    _absorb_queries[1 + width // _SIDE.value, heads, triton.cdiv(count, _ROWS.value)](
+        *(queries.contiguous(), weight, *weight.stride(), positions, rope.table, latent, rotated),
+        *(count, plain, rope.interleaved),
+    )
+    return latent, rotated
+
+
+def index_queries(
+    queries: torch.Tensor, weights: torch.Tensor, positions: torch.Tensor, rope: Rope
+) -> tuple[torch.Tensor, torch.Tensor]:
+    scaled = weights.new_empty(weights.shape, dtype=torch.float32)
+    factor = (formats.INDEX_DIM * queries.shape[1]) ** -0.5
+    return _launch(queries, positions, rope, torch.float16, (weights, weights.stride(0), scaled, factor)), scaled
+
+
+def _launch(
+    queries: torch.Tensor, positions: torch.Tensor, rope: Rope, dtype: torch.dtype, weighting: tuple[object, ...]
+) -> torch.Tensor:
+    tokens, heads, width = queries.shape
+    out = queries.new_empty(queries.shape, dtype=dtype)
+    block_heads, warps = (4, 4) if tokens <= _FEW_TOKENS else (triton.next_power_of_2(heads), 8)
+    _prepare_queries[tokens, triton.cdiv(heads, block_heads)](
+        *(queries, queries.stride(0), queries.stride(1), positions, rope.table, out, *weighting),
+        *(heads, block_heads, width, rope.interleaved),
+        num_warps=warps,
+    )
+    return out

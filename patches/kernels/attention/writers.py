@@ -1,0 +1,159 @@
+"""The cache writers: one program a token normalises, rotates, quantises and stores its key."""
+
+import torch
+import triton
+import triton.language as tl
+
+from rigserve.patches.kernels import numerics
+from rigserve.patches.kernels.attention import fp4
+from rigserve.patches.kernels.formats import Norm, Rope
+from rigserve.patches.kernels.numerics import (
+    E4M3_MAX,
+    FP8_SCALE_FLOOR,
+    INDEX_DIM,
+    INT8_SCALE_FLOOR,
+    LATENT,
+    PAGE,
+    ROTATED,
+    ROTATED_AT,
+    SCALES_AT,
+    TILE,
+    TILES,
+)
+from rigserve.placement.plan import KvCache
+
+
+@triton.jit
+def _rms_norm(source: tl.tensor, weight: tl.tensor, eps: float, width: tl.constexpr, block: tl.constexpr) -> tl.tensor:
+    at = tl.arange(0, block)
+    values = tl.load(source + at, at < width, 0.0).to(tl.float32)
+    gain = tl.load(weight + at, at < width, 0.0).to(tl.float32)
+    return values * tl.rsqrt(tl.sum(values * values) / width + eps) * gain
+
+
+@triton.jit
+def _store_tiles(row: tl.tensor, latent: tl.tensor, kv_cache: tl.constexpr) -> None:
+    tiles = tl.reshape(latent, (TILES, TILE))
+    peaks = tl.max(tl.abs(tiles), 1)
+    if kv_cache == "int8":
+        scales = numerics.round_up(tl.maximum(tl.div_rn(peaks, 127.0), INT8_SCALE_FLOOR), 16)
+        codes = numerics.round_to_integer(tl.div_rn(tiles, scales[:, None])).to(tl.int8)
+    else:
+        scales = numerics.round_up(tl.maximum(tl.div_rn(peaks, E4M3_MAX), FP8_SCALE_FLOOR), 23)
+        codes = numerics.encode_e4m3(tl.div_rn(tiles, scales[:, None]))
+    tl.store(row.to(tl.pointer_type(tl.int8)) + tl.arange(0, LATENT), tl.reshape(codes, (LATENT,)))
+    tl.store((row + SCALES_AT).to(tl.pointer_type(tl.float32)) + tl.arange(0, TILES), scales)
+
+
+@triton.jit
+def _write_latents(
+    projected: tl.tensor,
+    token_stride: int,
+    positions: tl.tensor,
+    q_weight: tl.tensor,
+    q_eps: float,
+    kv_weight: tl.tensor,
+    kv_eps: float,
+    table: tl.tensor,
+    queries: tl.tensor,
+    cache: tl.tensor,
+    page_stride: int,
+    row_stride: int,
+    slots: tl.tensor,
+    q_width: tl.constexpr,
+    q_block: tl.constexpr,
+    kv_cache: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    source = projected + token * token_stride
+    if tl.program_id(1) == 0:
+        at = tl.arange(0, q_block)
+        tl.store(queries + token * q_width + at, _rms_norm(source, q_weight, q_eps, q_width, q_block), at < q_width)
+    elif slots is not None:
+        slot = tl.load(slots + token).to(tl.int64)
+        if slot >= 0:
+            row = cache + slot // PAGE * page_stride + slot % PAGE * row_stride
+            latent = _rms_norm(source + q_width, kv_weight, kv_eps, LATENT, LATENT)
+            if kv_cache == "bf16":
+                tl.store(row + tl.arange(0, LATENT), latent)
+                tail = row + LATENT
+            elif kv_cache == "nvfp4":
+                fp4.store_latent(row, latent)
+                tail = (row + fp4.ROTATED_AT).to(tl.pointer_type(tl.int8))
+            else:
+                _store_tiles(row, latent, kv_cache)
+                tail = (row + ROTATED_AT).to(tl.pointer_type(tl.bfloat16))
+            even, odd = numerics.pair_offsets(ROTATED, True)
+            first = tl.load(source + q_width + LATENT + even).to(tl.float32)
+            second = tl.load(source + q_width + LATENT + odd).to(tl.float32)
+            first, second = numerics.rotate(first, second, table, tl.load(positions + token))
+            if kv_cache == "nvfp4":
+                first, second = fp4.encode_unscaled(first), fp4.encode_unscaled(second)
+            tl.store(tail + even, first)
+            tl.store(tail + odd, second)
+
+
+def write_latents(
+    projected: torch.Tensor,
+    positions: torch.Tensor,
+    q_norm: Norm,
+    kv_norm: Norm,
+    rope: Rope,
+    cache: torch.Tensor,
+    slots: torch.Tensor | None,
+    kv_cache: KvCache,
+) -> torch.Tensor:
+    assert rope.interleaved, "latent keys rotate in neighbouring pairs"
+    tokens, width = len(projected), len(q_norm.weight)
+    queries = projected.new_empty(tokens, width)
+    target = (None, 0, 0) if slots is None else (cache, cache.stride(0), cache.stride(1))
+    _write_latents[tokens, 2](
+        *(projected, projected.stride(0), positions, q_norm.weight, q_norm.eps, kv_norm.weight, kv_norm.eps),
+        *(rope.table, queries, *target, slots, width, triton.next_power_of_2(width), kv_cache),
+    )
+    return queries
+
+
+@triton.jit
+def _write_index_keys(
+    keys: tl.tensor,
+    token_stride: int,
+    positions: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    eps: float,
+    table: tl.tensor,
+    cache: tl.tensor,
+    page_stride: int,
+    slots: tl.tensor,
+    interleaved: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    slot = tl.load(slots + token).to(tl.int64)
+    if slot >= 0:
+        left, right = numerics.pair_offsets(INDEX_DIM, interleaved)
+        first = tl.load(keys + token * token_stride + left).to(tl.float32)
+        second = tl.load(keys + token * token_stride + right).to(tl.float32)
+        mean = tl.sum(first + second) / INDEX_DIM
+        first, second = first - mean, second - mean
+        spread = tl.rsqrt(tl.sum(first * first + second * second) / INDEX_DIM + eps)
+        first = first * spread * tl.load(weight + left) + tl.load(bias + left)
+        second = second * spread * tl.load(weight + right) + tl.load(bias + right)
+        first, second = numerics.rotate(first, second, table, tl.load(positions + token))
+
+        scale = numerics.index_scale(tl.max(tl.maximum(tl.abs(first), tl.abs(second))))
+        page = cache + slot // PAGE * page_stride
+        codes = (page + slot % PAGE * INDEX_DIM).to(tl.pointer_type(tl.int8))
+        tl.store(codes + left, numerics.encode_e4m3(tl.div_rn(first, scale)))
+        tl.store(codes + right, numerics.encode_e4m3(tl.div_rn(second, scale)))
+        tl.store((page + PAGE * INDEX_DIM).to(tl.pointer_type(tl.float32)) + slot % PAGE, scale)
+
+
+def write_index_keys(
+    keys: torch.Tensor, positions: torch.Tensor, norm: Norm, rope: Rope, cache: torch.Tensor, slots: torch.Tensor
+) -> None:
+    _write_index_keys[(len(keys),)](
+        *(keys, keys.stride(0), positions, norm.weight, norm.bias, norm.eps, rope.table),
+        *(cache, cache.stride(0), slots, rope.interleaved),
+        num_warps=1,
+    )

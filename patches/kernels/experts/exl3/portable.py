@@ -1,0 +1,136 @@
+"""A layer of EXL3 experts: the rotations around `products`, applied to activations so that weights stay packed."""
+
+import torch
+import triton
+import triton.language as tl
+
+from rigserve.patches.kernels.experts.exl3 import products
+from rigserve.patches.kernels.experts.exl3.reference import DOWN, GATE, Experts
+from rigserve.patches.kernels.experts.pairs import sort_pairs
+from rigserve.placement.models import exl3
+
+_BLOCK = tl.constexpr(exl3.BLOCK)
+_ORTHONORMAL = tl.constexpr(exl3.BLOCK**-0.5)
+
+
+@triton.jit
+def _butterfly(values: tl.tensor, gap: tl.constexpr) -> tl.tensor:
+    """As a sum over an axis, which moves no value from its thread."""
+    pairs = tl.reshape(values, (values.numel // (2 * gap), 2, gap))
+    doubled = 2.0 * tl.arange(0, 2)[None, :, None]
+    return tl.reshape(tl.sum(pairs, 1, keep_dims=True) - doubled * pairs, values.shape)
+
+
+@triton.jit
+def _hadamard(values: tl.tensor) -> tl.tensor:
+    for level in tl.static_range(7):
+        values = _butterfly(values, 1 << level)
+    return values * _ORTHONORMAL
+
+
+@triton.jit
+def _store_row(values: tl.tensor, out: tl.tensor, peaks: tl.tensor, row: tl.tensor, width: tl.constexpr) -> None:
+    """Over its largest magnitude, since fp16 lacks the range of BF16."""
+    at, peak = tl.arange(0, values.shape[0]), tl.maximum(tl.max(tl.abs(values)), 1e-30)
+    tl.store(out + row * width + at, values * (1.0 / peak), at < width)
+    tl.store(peaks + row, peak)
+
+
+@triton.jit
+def _sum_parts(start: tl.tensor, real: tl.tensor, parts: tl.constexpr, width: tl.constexpr) -> tl.tensor:
+    total = tl.load(start, real, 0.0)
+    for part in tl.static_range(1, parts):
+        total += tl.load(start + part * width, real, 0.0)
+    return total
+
+
+@triton.jit
+def _rotate_inputs(
+    tokens: tl.tensor,
+    token_stride: int,
+    chosen: tl.tensor,
+    vectors: tl.tensor,
+    expert_stride: int,
+    out: tl.tensor,
+    peaks: tl.tensor,
+    picks: tl.constexpr,
+    hidden: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    pair, projection, at = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, block)
+    vector = vectors + tl.maximum(tl.load(chosen + pair), 0) * expert_stride + projection * hidden
+    values = tl.load(tokens + pair // picks * token_stride + at, at < hidden, 0.0).to(tl.float32)
+    values *= tl.load(vector + at, at < hidden, 0.0).to(tl.float32)
+    _store_row(_hadamard(values), out, peaks, 2 * pair + projection, hidden)
+
+
+@triton.jit
+def _activate(
+    sums: tl.tensor,
+    peaks: tl.tensor,
+    chosen: tl.tensor,
+    vectors: tl.tensor,
+    out: tl.tensor,
+    out_peaks: tl.tensor,
+    parts: tl.constexpr,
+    width: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    pair, at = tl.program_id(0).to(tl.int64), tl.arange(0, block)
+    expert = tl.load(chosen + pair)
+    real = (at < width) & (expert >= 0)
+    vector = vectors + expert * 3 * width + at
+    both: tl.tuple = ()
+    for projection in tl.static_range(2):
+        total = _sum_parts(sums + (2 * pair + projection) * parts * width + at, real, parts, width)
+        gains = tl.load(vector + projection * width, real, 0.0) * tl.load(peaks + 2 * pair + projection)
+        both += (_hadamard(total) * gains,)
+    values = both[0] * tl.sigmoid(both[0]) * both[1] * tl.load(vector + 2 * width, real, 0.0)
+    _store_row(_hadamard(values), out, out_peaks, pair, width)
+
+
+@triton.jit
+def _combine(
+    sums: tl.tensor,
+    peaks: tl.tensor,
+    chosen: tl.tensor,
+    shares: tl.tensor,
+    vectors: tl.tensor,
+    expert_stride: int,
+    out: tl.tensor,
+    parts: tl.constexpr,
+    picks: tl.constexpr,
+    block_picks: tl.constexpr,
+    hidden: tl.constexpr,
+) -> None:
+    token, pick = tl.program_id(0).to(tl.int64), tl.arange(0, block_picks)[:, None]
+    pair, at = token * picks + pick, tl.program_id(1) * _BLOCK + tl.arange(0, _BLOCK)
+    expert = tl.load(chosen + pair, pick < picks, -1)
+    real = expert >= 0
+    gains = tl.load(shares + pair, real, 0.0).to(tl.float32) * tl.load(peaks + pair, real, 0.0)
+    values = _hadamard(_sum_parts(sums + pair * parts * hidden + at, real, parts, hidden))
+    values *= tl.load(vectors + expert * expert_stride + at, real, 0.0) * gains
+    tl.store(out + token * hidden + at, tl.sum(values, 0))
+
+
+def run_experts(tokens: torch.Tensor, shares: torch.Tensor, chosen: torch.Tensor, experts: Experts) -> torch.Tensor:
+    (count, picks), hidden, width = chosen.shape, tokens.shape[1], experts.middle.shape[-1]
+    pairs, blocks = count * picks, sort_pairs(chosen, len(experts.bits))
+    peaks, middle_peaks = (tokens.new_empty(pairs, each, dtype=torch.float32) for each in (2, 1))
+    rows = tokens.new_empty(pairs, 2, hidden, dtype=torch.float16)
+    _rotate_inputs[pairs, 2](
+        *(tokens, tokens.stride(0), chosen, experts.first, experts.first.stride(0), rows, peaks),
+        *(picks, hidden, triton.next_power_of_2(hidden)),
+        num_warps=8,
+    )
+    sums = products.multiply(rows, blocks, experts, GATE, width)
+    rows = rows.new_empty(pairs, 1, width)
+    _activate[(pairs,)](
+        sums, peaks, chosen, experts.middle, rows, middle_peaks, sums.shape[2], width, triton.next_power_of_2(width)
+    )
+    sums, out = products.multiply(rows, blocks, experts, DOWN, hidden), tokens.new_empty(count, hidden)
+    _combine[count, hidden // exl3.BLOCK](
+        *(sums, middle_peaks, chosen, shares, experts.last, experts.last.stride(0), out),
+        *(sums.shape[2], picks, triton.next_power_of_2(picks), hidden),
+    )
+    return out

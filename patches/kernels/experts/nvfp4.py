@@ -1,0 +1,212 @@
+"""A few tokens through NVFP4 experts, read in the layout that Marlin packs, so that weights are held once.
+
+A program takes 64 outputs of one expert whole, and its warps take turns at the inputs. So programs never wait for
+each other, and the gate and the up projection meet in one of them. Weights go from memory to the tensor core through
+registers alone, as in `projection`.
+
+`words` is int32 [experts, inputs / 16, outputs x 2]. Of the 128 words for 64 outputs, number 16 g + 4 q + j holds
+outputs 16 j + g and 16 j + g + 8, at inputs 2 q, 2 q + 1, 2 q + 8 and 2 q + 9. Their scales are bytes j % 2 and
+j % 2 + 2 of word 2 g + j // 2 of the 16, each the five exponent bits and three first fraction bits of an fp16.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from rigserve.patches.kernels import numerics, tuning
+from rigserve.patches.kernels.experts.pairs import Blocks, sort_pairs
+
+ROWS, _OUTPUTS, _TILE = tl.constexpr(8), tl.constexpr(64), tl.constexpr(16)
+_SUMMED_AT_ONCE = 256
+_GAIN = tl.constexpr(2.0**-112)
+"""Weights are decoded this much larger than Marlin's, whose multipliers expect its own."""
+
+# As in `fp4`, a product moves two codes into place in a BF16, where they stand for their values x 2^-126. $9 has the
+# two outputs' scales in place. Setting their highest exponent bits multiplies them by 2^112.
+_PAIR = """
+and.b32 pair, SOURCE, MASK; mul.lo.u32 pair, pair, SPREAD; and.b32 pair, pair, 0x81c081c0;
+fma.rn.bf16x2 pair, pair, SCALE, zero; mov.b32 {OUT}, pair;
+"""
+_TO_SCALED_BF16 = tl.constexpr(
+    """{
+.reg .b32 upper, pair, first, second, zero; .reg .b16 low, high;
+lop3.b32 pair, $9, 0x0ff00ff0, 0x70007000, 0xea; mov.b32 {low, high}, pair;
+mov.b32 first, {low, low}; mov.b32 second, {high, high}; shr.u32 upper, $8, 8; mov.b32 zero, 0x80008000;
+"""
+    + "".join(
+        _PAIR.replace("SOURCE", ("$8", "upper")[n // 2])
+        .replace("SCALE", ("first", "second")[n // 2])
+        .replace("MASK", ("0x000f000f", "0x00f000f0")[n % 2])
+        .replace("SPREAD", ("4160", "260")[n % 2])
+        .replace("OUT", f"${2 * n}, ${2 * n + 1}")
+        for n in range(4)
+    )
+    + "}"
+)
+
+
+class PackedExperts(NamedTuple):
+    words: torch.Tensor
+    scales: torch.Tensor
+    """One byte each, [experts, inputs / 16, outputs]."""
+    multipliers: torch.Tensor
+    """fp32 [experts]."""
+
+
+class ExpertVariant(NamedTuple):
+    team: int
+    """The warps that share one projection's inputs."""
+    tiles: int
+    """Of 16 inputs, that a warp loads at once."""
+
+
+VARIANTS = tuple(ExpertVariant(team, tiles) for team in (1, 2, 4) for tiles in (4, 8))
+
+
+def variants_for(inputs: int) -> tuple[ExpertVariant, ...]:
+    """Those whose turns divide the inputs."""
+    return tuple(variant for variant in VARIANTS if inputs % (variant.team * variant.tiles * _TILE.value) == 0)
+
+
+def tuned_variants(count: int, hidden: int, width: int) -> tuple[ExpertVariant, ExpertVariant] | None:
+    """For the gate and up, and for the down. None wherever ours has not been measured to beat Marlin."""
+    first, second = tuning.active.experts.get(tuning.product_key(count, hidden, width), (None, None))
+    if first in variants_for(hidden) and second in variants_for(width):
+        return ExpertVariant(*first), ExpertVariant(*second)
+    return None
+
+
+@triton.jit
+def _decode(words: tl.tensor, scale_words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """From [n, 4] and [n, 2] to [n, 4, 2, 2, 2]: the output's eight, the input's eight, and then its neighbour."""
+    scales = tl.reshape(tl.join(scale_words << 4, scale_words >> 4), words.shape)
+    if numerics.HAS_PTX and dtype == tl.bfloat16:
+        values = tl.inline_asm_elementwise(
+            _TO_SCALED_BF16,
+            "=h,=h,=h,=h,=h,=h,=h,=h,r,r",
+            [words, scales],
+            (tl.int16, tl.int16, tl.int16, tl.int16, tl.int16, tl.int16, tl.int16, tl.int16),
+            is_pure=False,
+            pack=1,
+        )
+    else:
+        values = ()
+        for number in tl.static_range(8):
+            code = words >> (number // 2 * 4 + number % 2 * 16)
+            exact = ((code & 7) << 9 | (code & 8) << 12).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+            scale = ((scales >> (number // 4 * 16) & 0xFF0) << 3).to(tl.int16).to(tl.float16, bitcast=True)
+            values += ((exact * scale.to(tl.float32)).to(dtype),)
+    evens = tl.join(tl.join(values[0], values[4]), tl.join(values[2], values[6]))
+    odds = tl.join(tl.join(values[1], values[5]), tl.join(values[3], values[7]))
+    return tl.join(evens, odds).to(dtype, bitcast=True)
+
+
+@triton.jit
+def _multiply_fp4(
+    inputs: tl.tensor,
+    input_stride: int,
+    words: tl.tensor,
+    scales: tl.tensor,
+    multipliers: tl.tensor,
+    pairs: tl.tensor,
+    owners: tl.tensor,
+    out: tl.tensor,
+    width: tl.constexpr,
+    outputs: tl.constexpr,
+    picks: tl.constexpr,
+    projections: tl.constexpr,
+    team: tl.constexpr,
+    tiles: tl.constexpr,
+) -> None:
+    """With two `projections`, one team takes the gate and one the up, and the result is their SwiGLU."""
+    warps: tl.constexpr = projections * team
+    columns: tl.constexpr = projections * outputs
+    lane, warp, load = numerics.threads(2 * tiles, warps)
+    expert, pairs = tl.load(owners + tl.program_id(1)), pairs + tl.program_id(1) * ROWS
+    source = tl.maximum(tl.load(pairs + lane // 4), tl.load(pairs)) // picks  # Padding repeats the first row.
+    if expert < 0:
+        return
+    # Offsets that are the same for every thread are added last, and so become part of the loads' instructions.
+    inputs = inputs + (source * input_stride + warp % team * tiles * _TILE + lane % 4 * 2 + tl.arange(0, 2)) + load * 8
+    lane, warp, load = numerics.threads(tiles, warps)
+    start = expert.to(tl.int64) * (width // _TILE * columns) + tl.program_id(0) * _OUTPUTS
+    at = warp % team * tiles * columns + warp // team * outputs
+    words = words + 2 * start + (2 * at + lane * 4 + tl.arange(0, 4)) + load * 2 * columns
+    scales = (scales + start).to(tl.pointer_type(tl.int32)) + (at // 4 + lane // 4 * 2 + tl.arange(0, 2))
+    scales += load * (columns // 4)
+
+    sums = tl.zeros([warps, _OUTPUTS, ROWS], tl.float32)
+    for turn in range(0, width // _TILE, team * tiles):
+        tile = tl.cast(turn, tl.int64)
+        packed = tl.load(words + tile * 2 * columns, cache_modifier=".cg")
+        steps = tl.load(scales + tile * (columns // 4), cache_modifier=".cg")
+        rows = tl.reshape(tl.load(inputs + tile * _TILE), (2 * tiles, warps, ROWS, 4, 2))
+        rows = tl.reshape(tl.permute(rows, (1, 0, 3, 4, 2)), (warps, tiles * _TILE, ROWS))
+        weights = tl.reshape(_decode(packed, steps, rows.dtype), (tiles, warps, 8, 4, 4, 2, 2, 2))
+        weights = tl.reshape(tl.permute(weights, (1, 4, 5, 2, 0, 6, 3, 7)), (warps, _OUTPUTS, tiles * _TILE))
+        sums = tl.dot(numerics.settle(weights), numerics.settle(rows), sums)
+
+    gain = tl.load(multipliers + expert) * _GAIN
+    if projections == 2:
+        both = tl.sum(tl.reshape(sums, (2, team, _OUTPUTS, ROWS)), 1) * gain
+        gate, up = tl.split(tl.permute(both, (1, 2, 0)))
+        total = gate * tl.sigmoid(gate) * up
+    else:
+        total = tl.sum(sums, 0) * gain
+    pair = tl.load(pairs + tl.arange(0, ROWS))[None, :]
+    tl.store(out + pair * outputs + tl.program_id(0) * _OUTPUTS + tl.arange(0, _OUTPUTS)[:, None], total, pair >= 0)
+
+
+@triton.jit
+def _sum_picks(
+    results: tl.tensor,
+    shares: tl.tensor,
+    chosen: tl.tensor,
+    out: tl.tensor,
+    picks: tl.constexpr,
+    hidden: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    token, at = tl.program_id(0), tl.program_id(1) * block + tl.arange(0, block)
+    total = tl.zeros([block], tl.float32)
+    for pick in tl.static_range(picks):
+        pair = token * picks + pick
+        weighted = tl.load(results + pair * hidden + at, at < hidden) * tl.load(shares + pair)
+        total += tl.where(tl.load(chosen + pair) >= 0, weighted, 0.0)
+    tl.store(out + token * hidden + at, total, at < hidden)
+
+
+def multiply(
+    inputs: torch.Tensor, weights: PackedExperts, blocks: Blocks, variant: ExpertVariant, out: torch.Tensor
+) -> None:
+    """`out` is [pairs, outputs]. `inputs` has a row for each pair, or for each token."""
+    outputs, (_, tiles, columns) = out.shape[1], weights.scales.shape
+    _multiply_fp4[outputs // _OUTPUTS.value, len(blocks.owners)](
+        *(inputs, inputs.stride(0), weights.words, weights.scales.view(torch.int8), weights.multipliers, *blocks, out),
+        *(tiles * _TILE.value, outputs, len(out) // len(inputs), columns // outputs, *variant),
+        num_warps=columns // outputs * variant.team,
+        num_stages=1,
+        maxnreg=80 if variant.tiles == 4 else 96,  # Few, since resident warps are what hides the loads.
+    )
+
+
+def run_experts(
+    tokens: torch.Tensor,
+    shares: torch.Tensor,
+    chosen: torch.Tensor,
+    weights: tuple[PackedExperts, PackedExperts],
+    variants: tuple[ExpertVariant, ExpertVariant],
+    out: torch.Tensor,
+) -> torch.Tensor:
+    """Sum each token's SwiGLU experts `chosen` [tokens, k], weighted by `shares`. A negative one adds nothing."""
+    (count, picks), hidden, (experts, tiles, _) = chosen.shape, tokens.shape[1], weights[1].scales.shape
+    blocks, middle = sort_pairs(chosen, experts, ROWS.value), tokens.new_empty(count * picks, tiles * _TILE.value)
+    results = tokens.new_empty(count * picks, hidden, dtype=torch.float32)
+    multiply(tokens, weights[0], blocks, variants[0], middle)
+    multiply(middle, weights[1], blocks, variants[1], results)
+    _sum_picks[count, triton.cdiv(hidden, _SUMMED_AT_ONCE)](
+        results, shares, chosen, out, picks, hidden, _SUMMED_AT_ONCE
+    )
+    return out

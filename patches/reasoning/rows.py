@@ -1,0 +1,29 @@
+"""Tell the sampler which rows of a structured request are still inside its thinking block."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from vllm.v1.core.sched.output import GrammarOutput
+
+
+class ReasoningRows(NamedTuple):
+    request_id: str
+    rows: int
+    """The request's first rows of logits, up to the draft that closes the block."""
+    stop_tokens: list[int]
+
+
+@dataclass
+class GrammarWithReasoning(GrammarOutput):
+    reasoning: list[ReasoningRows]
+
+
+def with_reasoning(scheduler: Any, step: Any, grammar: GrammarOutput) -> GrammarWithReasoning:
+    reasoning = []
+    for name in grammar.structured_output_request_ids:
+        request = scheduler.requests[name]
+        drafts = [token for token in step.scheduled_spec_decode_tokens.get(name, ()) if token >= 0]
+        rows = scheduler.structured_output_manager._get_constraint_bounds(request, drafts).constraint_start
+        if rows and (stops := request.sampling_params.all_stop_token_ids):
+            reasoning.append(ReasoningRows(name, rows, sorted(stops)))
+    return GrammarWithReasoning(grammar.structured_output_request_ids, grammar.grammar_bitmask, reasoning)

@@ -1,0 +1,55 @@
+"""A running replica, described well enough to predict it without its rig file. It holds no address, path or UUID."""
+
+from itertools import accumulate
+from typing import Any, Self
+
+from pydantic import BaseModel, PositiveInt
+
+from rigserve.placement.cost.memory import EngineSettings
+from rigserve.placement.cost.pipeline import Pipeline
+from rigserve.placement.cost.stage_config import stage_config_for
+from rigserve.placement.hardware.cards import CPU
+from rigserve.placement.hardware.groups import group_of
+from rigserve.placement.hardware.rig import Rig
+from rigserve.placement.models.config import shape_from_config
+from rigserve.placement.models.shape import ModelShape
+from rigserve.placement.options import PlanOptions
+from rigserve.placement.plan import Plan
+
+_PRIVATE: dict[str, Any] = {"address": None, "interface": None, "uuids": (), "model_path": None, "env": {}}
+
+
+class Deployed(BaseModel):
+    plan: Plan
+    rig: Rig
+    config: dict[str, Any]
+    """The model's."""
+    kv_pool_tokens: PositiveInt
+
+    @classmethod
+    def of(cls, plan: Plan, rig: Rig, config: dict[str, Any], kv_pool_tokens: int) -> Self:
+        placements = tuple(placement.model_copy(update={"uuids": ()}) for placement in plan.assignment.placements)
+        return cls(
+            plan=Plan(layout=plan.layout, assignment=plan.assignment.model_copy(update={"placements": placements})),
+            rig=Rig(hosts=tuple(host.model_copy(update=_PRIVATE) for host in rig.hosts), network=rig.network),
+            config={key: value for key, value in config.items() if not key.startswith("_")},
+            kv_pool_tokens=kv_pool_tokens,
+        )
+
+    def pipeline(self) -> Pipeline | None:
+        return pipeline_of(self.plan, self.rig, shape_from_config(self.config))
+
+
+def pipeline_of(plan: Plan, rig: Rig, shape: ModelShape) -> Pipeline | None:
+    """None where nothing can be predicted: on the CPU engine, and for a card without speed figures."""
+    layout = plan.layout
+    groups = tuple(group_of(rig.host(placement.host), placement.gpus) for placement in plan.assignment.placements)
+    if any(group.card.name == CPU or not group.card.has_speed for group in groups):
+        return None
+    settings = (PlanOptions(kv_cache=s.kv_cache, kernels=s.kernels, all_reduce=s.all_reduce) for s in layout.stages)
+    stage_configs = tuple(
+        stage_config_for(group, shape, each, False) for group, each in zip(groups, settings, strict=True)
+    )
+    return Pipeline(
+        shape, rig.network, EngineSettings.of(layout), groups, stage_configs, (0, *accumulate(layout.split))
+    )

@@ -1,0 +1,163 @@
+"""What one rank of a stage holds, and how many tokens of cache that leaves room for."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Self
+
+from rigserve.placement.constants import FITTED, Constants
+from rigserve.placement.cost.stage_config import StageConfig
+from rigserve.placement.models.shape import Layer, ModelShape
+from rigserve.placement.plan import BLOCK_TOKENS, DraftWeights, Layout
+
+GIB = 2**30
+LOGITS_SCRATCH_BYTES = 128 * 2**20
+"""The indexer's scores, with our kernels and with vLLM's as we start it."""
+DCP_LINKS_BYTES = 128 * 2**20
+"""NCCL's buffers for the two further communicators of context parallelism. Assumed."""
+OWN_ENGINE_BYTES = 100 * 2**20
+"""What our engine needs beyond the constants, which are fitted to the recipes. `rigserve bench pool` measures it."""
+SHORT_GATHER_TOKENS = 256 * 1024
+"""vLLM gathers keys for 5 contexts up to this length, and for 2 beyond it."""
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    """The settings that every stage shares."""
+
+    mtp: int
+    max_seqs: int
+    batched_tokens: int = 2048
+    gathered_contexts: int | None = None
+    """Set for another engine's indexer, which gathers the keys of this many whole contexts."""
+    pipespec: bool | None = False
+    """None turns it on where it gains."""
+    dcp: int = 1
+    draft_weights: DraftWeights = "bf16"
+
+    @classmethod
+    def of(cls, layout: Layout) -> Self:
+        sizes = (layout.mtp, layout.max_seqs, layout.max_batched_tokens)
+        return cls(*sizes, pipespec=layout.pipespec, dcp=layout.dcp, draft_weights=layout.draft_weights)
+
+    def pipespec_on(self, stages: int) -> bool:
+        """With two stages it gains next to nothing. With one draft it should gain, but nobody has measured that."""
+        return stages >= 3 and self.mtp >= 2 if self.pipespec is None else bool(self.pipespec and self.mtp)
+
+
+@dataclass(frozen=True)
+class StageMemory:
+    """Bytes on one rank."""
+
+    card: int
+    budget: int
+    weights: int
+    buffers: int
+    token_bytes: int
+    """On average, where ranks share out the tokens."""
+    page_tokens: int = BLOCK_TOKENS
+
+    @property
+    def room(self) -> int:
+        return self.budget - self.weights - self.buffers
+
+    @property
+    def tokens(self) -> int:
+        return max(0, self.room // self.token_bytes // self.page_tokens * self.page_tokens)
+
+    def need(self, context: int) -> int:
+        return self.weights + self.buffers + context * self.token_bytes
+
+
+class MemoryModel:
+    """One station's memory for any run of layers `[start, end)`."""
+
+    def __init__(
+        self, shape: ModelShape, stage_config: StageConfig, engine: EngineSettings, constants: Constants = FITTED
+    ) -> None:
+        self._shape, self._stage_config, self._engine = shape, stage_config, engine
+        tp, self._page = stage_config.tp, BLOCK_TOKENS * engine.dcp
+
+        def weights(layer: Layer) -> int:
+            return round(shape.per_rank(layer.nbytes, tp) + (layer.nbytes.experts + layer.unpacked_bytes) / tp)
+
+        def token_bytes(layer: Layer) -> int:
+            return -(
+                -(shape.row_bytes(stage_config.kv_cache, tp) + layer.indexer * shape.index_key_bytes) // engine.dcp
+            )
+
+        self._weights = [0, *accumulate(map(weights, shape.blocks))]
+        self._token_bytes = [0, *accumulate(map(token_bytes, shape.blocks))]
+        drafter = shape.drafter(engine.draft_weights) if engine.mtp else None
+        head = shape.draft_head_bytes(engine.draft_weights) // tp
+        self._drafter_weights = shape.mtp_layers * weights(drafter) + head if drafter else 0
+        self._drafter_token_bytes = shape.mtp_layers * token_bytes(drafter) if drafter else 0
+
+        self.budget = int(stage_config.card.memory_mib * 2**20 * stage_config.utilization)
+        staged = tp > 1 and not stage_config.peer_access
+        self._runtime = round((constants.runtime_gib + staged * constants.staging_gib) * GIB)
+        self._runtime += shape.sparse * LOGITS_SCRATCH_BYTES
+        self._runtime += OWN_ENGINE_BYTES if engine.gathered_contexts is None else 0
+        if engine.dcp > 1:
+            # Two BF16 tensors that hold a whole batch for all of a group's heads.
+            exchanged = engine.batched_tokens * shape.heads // tp * engine.dcp * (shape.latent_dim + shape.rope_dim)
+            self._runtime += 2 * 2 * exchanged + DCP_LINKS_BYTES
+        # The sampler holds about four fp32 copies of the logits.
+        logits = 4 * 4 * engine.max_seqs * (engine.mtp + 1) * shape.vocab
+        self._sampling = round(constants.last_stage_gib * GIB) + logits
+        # Marlin's two BF16 scratch tensors. The indexer's gathered keys reuse the same memory.
+        self._workspace = 2 * 2 * engine.batched_tokens * shape.active_experts * shape.hidden
+
+    def _gather_bytes(self, context: int) -> int:
+        """For each token of context."""
+        shape, stage_config = self._shape, self._stage_config
+        if self._engine.gathered_contexts is not None:
+            return self._engine.gathered_contexts * shape.index_key_bytes
+        if not shape.sparse or stage_config.kernels == "portable":
+            return 0
+        flash_mla_copy = stage_config.kv_cache == "fp8" and stage_config.card.sm < 120
+        row = shape.row_bytes("bf16", 1) if flash_mla_copy else 8 * shape.index_key_bytes
+        return row * (5 if context <= SHORT_GATHER_TOKENS else 2)
+
+    def _sizes(self, start: int, end: int) -> tuple[int, int, int]:
+        """Weights, the buffers that do not grow with the context, and cache bytes a token."""
+        shape, tp = self._shape, self._stage_config.tp
+        weights = self._weights[end] - self._weights[start]
+        token_bytes = self._token_bytes[end] - self._token_bytes[start]
+        buffers = self._runtime + self._workspace
+        last = end == shape.layers
+        if start == 0 or (last and self._drafter_weights):
+            weights += shape.embedding_bytes // tp
+        if last:
+            weights += self._drafter_weights + (0 if shape.tied_head and start == 0 else shape.head_bytes // tp)
+            token_bytes += self._drafter_token_bytes
+            buffers += self._sampling
+        return weights, buffers, token_bytes
+
+    def stage(self, start: int, end: int, context: int) -> StageMemory:
+        weights, buffers, token_bytes = self._sizes(start, end)
+        buffers += max(0, context * self._gather_bytes(context) - self._workspace)
+        return StageMemory(
+            self._stage_config.card.memory_mib * 2**20, self.budget, weights, buffers, token_bytes, self._page
+        )
+
+    def tokens(self, start: int, end: int, context: int | None) -> int:
+        """The stage's pool, at the longest context that fits if none is given. Below zero, the bytes that it lacks.
+
+        It never grows when a layer is added, which the search relies on.
+        """
+        weights, buffers, token_bytes = self._sizes(start, end)
+        room = self.budget - weights - buffers
+        limit = self._shape.max_context
+        # The gathered keys are largest at 256K. Without a context, every shorter one must fit too, since another
+        # stage may be the one that sets it.
+        for length in (context,) if context else (min(limit, SHORT_GATHER_TOKENS), limit):
+            gather = self._gather_bytes(length)
+            left = room - max(0, length * gather - self._workspace)
+            if not context and room > 0 and left < length * token_bytes:
+                left = min(room, (room + self._workspace) * token_bytes // (token_bytes + gather))
+                break
+        return left // token_bytes // self._page * self._page if left >= 0 else left
+
+    def whole_model(self) -> tuple[int, int]:
+        """Weights and cache bytes a token, were this station to hold every layer."""
+        return self._weights[-1] + self._drafter_weights, self._token_bytes[-1] + self._drafter_token_bytes

@@ -1,0 +1,92 @@
+"""One fully decided pipeline, and what the models predict for it."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+from rigserve.placement.constants import FITTED, Constants
+from rigserve.placement.cost.memory import EngineSettings, MemoryModel, StageMemory
+from rigserve.placement.cost.speed import PipelineLoad, SpeedModel, Terms
+from rigserve.placement.cost.stage_config import StageConfig
+from rigserve.placement.hardware.groups import Group, hop_between
+from rigserve.placement.hardware.rig import Network
+from rigserve.placement.models.shape import ModelShape
+from rigserve.placement.plan import Assignment, Layout, Plan
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    shape: ModelShape
+    network: Network
+    engine: EngineSettings
+    groups: tuple[Group, ...]
+    stage_configs: tuple[StageConfig, ...]
+    cuts: tuple[int, ...]
+    """Each stage's first layer, and then the number of layers."""
+    constants: Constants = FITTED
+
+    @property
+    def split(self) -> tuple[int, ...]:
+        return tuple(end - start for start, end in pairwise(self.cuts))
+
+    @property
+    def relays(self) -> bool:
+        return not all(map(self.shape.starts_cleanly, self.cuts[1:-1]))
+
+    @property
+    def pipespec(self) -> bool:
+        return self.engine.pipespec_on(len(self.groups))
+
+    def plan(self, context: int) -> Plan:
+        layout = Layout(
+            tp=self.stage_configs[0].tp,
+            dcp=self.engine.dcp,
+            stages=tuple(
+                stage_config.stage(layers) for stage_config, layers in zip(self.stage_configs, self.split, strict=True)
+            ),
+            context=context,
+            max_seqs=self.engine.max_seqs,
+            max_batched_tokens=self.engine.batched_tokens,
+            mtp=self.engine.mtp,
+            draft_weights=self.engine.draft_weights,
+            pipespec=self.pipespec,
+        )
+        return Plan(layout=layout, assignment=Assignment(placements=tuple(group.placement for group in self.groups)))
+
+    def memory(self, context: int) -> tuple[StageMemory, ...]:
+        models = {one: MemoryModel(self.shape, one, self.engine, self.constants) for one in set(self.stage_configs)}
+        return tuple(
+            models[stage_config].stage(start, end, context)
+            for stage_config, (start, end) in zip(self.stage_configs, pairwise(self.cuts), strict=True)
+        )
+
+    def pool_tokens(self, context: int) -> int:
+        return min(stage.tokens for stage in self.memory(context))
+
+    @property
+    def speed(self) -> SpeedModel:
+        return SpeedModel(self.shape, self.engine, self.network, self.constants)
+
+    def stage_terms(self, load: PipelineLoad) -> list[Terms]:
+        crossings = [hop_between(a, b) for a, b in pairwise(self.groups)]
+        return self.speed.stages(self.stage_configs, crossings, self.cuts, load.work)
+
+    def seconds(self, load: PipelineLoad) -> float:
+        times = [sum(terms) for terms in self.stage_terms(load)]
+        return load.seconds(sum(times), max(times))
+
+    def step_ms(self) -> float:
+        return 1e3 * self.seconds(self.speed.in_batches(1, 1))
+
+    def decode_tok_s(self, streams: int = 1) -> float:
+        """Over all the streams."""
+        load = self.speed.decode(streams, len(self.groups))
+        return load.tokens / self.seconds(load)
+
+    def spread_tok_s(self, streams: int) -> float:
+        """Over all the streams, if spreading keeps the slowest stage as busy as it can be. No rig has measured this."""
+        load = self.speed.in_batches(streams, min(streams, len(self.groups)))
+        times = [sum(terms) for terms in self.stage_terms(load)]
+        return load.tokens / max(sum(times), load.batches * max(times))
+
+    def prefill_tok_s(self, prompt_tokens: int) -> float:
+        return prompt_tokens / self.seconds(self.speed.prefill(prompt_tokens))

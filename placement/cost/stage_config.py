@@ -1,0 +1,109 @@
+"""A group of cards with the settings that it would run: everything about a stage except its layers."""
+
+from dataclasses import dataclass
+
+from rigserve.common.errors import UserError
+from rigserve.placement.hardware.cards import CPU, GpuSpec, pcie_gb_s
+from rigserve.placement.hardware.groups import Group
+from rigserve.placement.hardware.topology import distance, is_nvlink
+from rigserve.placement.models.shape import ModelShape
+from rigserve.placement.options import PlanOptions
+from rigserve.placement.plan import AllReduce, Kernels, KvCache, Stage
+
+
+@dataclass(frozen=True)
+class StageConfig:
+    """Equal stations cost the same, wherever they are."""
+
+    card: GpuSpec
+    tp: int
+    link: str
+    crowd: int
+    p2p: bool
+    pcie_gb_s: float
+    power_cap_w: float | None
+    utilization: float
+    kv_cache: KvCache
+    kernels: Kernels
+    all_reduce: AllReduce
+
+    @property
+    def peer_access(self) -> bool:
+        return self.p2p or is_nvlink(self.link)
+
+    def stage(self, layers: int) -> Stage:
+        return Stage(
+            gpu=self.card.name,
+            layers=layers,
+            link=self.link,
+            kv_cache=self.kv_cache,
+            kernels=self.kernels,
+            all_reduce=self.all_reduce,
+        )
+
+
+def stock_caches(card: GpuSpec) -> tuple[KvCache, ...]:
+    """The caches that vLLM's own sparse attention reads on this card."""
+    by_generation: dict[int, tuple[KvCache, ...]] = {9: ("bf16", "fp8"), 10: ("bf16", "fp8"), 12: ("fp8",)}
+    return by_generation.get(card.sm // 10, ())
+
+
+def _cache_and_kernels(card: GpuSpec, options: PlanOptions, eight_bit: bool) -> tuple[KvCache, Kernels]:
+    """`auto` means our kernels on every card, because vLLM's own sparse attention compiles with nvcc at start-up."""
+    if options.kernels == "stock":
+        cache = options.kv_cache or ("fp8" if eight_bit else "bf16")
+        if cache in stock_caches(card):
+            return cache, "stock"
+        has = " or ".join(stock_caches(card))
+        raise UserError(
+            f"vLLM's own sparse attention {f'reads only {has}, not {cache},' if has else 'does not run'} "
+            f"on {card.name}; use --kernels auto"
+        )
+    if card.name != CPU and card.sm < 80:
+        raise UserError(f"a sparse model needs sm_80 or later, and {card.name} is sm_{card.sm}")
+    return options.kv_cache or ("int8" if eight_bit else "bf16"), "portable"
+
+
+def stock_has_custom(tp: int, link: str) -> bool:
+    """Whether vLLM uses its custom all-reduce for such a group, given peer access."""
+    return tp == 2 or (is_nvlink(link) and tp in (4, 6, 8))
+
+
+def _all_reduce(group: Group, options: PlanOptions) -> AllReduce:
+    tp = len(group.gpus)
+    if tp == 1 or options.all_reduce == "nccl":
+        return "nccl"
+    if options.all_reduce == "custom":
+        if group.card.name == CPU:
+            raise UserError("the CPU engine has no custom all-reduce; use --all-reduce auto")
+        if not group.peer_access:
+            raise UserError(
+                f"the custom all-reduce needs P2P or NVLink, and {group.host.name} has neither; "
+                "use --all-reduce auto, or set 'p2p: true' if the host has it"
+            )
+        return "custom"
+    close = distance(group.link) <= distance("PXB") and group.card.name != CPU
+    return "custom" if close and group.peer_access and stock_has_custom(tp, group.link) else "nccl"
+
+
+def stage_config_for(group: Group, shape: ModelShape, options: PlanOptions, eight_bit: bool) -> StageConfig:
+    """Raises UserError if these cards cannot run what the options ask for."""
+    host, card, tp = group.host, group.card, len(group.gpus)
+    if tp % (options.dcp or 1):
+        raise UserError(f"--dcp {options.dcp} must divide the TP size, and so cannot go with TP{tp}")
+    if options.draft_weights not in (None, "bf16") and (problem := shape.draft_problem(tp)):
+        raise UserError(f"--draft-weights {options.draft_weights} is impossible: {problem}; use bf16")
+    cache, kernels = _cache_and_kernels(card, options, eight_bit) if shape.sparse else ("bf16", "stock")
+    return StageConfig(
+        card=card,
+        tp=tp,
+        link=group.link,
+        crowd=group.crowd,
+        p2p=host.p2p,
+        pcie_gb_s=min(pcie_gb_s(host.pcie or host.cards[gpu].pcie) for gpu in group.gpus),
+        power_cap_w=host.power_cap_w,
+        utilization=host.memory_utilization,
+        kv_cache=cache,
+        kernels=kernels,
+        all_reduce=_all_reduce(group, options),
+    )

@@ -1,0 +1,173 @@
+"""Hosts and rigs, and the file that describes them."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+from pydantic import Field, ValidationInfo, field_serializer, field_validator, model_validator
+
+from rigserve.common.errors import UserError
+from rigserve.common.files import read_text
+from rigserve.common.yaml_file import check_keys, load_yaml
+from rigserve.placement.hardware.cards import GpuSpec, Label, Pcie
+from rigserve.placement.hardware.topology import Topology
+from rigserve.placement.hardware.topology_text import parse_matrix
+from rigserve.placement.plan import Frozen
+
+MAX_RIG_GPUS = 256
+MAX_TOPOLOGY_BYTES = 256 * 1024
+MIN_READ_MB_S = 0.1
+
+
+def _folder(info: ValidationInfo) -> Path | None:
+    return (info.context or {}).get("folder")
+
+
+def _repeated(values: Iterable[str]) -> str | None:
+    return next((value for value, count in Counter(values).items() if count > 1), None)
+
+
+class _Section(Frozen):
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, data: Any) -> Any:
+        return check_keys(data, cls)
+
+
+class Host(_Section):
+    name: Label
+    address: str | None = None
+    interface: str | None = None
+    """The network interface for NCCL and Gloo."""
+    gpu: tuple[GpuSpec, ...] = Field(min_length=1)
+    """One entry for all the cards, or one for each. Read `cards`."""
+    topology: Topology
+    uuids: tuple[str, ...] = ()
+    pcie: Pcie | None = None
+    """The link that every card runs at, where it is not the one in their specs."""
+    p2p: bool = False
+    power_cap_w: float | None = Field(None, ge=10, le=1e4)
+    memory_utilization: float = Field(0.95, gt=0, le=1)
+    model_path: str | None = None
+    read_mb_s: float | None = Field(None, ge=MIN_READ_MB_S, le=1e6)
+    """The most that a replica reads from `model_path` in a second while it loads."""
+    env: dict[str, str] = Field(default_factory=dict)
+
+    @field_validator("gpu", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        # Validated here so that a mistake is reported at `gpu`, where the user wrote it, and not at `gpu[0]`.
+        return value if isinstance(value, list | tuple) else (GpuSpec.model_validate(value),)
+
+    @field_serializer("gpu")
+    def _one_if_alike(self, cards: tuple[GpuSpec, ...]) -> Any:
+        return cards[0].model_dump() if len(cards) == 1 else [card.model_dump() for card in cards]
+
+    @field_validator("topology", mode="before")
+    @classmethod
+    def _inline_or_file(cls, value: Any, info: ValidationInfo) -> Any:
+        folder = _folder(info)
+        if folder is None:
+            return value
+        if not isinstance(value, str):
+            raise ValueError("give the name of a file saved from 'nvidia-smi topo -m', or its text")
+        inline = "\n" in value.strip() or re.search(r"GPU0\s", value)
+        path = folder / value.strip()
+        try:
+            text = value if inline else read_text(path, MAX_TOPOLOGY_BYTES)
+            parse_matrix(text)
+        except UserError as error:
+            raise ValueError(f"{error} (paths are relative to the rig file)") from None
+        except ValueError as error:
+            raise ValueError(f"{'in the inline matrix' if inline else path}, {error}") from None
+        return text
+
+    @field_validator("model_path")
+    @classmethod
+    def _beside_the_file(cls, value: str | None, info: ValidationInfo) -> str | None:
+        folder = _folder(info)
+        # `~` is the home folder on that host, which this one cannot know.
+        return str(folder.absolute() / value) if folder and value and not value.startswith("~") else value
+
+    @field_validator("env")
+    @classmethod
+    def _settable(cls, env: dict[str, str]) -> dict[str, str]:
+        for name, value in env.items():
+            if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) or "\0" in value:
+                raise ValueError(f"{name[:60]!r} cannot be set in an environment; write NAME: value")
+        return env
+
+    @model_validator(mode="after")
+    def _counts_agree(self) -> Self:
+        for key, count, spare in (("gpu", len(self.gpu), 1), ("uuids", len(self.uuids), 0)):
+            if count not in (spare, self.gpu_count):
+                raise ValueError(f"{key} lists {count} cards but the topology has {self.gpu_count}; list one for each")
+        return self
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.gpu, self.topology))
+
+    @property
+    def gpu_count(self) -> int:
+        return self.topology.gpu_count
+
+    @property
+    def cards(self) -> tuple[GpuSpec, ...]:
+        return self.gpu * self.gpu_count if len(self.gpu) == 1 else self.gpu
+
+    @property
+    def gpu_types(self) -> tuple[str, ...]:
+        return tuple(card.name for card in self.cards)
+
+
+class Network(_Section):
+    gbit_s: float = Field(10, ge=0.01, le=1e5)
+    rdma: bool = False
+
+
+class Rig(_Section):
+    hosts: tuple[Host, ...] = Field(min_length=1)
+    network: Network = Network()
+
+    @field_validator("hosts", mode="before")
+    @classmethod
+    def _not_too_many(cls, hosts: Any) -> Any:
+        if isinstance(hosts, list | tuple) and len(hosts) > MAX_RIG_GPUS:
+            raise ValueError(f"{len(hosts)} hosts are more than the limit of {MAX_RIG_GPUS} GPUs a rig allows")
+        return hosts
+
+    @field_validator("hosts")
+    @classmethod
+    def _named_once(cls, hosts: tuple[Host, ...]) -> tuple[Host, ...]:
+        if name := _repeated(host.name for host in hosts):
+            raise ValueError(f"two hosts are named {name!r}; give each its own name")
+        if (gpus := sum(host.gpu_count for host in hosts)) > MAX_RIG_GPUS:
+            raise ValueError(f"{gpus} GPUs are more than the limit of {MAX_RIG_GPUS} a rig")
+        return hosts
+
+    def host(self, name: str) -> Host:
+        return next(host for host in self.hosts if host.name == name)
+
+
+def load_rig(path: Path) -> Rig:
+    rig = load_yaml(path, Rig)
+    if uuid := _repeated(uuid for host in rig.hosts for uuid in host.uuids):
+        raise UserError(f"{path}: the card {uuid!r} is listed twice; run 'rigserve probe' on each host")
+    return rig
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
+        return super().represent_scalar(tag, value, "|" if "\n" in value else style)
+
+    def increase_indent(self, flow: bool = False, indentless: bool = False) -> None:
+        super().increase_indent(flow, indentless=False)
+
+
+def dump_rig(rig: Rig) -> str:
+    """The text of a rig file, with topologies inline and defaults left out."""
+    data = rig.model_dump(mode="json", exclude_defaults=True)
+    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True)

@@ -1,0 +1,83 @@
+"""How the cards of one host are wired."""
+
+from collections.abc import Iterable, Sequence
+from functools import cache
+from itertools import combinations
+from typing import Any, Self
+
+from pydantic import model_serializer, model_validator
+
+from rigserve.placement.hardware.topology_text import format_matrix, parse_matrix
+from rigserve.placement.plan import Frozen
+
+PCIE_LINKS = ("PIX", "PXB", "PHB", "NODE", "SYS")
+
+
+@cache
+def distance(link: str) -> int:
+    """Orders links, closest first. NVLink is below zero, and closer the more lanes it has."""
+    if link == "X":
+        return -100
+    return -int(link[2:]) if link.startswith("NV") else PCIE_LINKS.index(link)
+
+
+def is_nvlink(link: str) -> bool:
+    return link.startswith("NV")
+
+
+class Topology(Frozen):
+    """Validates from, and serialises to, the text that `nvidia-smi topo -m` prints."""
+
+    links: tuple[tuple[str, ...], ...]
+    numa: tuple[int | None, ...]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, value: Any) -> Any:
+        if isinstance(value, dict):
+            links = value["links"]
+            value = format_matrix(links, value.get("numa") or [None] * len(links))
+        if isinstance(value, str):
+            links, numa = parse_matrix(value)
+            return {"links": links, "numa": numa}
+        return value
+
+    @model_serializer
+    def text(self) -> str:
+        return format_matrix(self.links, self.numa)
+
+    @classmethod
+    def uniform(cls, gpus: int, link: str = "PIX") -> Self:
+        return cls.model_validate({"links": [["X" if a == b else link for b in range(gpus)] for a in range(gpus)]})
+
+    @property
+    def gpu_count(self) -> int:
+        return len(self.links)
+
+    def link(self, a: int, b: int) -> str:
+        return self.links[a][b]
+
+    def worst(self, gpus: Iterable[int]) -> str:
+        return max((self.links[a][b] for a, b in combinations(gpus, 2)), key=distance, default="X")
+
+    def levels(self) -> list[str]:
+        """The links that occur between cards, closest first."""
+        return sorted({link for row in self.links for link in row} - {"X"}, key=distance)
+
+    def islands(self, link: str, gpus: Sequence[int] | None = None) -> list[tuple[int, ...]]:
+        """The sets of cards that are connected through `link` or closer ones."""
+        left = list(range(self.gpu_count) if gpus is None else gpus)
+        found = []
+        while left:
+            island = [left.pop(0)]
+            for card in island:
+                near = [other for other in left if distance(self.links[card][other]) <= distance(link)]
+                left = [other for other in left if other not in near]
+                island.extend(near)
+            found.append(tuple(sorted(island)))
+        return found
+
+    def summary(self) -> str:
+        """Each link with the most cards that it connects, such as `PIX4-SYS8` or `NV18x8`. A valid Ray label value."""
+        parts = [f"{link}{'x' if is_nvlink(link) else ''}{max(map(len, self.islands(link)))}" for link in self.levels()]
+        return "-".join(parts[:7]) or "single"

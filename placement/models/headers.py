@@ -1,0 +1,109 @@
+"""The headers of safetensors files: where each tensor lies, and the stored size of each module."""
+
+import math
+import re
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rigserve.common.errors import UserError
+from rigserve.common.files import parse_json
+
+MAX_HEADER_BYTES = 100_000_000
+"""The format's own limit."""
+ITEM_BYTES = {
+    **dict.fromkeys(("F64", "I64", "U64"), 8),
+    **dict.fromkeys(("F32", "I32", "U32"), 4),
+    **dict.fromkeys(("BF16", "F16", "I16", "U16"), 2),
+    **dict.fromkeys(("F8_E4M3", "F8_E5M2", "I8", "U8", "BOOL"), 1),
+}
+
+_MODULE = re.compile(r"(.*?(?:_proj|_mqa|\.w[123k]|\.wq_b|\.gate|embed_tokens|lm_head))\.")
+_EXPERT = re.compile(r"(?<=\.experts\.)\d+")
+
+
+class Entry(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    start: int
+    """Counted from the start of the file, as `end` is."""
+    end: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.end - self.start
+
+
+def _header(path: Path) -> tuple[dict[str, Any], int, int]:
+    """The tensors' records, where their data starts, and the file's size."""
+    try:
+        # Opening a pipe that nobody writes to would wait for ever.
+        if not path.is_file():
+            raise UserError(f"{path} is {'not a file' if path.exists() else 'missing'}")
+        with path.open("rb") as file:
+            length, size = int.from_bytes(file.read(8), "little"), path.stat().st_size
+            if not 0 < length <= min(MAX_HEADER_BYTES, size - 8):
+                raise UserError(f"{path} is not a safetensors file; is it a Git LFS pointer or a partial download?")
+            records = parse_json(file.read(length), f"the header of {path}")
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    records.pop("__metadata__", None)
+    return records, 8 + length, size
+
+
+def _entry(record: Any, base: int) -> Entry:
+    dtype, shape, (start, end) = record["dtype"], tuple(record["shape"]), record["data_offsets"]
+    if not isinstance(dtype, str) or len(shape) > 8 or any(type(n) is not int or n < 0 for n in (*shape, start, end)):
+        raise ValueError
+    if end < start or (dtype in ITEM_BYTES and end - start != math.prod(shape) * ITEM_BYTES[dtype]):
+        raise ValueError
+    return Entry(dtype, shape, base + start, base + end)
+
+
+def read_entries(path: Path) -> dict[str, Entry]:
+    """A shard's tensors in file order. They are known to fill the file exactly, so a truncated one is refused."""
+    records, position, size = _header(path)
+    entries, name = {}, ""
+    try:
+        for name, record in records.items():
+            entries[name] = _entry(record, position)
+        entries = dict(sorted(entries.items(), key=lambda item: (item[1].start, item[1].end)))
+        for name in entries:
+            if entries[name].start != position:
+                raise ValueError
+            position = entries[name].end
+    except (KeyError, TypeError, ValueError):
+        raise UserError(f"the header of {path} is damaged at {name[:80]!r}") from None
+    if size != position:
+        fault = "is truncated" if size < position else "is too long"
+        raise UserError(f"{path} {fault}: it has {size:,} bytes, and its header describes {position:,}; copy it again")
+    return entries
+
+
+def stored_sizes(folder: Path) -> dict[str, int]:
+    """Bytes by module name, scales included. Expert 0 stands for the mean expert of its layer.
+
+    A host may hold only its own shards, so any module may be absent.
+    """
+    tensors: dict[str, int] = {}
+    for path in sorted(path for path in folder.glob("*.safetensors") if path.is_file()):
+        for name, entry in _header(path)[0].items():
+            try:
+                start, end = entry["data_offsets"]
+                # vLLM loads fp32 weights as 16-bit ones.
+                tensors[name] = max(0, int(end - start)) // (
+                    2 if entry["dtype"] == "F32" and name.endswith(".weight") else 1
+                )
+            except (KeyError, TypeError, ValueError, OverflowError):
+                raise UserError(f"the header of {path} is damaged at {name[:80]!r}") from None
+    modules: Counter[str] = Counter()
+    whole = set()
+    for name, size in tensors.items():
+        if match := _MODULE.match(name):
+            modules[match[1]] += size
+            if name.endswith((".weight", ".weight_packed", ".qweight", ".trellis")):
+                whole.add(match[1])
+    alike = defaultdict(list)
+    for module in whole:
+        alike[_EXPERT.sub("0", module)].append(modules[module])
+    return {module: sum(sizes) // len(sizes) for module, sizes in alike.items()}

@@ -1,0 +1,62 @@
+"""Plans for the CPU engine, where memory and speed are not modelled."""
+
+from itertools import accumulate
+
+from rigserve.placement.cost.memory import EngineSettings
+from rigserve.placement.cost.pipeline import Pipeline
+from rigserve.placement.cost.proposal import Proposal
+from rigserve.placement.cost.stage_config import stage_config_for
+from rigserve.placement.hardware.assign import assign
+from rigserve.placement.hardware.groups import group_of, groups_of
+from rigserve.placement.hardware.rig import Rig
+from rigserve.placement.hardware.topology import distance
+from rigserve.placement.models.shape import ModelShape
+from rigserve.placement.options import DEFAULT_MAX_SEQS, PlanOptions
+from rigserve.placement.plan import Layout, Stage
+from rigserve.placement.search.option_checks import too_few_groups
+from rigserve.placement.search.routes import Route, following
+
+CPU_CONTEXT = 8192
+CPU_DRAFTS = 2
+CPU_BATCHED_TOKENS = 512
+"""A step of a card's 2,048 could outlast the health check."""
+
+
+def _route(rig: Rig, options: PlanOptions) -> Route:
+    tp, stages = options.tp or options.dcp or 1, options.stages or 1
+    groups = sorted((group for host in rig.hosts for group in groups_of(host, tp)), key=lambda g: distance(g.link))
+    if options.hosts:
+        for route in following(groups, options.hosts):
+            return route
+    elif len(groups) >= stages:
+        stage = Stage(gpu=groups[0].card.name, layers=1, link=groups[stages - 1].link)
+        placements = assign(Layout(tp=tp, stages=(stage,) * stages, context=1), rig.hosts).placements
+        return tuple(group_of(rig.host(placement.host), placement.gpus) for placement in placements)
+    raise too_few_groups(options)
+
+
+def plan_for_cpu(rig: Rig, shape: ModelShape, options: PlanOptions) -> Proposal:
+    route = _route(rig, options)
+    share, spare = divmod(shape.layers, len(route))
+    split = options.layers or [share + (stage < spare) for stage in range(len(route))]
+    drafts = (CPU_DRAFTS if shape.mtp else 0) if options.mtp is None else options.mtp
+    engine = EngineSettings(
+        drafts,
+        options.max_seqs or DEFAULT_MAX_SEQS,
+        CPU_BATCHED_TOKENS,
+        pipespec=bool(options.pipespec),  # Stages share the cores, so a second chunk has no idle one to fill.
+        dcp=options.dcp or 1,
+        draft_weights=(options.draft_weights if drafts else None) or "bf16",
+    )
+    pipeline = Pipeline(
+        shape,
+        rig.network,
+        engine,
+        route,
+        tuple(stage_config_for(group, shape, options, eight_bit=False) for group in route),
+        (0, *accumulate(split)),
+    )
+    return Proposal(
+        pipeline.plan(options.context or min(shape.max_context, CPU_CONTEXT)),
+        caveats=("Memory and speed are not modelled on the CPU engine.",),
+    )

@@ -1,0 +1,79 @@
+"""Refuses options that no placement could satisfy, before any search."""
+
+from collections import Counter
+
+from rigserve.common.errors import PlacementError, UserError
+from rigserve.common.yaml_file import suggest
+from rigserve.placement.hardware.cards import CPU
+from rigserve.placement.hardware.rig import Rig
+from rigserve.placement.models.shape import ModelShape
+from rigserve.placement.options import PlanOptions
+from rigserve.placement.plan import PORTABLE_CACHES
+
+
+def _check_model(shape: ModelShape, options: PlanOptions) -> None:
+    if options.tp and (problem := shape.tp_problem(options.tp)):
+        usable = ", ".join(str(tp) for tp in range(1, 17) if not shape.tp_problem(tp))
+        raise UserError(f"--tp {options.tp} is impossible: {problem}; use {'one of ' * (',' in usable)}{usable}")
+    if options.layers and sum(options.layers) != shape.layers:
+        raise UserError(
+            f"--layers {','.join(map(str, options.layers))} adds up to {sum(options.layers)}, "
+            f"but the model has {shape.layers} layers" + (", not counting its MTP layer" if shape.mtp else "")
+        )
+    if (options.stages or 1) > shape.layers:
+        raise UserError(f"{options.stages} stages are more than the model's {shape.layers} layers")
+    if options.mtp and not shape.mtp:
+        raise UserError(f"--mtp {options.mtp} needs an MTP layer, and this model has none; use --mtp 0")
+    if options.pipespec and (options.mtp == 0 or not shape.mtp):
+        raise UserError("--pipespec needs drafts: a model with an MTP layer, and --mtp 1 or more")
+    if not shape.sparse and options.kv_cache not in (None, "bf16"):
+        raise UserError(f"--kv-cache {options.kv_cache} is for sparse (DSA) models only; this model needs bf16")
+    if not shape.sparse and options.kernels == "portable":
+        raise UserError("--kernels portable is for sparse (DSA) models only; this model runs on the stock kernels")
+    if options.kv_cache in PORTABLE_CACHES and options.kernels == "stock":
+        raise UserError(
+            f"only the portable kernels read the {options.kv_cache} cache; use --kernels auto or --kv-cache fp8"
+        )
+    if (options.dcp or 1) > 1 and not shape.sparse:
+        raise UserError(f"--dcp {options.dcp} is for sparse (DSA) models only")
+    if options.dcp and not options.tp and all(map(shape.tp_problem, range(options.dcp, 65, options.dcp))):
+        raise UserError(f"--dcp {options.dcp} must divide the TP size, and {shape.tp_problem(options.dcp)}")
+    if (options.dcp or 1) > 1 and options.kernels == "stock":
+        raise UserError(f"--dcp {options.dcp} needs the portable kernels; use --kernels auto")
+    if options.context and options.context > shape.max_context:
+        raise UserError(f"--context {options.context} is beyond the model's limit of {shape.max_context}")
+    longest = options.context or shape.max_context
+    if options.prompt_tokens and options.prompt_tokens > longest:
+        raise UserError(f"--prompt-tokens {options.prompt_tokens} is longer than the context of {longest}")
+
+
+def _check_rig(rig: Rig, options: PlanOptions) -> None:
+    if len({name == CPU for host in rig.hosts for name in host.gpu_types}) > 1:
+        raise UserError("a rig cannot mix 'cpu' cards with real ones")
+    if options.layers and options.hosts and len(options.layers) != len(options.hosts):
+        raise UserError(
+            f"--layers gives {len(options.layers)} stages but --hosts gives {len(options.hosts)}; name one host a stage"
+        )
+    tp, counts = options.tp or options.dcp or 1, {host.name: host.gpu_count for host in rig.hosts}
+    for name, stages in Counter(options.hosts or ()).items():
+        if name not in counts:
+            raise UserError(f"--hosts names {name[:80]!r}, which is not in the rig; {suggest(name, counts)}")
+        if stages * tp > counts[name]:
+            raise UserError(f"{stages} stage(s) at TP{tp} need {stages * tp} GPUs on {name}, which has {counts[name]}")
+    stages = options.stages or 1
+    if stages * tp > sum(counts.values()):
+        size = f"TP{tp}" + f", the least for --dcp {tp}," * (tp > 1 and not options.tp)
+        raise UserError(f"{stages} stage(s) at {size} need {stages * tp} GPUs, and the rig has {sum(counts.values())}")
+
+
+def check_options(rig: Rig, shape: ModelShape, options: PlanOptions) -> None:
+    _check_model(shape, options)
+    _check_rig(rig, options)
+
+
+def too_few_groups(options: PlanOptions) -> PlacementError:
+    where = f" on {', '.join(dict.fromkeys(options.hosts))}" if options.hosts else ""
+    return PlacementError(
+        f"the rig cannot form {options.stages or 1} group(s) of {options.tp or options.dcp or 1} cards{where}: "
+        "a stage's cards must be of one type and on one host; lower --tp or use fewer stages"
+    )

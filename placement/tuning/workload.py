@@ -1,0 +1,116 @@
+"""The shapes at which one rank of a stage runs the kernels that can be tuned."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from pydantic import Field
+
+from rigserve.placement.models.config import linears_by_layer, shape_from_config
+from rigserve.placement.models.quantization import INT8, NVFP4, Quantization
+from rigserve.placement.plan import Frozen, KvCache, Layout, Stage
+
+_STREAMS = (1, 2, 3, 4, 6, 8)
+_COLUMN_TILE = 64
+"""Marlin pads a weight whose outputs are no multiple of this, and our kernels do not."""
+
+
+class _Projection(NamedTuple):
+    weights: tuple[str, ...]
+    """Those that vLLM fuses into one product."""
+    split: str | None
+    """The side that tensor parallelism divides."""
+
+
+_PROJECTIONS = {
+    "latents": _Projection(("self_attn.q_a_proj", "self_attn.kv_a_proj_with_mqa"), None),
+    "queries": _Projection(("self_attn.q_b_proj",), "outputs"),
+    "output": _Projection(("self_attn.o_proj",), "inputs"),
+    "shared up": _Projection(("mlp.shared_experts.gate_proj", "mlp.shared_experts.up_proj"), "outputs"),
+    "shared down": _Projection(("mlp.shared_experts.down_proj",), "inputs"),
+    "dense up": _Projection(("mlp.gate_proj", "mlp.up_proj"), "outputs"),
+    "dense down": _Projection(("mlp.down_proj",), "inputs"),
+}
+
+
+class ExpertShape(Frozen):
+    experts: int
+    per_token: int
+    hidden: int
+    width: int
+    """One rank's share of an expert's intermediate size."""
+
+
+class AttentionShape(Frozen):
+    kv_cache: KvCache
+    heads: int
+    """Under context parallelism, a rank attends for all of its group's heads."""
+    top_k: int
+    dcp: int
+    token_counts: tuple[int, ...]
+    """Those of the usual decode steps."""
+
+
+class KernelShapes(Frozen):
+    projections: dict[str, tuple[int, int]] = Field(default_factory=dict)
+    """The inputs and outputs of each INT8 projection, by name."""
+    experts: ExpertShape | None = None
+    """Only for NVFP4 experts."""
+    attention: AttentionShape | None = None
+    """Only on a stage that runs our attention."""
+
+    def __bool__(self) -> bool:
+        return bool(self.projections or self.experts or self.attention)
+
+    @property
+    def key(self) -> str:
+        return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:16]
+
+
+def workload_of(config: Mapping[str, Any], layout: Layout, stage: Stage) -> KernelShapes:
+    """Empty for a model without sparse attention. It includes the drafter on every stage, so that stages share it.
+
+    Raises UserError if the planner cannot read `config`.
+    """
+    shape, tp = shape_from_config(config), layout.tp
+    if not shape.sparse:
+        return KernelShapes()
+    quantization = Quantization({} if shape.exl3 else config.get("quantization_config") or {})
+    drafter = layout.draft_weights if layout.mtp and shape.mtp else None
+    projections, has_nvfp4 = {}, drafter == "nvfp4"
+    for layer, weights in enumerate(linears_by_layer(config, "config.json")[:-1]):
+        formats = {name: quantization.format_of(f"model.layers.{layer}.{name}") for name in weights}
+        has_nvfp4 |= formats.get("mlp.experts.0.down_proj") == NVFP4
+        for name, (fused, split) in _PROJECTIONS.items():
+            in_drafter = drafter == "int8" and name in ("queries", "output")
+            if fused[0] in weights and (in_drafter or formats[fused[0]] == INT8):
+                inputs, outputs = weights[fused[0]][1], sum(weights[each][0] for each in fused)
+                projections[name] = (
+                    inputs // (tp if split == "inputs" else 1),
+                    outputs // (tp if split == "outputs" else 1),
+                )
+    if drafter == "int8":
+        projections |= {
+            "draft input": (2 * shape.hidden, shape.hidden),
+            "draft head": (shape.hidden, shape.vocab // tp),
+        }
+
+    experts = ExpertShape(
+        experts=shape.experts, per_token=shape.active_experts, hidden=shape.hidden, width=shape.expert_width // tp
+    )
+    attention = AttentionShape(
+        kv_cache=stage.kv_cache,
+        heads=shape.heads // tp * layout.dcp,
+        top_k=shape.index_topk,
+        dcp=layout.dcp,
+        token_counts=tuple(sorted({streams * tokens for streams in _STREAMS for tokens in (1, 1 + layout.mtp)})),
+    )
+    return KernelShapes(
+        projections={
+            name: (inputs, outputs)
+            for name, (inputs, outputs) in projections.items()
+            if inputs and not inputs % INT8.group and outputs and not outputs % _COLUMN_TILE
+        },
+        experts=experts if has_nvfp4 and not (experts.hidden % INT8.group or experts.width % INT8.group) else None,
+        attention=attention if stage.kernels == "portable" else None,
+    )

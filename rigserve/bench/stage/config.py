@@ -1,0 +1,73 @@
+"""One TP2 rank's share of a stage of GLM-5, as the config of a model of its own, and what the planner says of it."""
+
+from typing import Any
+
+from rigserve.checkpoint.sample.model import sample_config
+from rigserve.placement.cost.memory import EngineSettings, MemoryModel, StageMemory
+from rigserve.placement.cost.stage_config import stage_config_for
+from rigserve.placement.hardware.groups import group_of
+from rigserve.placement.hardware.rig import Host
+from rigserve.placement.models.config import shape_from_config
+from rigserve.placement.models.presets import GLM_5
+from rigserve.placement.options import PlanOptions
+from rigserve.placement.plan import Layout
+
+
+def _group(packing: str, targets: list[str], **weights: object) -> dict[str, Any]:
+    return {"format": packing, "targets": targets, "weights": weights | {"symmetric": True, "dynamic": False}}
+
+
+def stage_config(layers: int) -> dict[str, Any]:
+    """It has an embedding, a head and an MTP layer, as a last stage does."""
+    halved = {key: GLM_5[key] // 2 for key in ("num_attention_heads", "moe_intermediate_size", "vocab_size")}
+    experts = _group(
+        "nvfp4-pack-quantized",
+        [r"re:.*mlp\.experts\..*"],
+        type="float",
+        num_bits=4,
+        strategy="tensor_group",
+        group_size=16,
+    )
+    others = _group(
+        "pack-quantized",
+        [r"re:.*self_attn\.\w+_proj\w*$", r"re:.*shared_experts\..*"],
+        type="int",
+        num_bits=8,
+        strategy="group",
+        group_size=128,
+    )
+    stage = {
+        "num_hidden_layers": layers,
+        "num_key_value_heads": halved["num_attention_heads"],
+        "first_k_dense_replace": 0,
+        "mlp_layer_types": ["sparse"] * layers,
+        "indexer_types": ["shared" if layer % GLM_5["index_topk_freq"] else "full" for layer in range(layers)],
+        "index_skip_topk_offset": 1,
+        "moe_router_dtype": "float32",
+        "quantization_config": {
+            "quant_method": "compressed-tensors",
+            "format": "mixed-precision",
+            "quantization_status": "compressed",
+            "config_groups": {"group_0": experts, "group_1": others},
+            "ignore": ["lm_head", r"re:.*mlp\.gate$", "re:.*indexer.*", rf"re:.*layers\.{layers}\..*"],
+        },
+    }
+    return sample_config(layers, real_attention=True) | GLM_5 | halved | stage
+
+
+def planned_memory(config: dict[str, Any], layout: Layout) -> StageMemory:
+    """What the planner says that the model needs as one stage on one card. That does not depend on the card."""
+    shape, host = shape_from_config(config), Host(name="local", gpu="h200", topology={"links": [["X"]]})
+    stage_config = stage_config_for(group_of(host, (0,)), shape, PlanOptions(kv_cache="int8"), eight_bit=True)
+    return MemoryModel(shape, stage_config, EngineSettings.of(layout)).stage(0, shape.layers, layout.context)
+
+
+def bytes_read(config: dict[str, Any], layout: Layout, streams: int, queries: int) -> float:
+    """The weights that one step reads, if tokens choose their experts independently."""
+    shape = shape_from_config(config)
+    drafter, drafts = shape.drafter(layout.draft_weights), layout.mtp if queries <= layout.mtp + 1 else 1
+    assert drafter is not None
+    passes = [*((layer, queries) for layer in (*shape.blocks, drafter)), *[(drafter, 1)] * (drafts - 1)]
+    missed = 1 - shape.active_experts / shape.experts
+    layers = sum(layer.nbytes.total - layer.nbytes.experts * missed ** (streams * each) for layer, each in passes)
+    return layers + shape.head_bytes + drafts * (shape.draft_head_bytes(layout.draft_weights) or shape.head_bytes)

@@ -1,0 +1,121 @@
+"""A whole last stage on our plugin and on stock vLLM, one after the other, each in a process of its own."""
+
+import os
+import statistics
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from rigserve.bench.ampere import run_as_ampere
+from rigserve.bench.processes import in_own_processes
+from rigserve.bench.stage.config import bytes_read, planned_memory, stage_config
+from rigserve.bench.stage.engine import StageEngine, engine_config, one_card_launch, set_environment
+from rigserve.cluster.host.toolkit import stock_problem
+from rigserve.patches.tuning.timing import KernelTiming
+from rigserve.placement.cost.memory import GIB
+from rigserve.placement.hardware.cards import GpuSpec
+from rigserve.placement.plan import BLOCK_TOKENS, DraftWeights, Layout, Stage
+
+LAYERS = 12
+_CONTEXT, _DECODE_PROMPT, _PREFILL_PROMPT, _LONG_PROMPT = 524288, 4096, 32768, 519000
+_DECODES = {"Decode step, 1 stream": 1, "Decode step, 8 streams": 8}
+_KERNELS_SHOWN = 16
+
+
+class Side(NamedTuple):
+    times_us: dict[str, float]
+    nbytes: dict[str, float]
+    profiles: dict[str, list[dict[str, Any]]]
+    memory: dict[str, float]
+
+
+def measure(
+    draft_weights: DraftWeights, memory: bool, profile: bool, as_ampere: bool
+) -> tuple[list[KernelTiming], dict[str, Any]]:
+    """The rows, and what else was asked for. Only our side runs as Ampere, because stock vLLM cannot."""
+    stage = Stage(gpu="local", layers=LAYERS, kv_cache="int8", kernels="portable")
+    layout = Layout(tp=1, stages=(stage,), context=_CONTEXT, mtp=2, draft_weights=draft_weights)
+    ours, stock = _in_own_process(layout, True, memory, profile, as_ampere), Side({}, {}, {}, {})
+    card = torch.cuda.get_device_properties()
+    problem = stock_problem(
+        GpuSpec(name="local", memory_mib=card.total_memory >> 20, sm=10 * card.major + card.minor), os.environ
+    )
+    if not problem:
+        stock = _in_own_process(layout, False, False, profile, False)
+    rows = [
+        KernelTiming(work, us, "stock vLLM", stock.times_us.get(work), ours.nbytes[work])
+        for work, us in ours.times_us.items()
+    ]
+    extras: dict[str, Any] = {"draft_weights": draft_weights, "stock_problem": problem}
+    if memory:
+        extras["memory"] = ours.memory
+    if profile:
+        extras["profiles"] = {"ours": ours.profiles, "stock": stock.profiles}
+    return rows, extras
+
+
+def extra_tables(extras: dict[str, Any]) -> Iterator[Table | str]:
+    if problem := extras.get("stock_problem"):
+        yield f"Stock vLLM's kernels were not timed, because {problem}."
+    for side, profiles in extras.get("profiles", {}).items():
+        for work, kernels in profiles.items():
+            if not kernels:
+                yield f"{work}, {side}: there is no profile, because CUPTI does not work on this card or driver."
+                continue
+            table = Table("Kernel", "Launches", "µs", box=box.SIMPLE_HEAD, title=f"{work}, {side}")
+            for each in kernels[:_KERNELS_SHOWN]:
+                table.add_row(Text(each["kernel"][:60]), f"{each['launches']:.0f}", f"{each['us']:.0f}")
+            table.add_row("All", *(f"{sum(each[key] for each in kernels):.0f}" for key in ("launches", "us")))
+            yield table
+    if memory := extras.get("memory"):
+        yield (
+            "A prompt of {prompt_tokens:,} tokens took {prompt_s:.0f} s. Memory peaked at {peak_gib:.2f} GiB, and the "
+            "planner says {planned_gib:.2f}. Loading held {loading_overhead_gib:.2f} GiB beyond the weights."
+        ).format(**memory)
+
+
+def _in_own_process(layout: Layout, ours: bool, memory: bool, profile: bool, as_ampere: bool) -> Side:
+    work = partial(_measure_one, ours=ours, memory=memory, profile=profile, as_ampere=as_ampere)
+    return in_own_processes(work, [layout])[0]
+
+
+def _measure_one(layout: Layout, ours: bool, memory: bool, profile: bool, as_ampere: bool) -> Side:
+    if as_ampere:
+        run_as_ampere()
+    config = stage_config(LAYERS)
+    planned = planned_memory(config, layout)
+    pool = f"--kv-cache-memory-bytes={(layout.context + 4 * BLOCK_TOKENS) * planned.token_bytes}"
+    with tempfile.TemporaryDirectory() as folder:
+        set_environment(launch := one_card_launch(folder, layout, 0.5), ours)
+        engine = StageEngine(engine_config(launch, config, ours, [pool, "--no-enable-prefix-caching"]))
+        from rigserve.bench.stage.random_loader import RandomLoader
+
+        side = Side({}, {}, {}, {})
+        engine.decode_us(1, _DECODE_PROMPT)
+        engine.prefill_us(_PREFILL_PROMPT)  # Stock vLLM compiles kernels for its first long prompt.
+        for work, streams in _DECODES.items():
+            side.times_us[work] = engine.decode_us(streams, _DECODE_PROMPT)
+            side.nbytes[work] = bytes_read(config, layout, streams, layout.mtp + 1)
+        work, chunk = f"Prefill, {_PREFILL_PROMPT:,} tokens", layout.max_batched_tokens
+        side.times_us[work] = statistics.median(engine.prefill_us(_PREFILL_PROMPT) for _ in range(3))
+        side.nbytes[work] = bytes_read(config, layout, 1, chunk) * _PREFILL_PROMPT / chunk
+        if memory:
+            seconds = engine.prefill_us(_LONG_PROMPT) / 1e6
+            free, total = torch.cuda.mem_get_info()
+            outside_torch = total - free - torch.cuda.memory_reserved()
+            side.memory.update(
+                prompt_tokens=_LONG_PROMPT,
+                prompt_s=seconds,
+                peak_gib=(outside_torch + torch.cuda.max_memory_reserved()) / GIB,
+                planned_gib=planned.need(layout.context) / GIB,
+                loading_overhead_gib=RandomLoader.overhead_bytes / GIB,
+            )
+        if profile:  # Last, since the profiler leaves launches slower.
+            side.profiles.update({work: engine.profile(streams, _DECODE_PROMPT) for work, streams in _DECODES.items()})
+        return side

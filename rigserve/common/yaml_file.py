@@ -1,0 +1,140 @@
+"""Reads a YAML file into a pydantic model, and reports mistakes by line.
+
+Scalars stay text until pydantic sees them, so a host called `no` or `010` keeps its name.
+"""
+
+import difflib
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from rigserve.common.errors import UserError
+from rigserve.common.files import read_text
+from rigserve.common.invalid import InvalidValue
+
+MAX_BYTES = 512 * 1024
+MAX_DEPTH = 12
+MAX_VALUES = 20_000
+"""Counted after aliases are expanded."""
+
+Place = tuple[str | int, ...]
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """The end of a message about an unknown word: the nearest choice, or else all of them."""
+    choices = list(choices)
+    near = difflib.get_close_matches(word[:80].lower(), choices, n=1)
+    return f"did you mean {near[0]}?" if near else f"choose from {', '.join(choices)}"
+
+
+def _refuse(problem: str, mark: Any) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
+
+
+class _Reader(yaml.SafeLoader):
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self.lines: dict[Place, int] = {}
+        self._depth = self._composed = self._expanded = 0
+
+    @staticmethod
+    def _check(depth: int, values: int, mark: Any) -> None:
+        if depth > MAX_DEPTH:
+            raise _refuse(f"nested deeper than the limit of {MAX_DEPTH} levels", mark)
+        if values > MAX_VALUES:
+            raise _refuse(f"more than the limit of {MAX_VALUES:,} values, aliases included", mark)
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self._depth += 1
+        self._composed += 1
+        self._check(self._depth, self._composed, self.get_mark())
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        return node
+
+    def plain(self, node: yaml.Node, place: Place = (), depth: int = 0) -> Any:
+        self._expanded += 1
+        self._check(depth, self._expanded, node.start_mark)
+        self.lines.setdefault(place, node.start_mark.line + 1)
+        if isinstance(node, yaml.ScalarNode):
+            return None if node.tag.endswith(":null") else node.value
+        if isinstance(node, yaml.SequenceNode):
+            return [self.plain(item, (*place, index), depth + 1) for index, item in enumerate(node.value)]
+        assert isinstance(node, yaml.MappingNode)
+        own: dict[str, Any] = {}
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise _refuse("a key must be a plain word", key.start_mark)
+            if key.value in own:
+                raise _refuse(f"the key {key.value!r} is given twice; is a '-' missing?", key.start_mark)
+            if node.flow_style and value.tag.endswith(":null") and not value.value:
+                # This is how `limit:6` and the end of `200,000` read between braces.
+                raise _refuse(
+                    f"{key.value!r} has no value; is a space missing after ':', or a ',' astray?", key.start_mark
+                )
+            self.lines[(*place, key.value)] = key.start_mark.line + 1
+            own[key.value] = self.plain(value, (*place, key.value), depth + 1)
+        merged = own.pop("<<", [])
+        for base in merged if isinstance(merged, list) else [merged]:
+            if not isinstance(base, dict):
+                raise _refuse("'<<' must name a mapping", node.start_mark)
+            own = base | own
+        return {key: value for key, value in own.items() if value is not None}
+
+
+def _syntax_hint(line: str) -> str:
+    if line.lstrip().startswith("```"):
+        return ". Remove the code fences that came with the paste"
+    if line.split()[:1] == ["GPU0"]:
+        return ". Indent a pasted matrix by two spaces under 'topology: |2', or save it as a file of its own"
+    return ". Indent with spaces, not tabs" if "\t" in line else ""
+
+
+def load_yaml(path: Path, model: type[Model]) -> Model:
+    """Validators find the file's folder in their context, under `folder`."""
+    # Web pages and chats indent with no-break spaces.
+    text = read_text(path, MAX_BYTES).replace("\N{NO-BREAK SPACE}", " ")
+    if re.match(r"\W*(\[4m)?GPU0\s", text):
+        raise UserError(f"{path} is a topology; name it under 'topology:' in a rig file, and give that file")
+    try:
+        reader = _Reader(text)
+        root = reader.get_single_node()
+        if root is None:
+            raise UserError(f"{path} is empty")
+        data = reader.plain(root)
+    except yaml.MarkedYAMLError as error:
+        row = error.problem_mark.line if error.problem_mark else 0
+        problem = ", ".join(filter(None, [error.context, error.problem]))
+        hint = _syntax_hint("".join(text.splitlines()[row : row + 1]))
+        raise UserError(f"{path}, line {row + 1}: {problem}{hint}") from None
+    except yaml.YAMLError as error:
+        raise UserError(f"{path}: {str(error).splitlines()[0]}") from None
+    try:
+        return model.model_validate(data, context={"folder": path.parent})
+    except ValidationError as invalid:
+        value = InvalidValue(invalid)
+        place = value.path
+        line = next(reader.lines[place[:n]] for n in range(len(place), -1, -1) if place[:n] in reader.lines)
+        if isinstance(value.cause, UnknownKeyError):
+            line = reader.lines.get((*place, value.cause.key), line)
+        raise UserError(f"{path}, line {line}: {value}") from None
+
+
+class UnknownKeyError(ValueError):
+    def __init__(self, key: str, known: Iterable[str]) -> None:
+        super().__init__(f"unknown key {key[:60]!r}; {suggest(key, known)}")
+        self.key = key
+
+
+def check_keys(data: Any, model: type[BaseModel]) -> Any:
+    """For a `before` validator. A misspelt key is then reported as such, and not as the key that it left missing."""
+    if isinstance(data, dict):
+        for key in data:
+            if key not in model.model_fields:
+                raise UnknownKeyError(str(key), model.model_fields)
+    return data

@@ -1,0 +1,182 @@
+"""The server under test, over HTTP."""
+
+import asyncio
+import json
+import re
+import ssl
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager, suppress
+from http import HTTPStatus
+from typing import Any
+
+import httpx
+
+from rigserve.common.errors import UserError
+
+CHAT, COMPLETIONS = "/chat/completions", "/completions"
+MAX_REPLY_BYTES = 256 << 20
+_SHORT_S = 20
+_LINE_END = re.compile(rb"\r\n|\r|\n")  # httpx would also split at Unicode's separators, which JSON may hold.
+
+
+class RequestError(Exception):
+    """Its message holds no key or address."""
+
+    def __init__(self, message: str, status: int = 0) -> None:
+        super().__init__(message)
+        self.status = status
+
+    @property
+    def unsupported(self) -> bool:
+        """The server understood, and does not do that."""
+        return self.status in (400, 404, 405, 415, 422, 501)
+
+
+def _api_url(text: str) -> httpx.URL:
+    text = text.strip()
+    try:
+        url = httpx.URL(text if "://" in text else f"http://{text}")
+    except httpx.InvalidURL:
+        url = httpx.URL()
+    if url.scheme not in ("http", "https") or not url.host or not 0 < (url.port or 80) < 65536:
+        raise UserError("URL is the server's address, such as http://localhost:8000")
+    if url.userinfo or url.query:
+        raise UserError("URL takes no user name or query; give a key with --api-key")
+    path = re.sub(r"(/chat/completions|/completions|/models)?/*$", "", url.path, count=1)
+    return url.copy_with(path=path if re.search(r"/v\d", path) else f"{path}/v1", fragment=None)
+
+
+class Endpoint:
+    model = ""
+    card: dict[str, Any]
+    """The model's entry in `/v1/models`."""
+
+    def __init__(self, url: str, key: str | None, timeout_s: float) -> None:
+        self.url, self._key, self.timeout_s = _api_url(url), (key or "").strip(), timeout_s
+        if not re.fullmatch(r"[!-~]*", self._key):
+            raise UserError("the API key holds a space or a character that no key has")
+        self.root = self.url.copy_with(path=re.sub(r"/v\d.*", "", self.url.path))
+        self._aliases: dict[str, str] = {}
+        self._http = httpx.AsyncClient(
+            headers={"authorization": f"Bearer {self._key}"} if self._key else {},
+            # A proxy would be measured with the server, and a pool of connections would hide streams from it.
+            trust_env=False,
+            limits=httpx.Limits(max_connections=None, keepalive_expiry=2),
+            verify=ssl.create_default_context(),
+            timeout=httpx.Timeout(timeout_s, connect=_SHORT_S),
+        )
+
+    async def open(self, model: str | None) -> None:
+        try:
+            listed = (await self._json("GET", f"{self.url}/models", None, _SHORT_S)).get("data")
+        except RequestError as error:
+            if error.status in (401, 403):
+                raise UserError("the server wants a valid key; give --api-key, or set RIGSERVE_API_KEYS") from None
+            if not (model and error.unsupported):
+                hint = "; check the address, or name the model with --model" if error.unsupported else ""
+                raise UserError(f"cannot list the models at {self.url}: {error}{hint}") from None
+            listed = []
+        cards = {str(c["id"]): c for c in listed if isinstance(c, dict) and "id" in c} if type(listed) is list else {}
+        if not (model or cards):
+            raise UserError(f"{self.url} lists no model; name one with --model")
+        if model and cards and model not in cards:
+            raise UserError(f"the server has no model {model!r}; it has {', '.join(map(repr, list(cards)[:10]))}")
+        self.model = model or next(iter(cards))
+        self.card = cards.get(self.model, {})
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+    @property
+    def context(self) -> int | None:
+        return limit if type(limit := self.card.get("max_model_len")) is int and limit > 0 else None
+
+    def room(self, prompt_tokens: int, wanted: int) -> int:
+        """The `max_tokens` to ask for."""
+        return max(1, min(wanted, self.context - prompt_tokens)) if self.context else wanted
+
+    def alias(self, host: str) -> str:
+        """A host's name may be its address, and reports get shared."""
+        return self._aliases.setdefault(host, f"host{len(self._aliases) + 1}")
+
+    def scrub(self, text: str) -> str:
+        text = text.replace(self._key, "[key]") if self._key else text
+        addresses = (
+            r"\w+://\S+",
+            r"\b\d{1,3}(\.\d{1,3}){3}\b",
+            r"\b[0-9a-f]{1,4}(:[0-9a-f]{0,4}){2,7}",
+            *(rf"(?<!\w){re.escape(host)}(?!\w)" for host in (self.url.host, *self._aliases) if host),
+        )
+        return " ".join(re.sub("|".join(addresses), "[address]", text[:2000], flags=re.IGNORECASE).split())[:300]
+
+    async def post(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
+        return await self._json("POST", f"{self.url}{path}", {"model": self.model, **body}, self.timeout_s)
+
+    async def page(self, path: str) -> bytes:
+        """One of the pages beside the API. It is empty if the server does not offer it."""
+        with suppress(RequestError):
+            return await self._whole("GET", str(self.root.copy_with(path=self.root.path.rstrip("/") + path)))
+        return b""
+
+    async def events(self, path: str, body: dict[str, Any]) -> AsyncGenerator[dict[str, Any]]:
+        ask, rest, first = {"model": self.model, "stream": True, **body}, b"", True
+        async with self._request("POST", f"{self.url}{path}", ask, self.timeout_s) as parts:
+            async for part in parts:
+                if first and part.lstrip().startswith(b"{"):
+                    self._parse(part + b"".join([more async for more in parts]))  # It may be an error.
+                    raise RequestError("it answers with plain JSON", HTTPStatus.NOT_IMPLEMENTED)
+                first = first and not part.strip()
+                *lines, rest = _LINE_END.split(rest + part)
+                for data in (line[5:].strip() for line in lines if line.startswith(b"data:")):
+                    if data not in (b"", b"[DONE]"):
+                        yield self._parse(data)
+
+    async def _json(self, method: str, url: str, body: object, limit_s: float) -> dict[str, Any]:
+        return self._parse(await self._whole(method, url, body, limit_s))
+
+    async def _whole(self, method: str, url: str, body: object = None, limit_s: float = _SHORT_S) -> bytes:
+        async with self._request(method, url, body, limit_s) as parts:
+            return b"".join([part async for part in parts])
+
+    def _parse(self, data: bytes) -> dict[str, Any]:
+        try:
+            value = json.loads(data)
+        except (ValueError, RecursionError):
+            value = None
+        if not isinstance(value, dict):
+            raise RequestError("the reply is not a JSON object")
+        if value.get("error"):
+            raise RequestError(self._message(data))
+        return value
+
+    def _message(self, data: bytes) -> str:
+        with suppress(ValueError, LookupError, TypeError, RecursionError):
+            return self.scrub(str(json.loads(data)["error"]["message"]))
+        return self.scrub(data.decode(errors="replace"))
+
+    @asynccontextmanager
+    async def _request(
+        self, method: str, url: str, body: object, limit_s: float
+    ) -> AsyncIterator[AsyncIterator[bytes]]:
+        try:
+            async with (
+                asyncio.timeout(limit_s),
+                self._http.stream(method, url, json=body) as reply,
+                aclosing(_bounded(reply)) as parts,
+            ):
+                if not reply.is_success:
+                    message = self._message(b"".join([part async for part in parts]))
+                    raise RequestError(f"status {reply.status_code}: {message}", reply.status_code)
+                yield parts
+        except (TimeoutError, httpx.TimeoutException):
+            raise RequestError(f"no whole answer within {limit_s:g} s") from None
+        except httpx.HTTPError as error:
+            raise RequestError(f"the connection failed: {self.scrub(str(error) or type(error).__name__)}") from None
+
+
+async def _bounded(reply: httpx.Response) -> AsyncGenerator[bytes]:
+    size = 0
+    async for part in reply.aiter_bytes():
+        if (size := size + len(part)) > MAX_REPLY_BYTES:
+            raise RequestError(f"the reply is larger than the limit of {MAX_REPLY_BYTES >> 20} MiB")
+        yield part

@@ -1,0 +1,122 @@
+"""The `args` of a Serve config. Users store these, so a field may be added with a default but never renamed."""
+
+import shlex
+from contextlib import suppress
+from ipaddress import ip_address
+from typing import Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
+
+from rigserve.common.errors import UserError
+from rigserve.placement.launch.passed_args import options_beside
+from rigserve.placement.options import PlanOptions
+from rigserve.placement.plan import Frozen, Layout
+
+
+class Replicas(Frozen):
+    min: PositiveInt = 1
+    max: PositiveInt = 1
+    """The hardware caps it further."""
+    # A load takes many minutes, so a replica is added only for lasting demand, and then kept through lulls.
+    upscale_delay_s: float = Field(120, ge=0)
+    downscale_delay_s: float = Field(1800, ge=0)
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.min > self.max:
+            raise ValueError(f"min ({self.min}) is above max ({self.max})")
+        return self
+
+
+def is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ip_address(host.removeprefix("::ffff:")).is_loopback
+    return host == "localhost"
+
+
+class RouterSettings(Frozen):
+    host: str = Field("127.0.0.1", min_length=1)
+    port: int = Field(8000, ge=1, le=65535)
+    key_file: str | None = Field(None, min_length=1)
+    """On the head."""
+    allow_no_keys: bool = False
+    separate_caches: bool = False
+    max_queued: int = Field(256, ge=1, le=4096)
+    """For each model."""
+    queue_timeout_s: PositiveFloat = 1800
+    heartbeat_s: float = Field(10, ge=0.1, le=15)
+    power_limit_w: float | None = Field(None, ge=1, le=1e6)
+    power_meter: str | None = None
+    """A command on the head that prints the draw in watts. Without one, the limit is on the cards' total."""
+
+    @field_validator("power_meter")
+    @classmethod
+    def _is_a_command(cls, command: str | None, info: ValidationInfo) -> str | None:
+        if command is not None and not (shlex.split(command) and info.data.get("power_limit_w")):
+            raise ValueError("give a command, and a power limit with it")
+        return command
+
+    def require_keys(self, has_keys: bool) -> None:
+        if not (has_keys or self.allow_no_keys or is_loopback(self.host)):
+            raise UserError(
+                f"anyone who reaches {self.host} could use the model; give --key-file, or else --allow-no-keys "
+                "(in a Serve config, `key_file` or `allow_no_keys` under `router`)"
+            )
+
+
+class Model(Frozen):
+    """One engine deployment."""
+
+    served_name: str = Field(min_length=1)
+    model: str = Field(min_length=1)
+    """A folder or a Hugging Face id, for every host that `model_paths` does not name."""
+    model_paths: dict[str, str] = Field(default_factory=dict)
+    layout: Layout
+    rdma: bool = False
+    network_gbit_s: float = Field(10, ge=0.01, le=1e5)
+    """Only for the predictions in a validation report."""
+    vllm_args: tuple[str, ...] = ()
+    replicas: Replicas = Replicas()
+    start_deadline_s: PositiveFloat = 7200
+    """From checked and tuned cards to a working API. The slowest published load, over NFS, took 77 minutes."""
+    connect_deadline_s: PositiveFloat = 120
+    """For the ranks to connect, and again for them to check their links. A broken peer path hangs in one of these."""
+    tune: bool = True
+    """Whether a host tunes its kernels where it has not yet. A tuning that it has is used either way."""
+    drain_s: PositiveFloat = 900
+    """How long a stopping replica may finish its requests."""
+    replan: bool = False
+    """Whether a replica may take another layout when a card has died."""
+
+    @field_validator("vllm_args")
+    @classmethod
+    def _leave_the_plan_alone(cls, args: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
+        layout = info.data.get("layout")
+        planned = {"dcp": layout.dcp, "draft_weights": layout.draft_weights} if layout else {}
+        try:
+            options_beside(args, PlanOptions().model_copy(update=planned))
+        except UserError as error:
+            raise ValueError(str(error)) from None
+        return args
+
+    def model_on(self, host: str) -> str:
+        return self.model_paths.get(host, self.model)
+
+
+class Service(Model):
+    """The first model, and what all share."""
+
+    version: int = Field(1, ge=1, le=1)
+    router: RouterSettings = RouterSettings()
+    more_models: tuple[Model, ...] = ()
+
+    @property
+    def models(self) -> tuple[Model, ...]:
+        return Model(**{name: getattr(self, name) for name in Model.model_fields}), *self.more_models
+
+    @model_validator(mode="after")
+    def _names_differ(self) -> Self:
+        names = [model.served_name for model in self.models]
+        if twins := {name for name in names if names.count(name) > 1}:
+            raise ValueError(f"two models have the served_name {min(twins)!r}")
+        return self

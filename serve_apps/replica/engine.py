@@ -1,0 +1,244 @@
+"""The engine deployment. A replica claims its cards, runs vLLM on them, and answers with vLLM's own HTTP app."""
+
+import asyncio
+import json
+import logging
+import os
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import ray
+from ray import serve
+
+from rigserve.cluster.host.node import Node
+from rigserve.cluster.runtime.claim import Claim, claim
+from rigserve.cluster.runtime.survey import installed_on, require_shards
+from rigserve.cluster.state.progress import Reporter, forget_failures, read_progress
+from rigserve.common.errors import PlacementError, StartError
+from rigserve.placement.cost.deployed import Deployed
+from rigserve.placement.hardware.assign import replicas_that_fit
+from rigserve.placement.hardware.rig import Network, Rig
+from rigserve.placement.launch.settings import Launch
+from rigserve.serve_apps.protocol import link
+from rigserve.serve_apps.protocol.ports import bind_to_node_address
+from rigserve.serve_apps.protocol.service import Model
+from rigserve.serve_apps.replica.launching import Survey, cards_for_api, launch_for, survey
+from rigserve.serve_apps.replica.link_server import LinkServer
+from rigserve.serve_apps.replica.preparing import read_model_config, require_ready_hosts, tune_hosts
+from rigserve.serve_apps.replica.replanning import replan
+from rigserve.serve_apps.replica.start_summary import start_summary, with_tuning
+from rigserve.serve_apps.replica.start_watch import StartWatch
+from rigserve.serve_apps.replica.supervision import Supervision, stages_of
+
+if TYPE_CHECKING:
+    from rigserve.serve_apps.replica.vllm_server import VllmServer
+
+PROBE_S = 30
+"""The longest that the engine may take over one step before it counts as stuck."""
+_AGAIN_S = 5
+_TELL_ROUTER_S = 1
+_WATCH_S = 0.5
+_log = logging.getLogger("ray.serve")
+
+
+class Engine:
+    claim: Claim | None = None
+    server: "VllmServer"
+
+    async def __init__(self, service: Model) -> None:  # type: ignore[misc]
+        bind_to_node_address()
+        self.service, self.stuck = service, False
+        self.draining, self.queued = False, 0.0
+        self.name = serve.get_replica_context().replica_id.unique_id
+        self.progress, self.supervision = Reporter(self.name), Supervision(self.name, service)
+        self._notes: list[str] = []
+        self._survey = Survey([], [], [])
+        self._watch = StartWatch(
+            Node.here().host.name, service.start_deadline_s, service.connect_deadline_s, time.monotonic()
+        )
+        try:
+            await self._start_under_watch()
+        except Exception as error:
+            failure = self.progress.fail(error)
+            self.supervision.failed(failure.message)
+            self._release()
+            # `serve status` shows this whole, so the message should not sit under a chain of tracebacks.
+            raise StartError(failure.message) from (None if failure.users else error)
+        self.progress.clear()
+
+    async def _start_under_watch(self) -> None:
+        self.progress.phase("claiming cards")
+        starting = asyncio.create_task(self._start())
+        try:
+            while not starting.done():
+                await asyncio.wait([starting], timeout=_WATCH_S)
+                if progress := (await asyncio.to_thread(read_progress)).get(self.name):
+                    self._watch.observe(progress, time.monotonic())
+        finally:
+            starting.cancel()
+        kernels = starting.result()
+        self.supervision.started(kernels, self._notes, self._watch.phases_s)
+        for line in start_summary(kernels, self._watch.phases_s):
+            _log.info(line)
+
+    async def _start(self) -> list[dict[str, Any]]:
+        """Returns the kernels of each stage."""
+        await self.supervision.wait_until_allowed(self.progress.phase)
+        self.progress.phase("claiming cards")
+        self.claim = cards = await asyncio.to_thread(self._claim)
+        self.progress.phase("checking the model")
+        here, launch = Node.here(), launch_for(self.service, cards, self.progress.key)
+        self._set_environment(here, launch, cards)
+        await asyncio.to_thread(require_shards, launch, cards.nodes, self.service.vllm_args)
+        model = str(Path(self.service.model_on(here.host.name)).expanduser())
+        config = await asyncio.to_thread(read_model_config, model, here.host.name)
+        self.supervision.claimed(cards, self.service.rdma, self._notes)
+        forget_failures()
+        self._installed = await asyncio.to_thread(installed_on, launch, cards.nodes)
+        untuned = await asyncio.to_thread(self._prepare_hosts, launch, cards, config)
+
+        self.progress.phase("starting the engine")
+        self._watch.begin_load(launch, time.monotonic())
+        self.server = await asyncio.to_thread(self._load, launch, model, config, cards)
+        await self.server.open()
+        kernels = await self.server.kernels_by_stage()
+        await self._open_link(self.server.app)
+        return [with_tuning(own, why_not) for own, why_not in zip(kernels, untuned, strict=True)]
+
+    def _prepare_hosts(self, launch: Launch, cards: Claim, config: dict[str, Any]) -> list[str | None]:
+        """For each stage, returns None if it is tuned, and otherwise why not."""
+        if launch.on_cpu:
+            return ["it runs on the CPU"] * len(launch.plan.layout.stages)
+        require_ready_hosts(launch, cards.nodes, config, self.progress.phase)
+        return tune_hosts(launch, cards.nodes, config, self.service.tune, self.progress.phase)
+
+    def _find_nodes(self) -> list[Node]:
+        self._survey = survey(self.service)
+        return self._survey.holding(self.service.layout)
+
+    def _claim_layout(self) -> Claim:
+        return claim(
+            self.service.layout,
+            self._find_nodes,
+            self.service.drain_s,
+            lambda reason: self.progress.phase(f"waiting for cards: {reason}"),
+        )
+
+    def _claim(self) -> Claim:
+        try:
+            cards = self._claim_layout()
+        except PlacementError:
+            # Only for a dead card. A host that is still booting must not leave us on a worse layout.
+            nodes = self._survey.nodes if self.service.replan else []
+            if not (any(node.barred for node in nodes) and (layout := replan(self.service, nodes))):
+                raise
+            self.service = self.service.model_copy(update={"layout": layout})
+            self._notes.append(f"Planned again without a card: TP{layout.tp}, context {layout.context:,}.")
+            cards = self._claim_layout()
+        self._notes += self._survey.warnings
+        for note in self._notes:
+            _log.warning(note)
+        return cards
+
+    def _set_environment(self, here: Node, launch: Launch, cards: Claim) -> None:
+        """vLLM and the hub's client read theirs when they are imported."""
+        os.environ.update(
+            launch.engine_env(here.host.env),
+            RAY_ADDRESS=ray.get_runtime_context().gcs_address,
+            VLLM_HOST_IP=str(here.host.address),
+            VLLM_ENGINE_READY_TIMEOUT_S=str(int(self.service.start_deadline_s) + 60),
+            VLLM_ENABLE_RESPONSES_API_STORE="0",  # It never evicts, and any key could read it.
+            VLLM_API_KEY="",  # The router checks keys, and passes none on.
+        )
+        if not launch.on_cpu and (uuids := cards_for_api(here, cards, self._survey)):
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(uuids)
+
+    def _load(self, launch: Launch, model: str, config: dict[str, Any], cards: Claim) -> "VllmServer":
+        from rigserve.serve_apps.replica.vllm_server import VllmServer
+
+        return VllmServer(self.service, launch, model, config, cards.group)
+
+    def _release(self) -> None:
+        if self.claim:
+            self.claim.release()
+            self.claim = None
+
+    async def _open_link(self, app: Any) -> None:
+        own = {
+            link.REPORT: self._report,
+            link.METRICS: lambda body: self.server.metrics().encode(),
+            link.PROVENANCE: lambda body: self._provenance(),
+        }
+        self._link = LinkServer(app, own, lambda: self.server.llm.errored)
+        host = ray.util.get_node_ip_address()
+        port = await self._link.listen(host)
+        self._address = link.Address(self.name, self.service.served_name, host, port, self._link.secret)
+
+    async def address(self) -> link.Address:
+        return self._address
+
+    def _report(self, queued: bytes) -> bytes:
+        assert self.claim
+        self.queued = json.loads(queued)
+        layout, load = self.service.layout, self.server.load()
+        report = link.ReplicaReport(
+            can_generate=self._can_generate,
+            draining=self.draining,
+            max_seqs=layout.max_seqs,
+            pool_tokens=self.server.pool_tokens,
+            context=layout.context,
+            requests=int(load.requests),
+            kv_use=load.kv_use,
+            stages=stages_of(self.claim),
+        )
+        return json.dumps(report).encode()
+
+    def _provenance(self) -> bytes:
+        assert self.claim
+        network = Network(gbit_s=self.service.network_gbit_s, rdma=self.service.rdma)
+        rig = Rig(hosts=tuple(node.host for node in self.claim.nodes.values()), network=network)
+        deployed = Deployed.of(self.claim.plan, rig, self.server.config, self.server.pool_tokens)
+        return json.dumps({"deployed": deployed.model_dump(mode="json"), "hosts": self._installed}).encode()
+
+    @property
+    def _can_generate(self) -> bool:
+        return not (self.stuck or self.server.llm.errored)
+
+    async def _drain(self) -> None:
+        """Serve waits only for calls through its handles. It ends this process after `drain_s`."""
+        self.draining = True
+        await asyncio.sleep(_TELL_ROUTER_S)
+        while self._link.open_calls and self._can_generate:
+            await asyncio.sleep(_TELL_ROUTER_S)
+        self._link.close()
+
+    async def check_health(self) -> None:
+        """vLLM's plain check reads only an error flag, and passes with a frozen rank."""
+        try:
+            await self.server.llm.check_health_generate(_AGAIN_S if self.stuck else PROBE_S)
+        except Exception:
+            self.stuck = True
+            dead = self.server.llm.errored
+            self.supervision.failed("a rank or the engine died" if dead else f"no step within {PROBE_S} s")
+            raise
+        self.stuck = False
+        self.supervision.healthy(self.server.load())
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        stats = {"demand": self.server.load().with_queue(self.queued).demand(self.service.layout.max_seqs)}
+        found = await asyncio.to_thread(survey, self.service)
+        if fit := replicas_that_fit(self.service.layout, *found.cards):
+            stats["replicas_that_fit"] = fit
+        return stats
+
+    async def __del__(self) -> None:
+        self.supervision.ended()  # First, as Serve may end a long drain by force.
+        self.progress.stopped()
+        try:
+            if hasattr(self, "_address"):
+                await self._drain()
+            if hasattr(self, "server"):
+                await self.server.close()
+        finally:
+            self._release()

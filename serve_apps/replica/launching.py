@@ -1,0 +1,92 @@
+"""From a service to a Launch: which hosts may take a replica, and what each rank is told of its own."""
+
+from ipaddress import ip_address
+from typing import NamedTuple
+
+from rigserve.cluster.checks.preflight import Preflight, preflight_here, version_differences
+from rigserve.cluster.host.installed import versions
+from rigserve.cluster.host.node import Node
+from rigserve.cluster.runtime.claim import Claim
+from rigserve.cluster.runtime.survey import ask_each, holding_model, joined_nodes
+from rigserve.common.errors import PlacementError, UserError
+from rigserve.placement.hardware.assign import assign
+from rigserve.placement.hardware.rig import Host
+from rigserve.placement.launch.settings import HostSettings, Launch
+from rigserve.placement.plan import Layout
+from rigserve.serve_apps.protocol.service import Model
+
+
+class Survey(NamedTuple):
+    nodes: list[Node]
+    """Those that have the model, run what this one runs, and passed their preflight."""
+    faults: list[str]
+    """Why other hosts, and some cards, cannot be used."""
+    warnings: list[str]
+
+    @property
+    def cards(self) -> tuple[list[Host], dict[str, list[int]]]:
+        return [node.host for node in self.nodes], {node.host.name: node.usable_gpus for node in self.nodes}
+
+    def holding(self, layout: Layout) -> list[Node]:
+        """The nodes. Raises `PlacementError` if they could not hold the layout even when idle."""
+        try:
+            assign(layout, *self.cards)
+        except PlacementError as shortage:
+            raise PlacementError(" ".join([f"{shortage}.", *self.faults])) from None
+        return self.nodes
+
+
+def survey(service: Model) -> Survey:
+    here, nodes, found = Node.here(), joined_nodes(), Survey([], [], [])
+    stocked = holding_model(nodes, {node.host.name: service.model_on(node.host.name) for node in nodes})
+    same = {node.host.name: (node,) for node in stocked if node.release == here.release}
+    checks: dict[str, Preflight] = ask_each(preflight_here, same)
+    for node in nodes:
+        name = node.host.name
+        if node not in stocked:
+            found.faults.append(f"Host {name} has no config.json in {service.model_on(name)}.")
+        elif name not in same:
+            found.faults.append(f"Host {name} runs rigserve {node.release} and not {here.release}.")
+        elif node.on_cpu != here.on_cpu:
+            found.faults.append(f"Host {name} and this replica's host do not both have real GPUs.")
+        elif not (check := checks.get(name)) or check.unusable:
+            found.faults.append(f"Host {name}: {check.unusable if check else 'its checks did not end'}.")
+        elif differences := version_differences(versions(), check.versions):
+            found.faults.append(f"Host {name} runs {differences}.")
+        else:
+            found.nodes.append(node.model_copy(update={"barred": frozenset(check.barred)}))
+            found.faults.extend(f"Host {name}: {reason}." for reason in check.barred.values())
+            found.warnings.extend(f"Host {name}: {f.message}." for f in check.findings if f.level in ("warn", "fail"))
+    return found
+
+
+def cards_for_api(here: Node, claim: Claim, found: Survey) -> list[str]:
+    """The UUIDs that the replica's own process may see. vLLM asks NVML about the first, so none may be a lost card."""
+    claimed = [
+        uuid
+        for placement in claim.plan.assignment.placements
+        if placement.host == here.host.name
+        for uuid in placement.uuids
+    ]
+    nodes = [node for node in found.nodes if node.host.name == here.host.name and node.host.uuids]
+    return list(dict.fromkeys(claimed or (node.host.uuids[gpu] for node in nodes for gpu in node.usable_gpus)))
+
+
+def launch_for(service: Model, claim: Claim, progress_key: str) -> Launch:
+    host_settings = {}
+    for name, node in claim.nodes.items():
+        host = node.host
+        assert host.address and host.interface, "`Node.at` fills these in"
+        if len(claim.nodes) > 1 and (ip_address(host.address).is_loopback or host.interface == "lo"):
+            raise UserError(
+                f"host {name} is on loopback, which other hosts cannot reach; correct its address or interface"
+            )
+        host_settings[name] = HostSettings.of(host, service.model_on(name))
+    return Launch(
+        plan=claim.plan,
+        host_settings=host_settings,
+        on_cpu=Node.here().on_cpu,
+        bundles=claim.bundles,
+        rdma=service.rdma,
+        progress_key=progress_key,
+    )

@@ -1,0 +1,26 @@
+"""What the engine has done for one call. It is the same for every API, so nothing has to parse their streams."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from rigserve.serve_apps.protocol.errors import APIError
+from rigserve.serve_apps.protocol.link import Usage
+
+
+@dataclass
+class Meter:
+    rehearsal: bool
+    on_prompt: Callable[[], object]
+    prompt: int = 0
+    cached: int = 0
+    generated: int = 0
+    started: bool = False
+    refusal: APIError | None = None
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(self.prompt, self.cached, self.generated)
+
+
+METER: ContextVar[Meter] = ContextVar("meter")

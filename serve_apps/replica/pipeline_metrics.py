@@ -1,0 +1,34 @@
+"""The stages' own counts, which they leave in Ray's key-value store, as Prometheus metrics."""
+
+import json
+from collections.abc import Iterator
+
+from prometheus_client.core import CounterMetricFamily
+from prometheus_client.registry import Collector
+from ray.experimental import internal_kv
+
+from rigserve.placement.launch.settings import Launch
+
+
+class PipelineCollector(Collector):
+    def __init__(self, launch: Launch) -> None:
+        self.keys = [launch.activity_key(stage) for stage in range(len(launch.plan.layout.stages))]
+
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        stages = [json.loads(internal_kv._internal_kv_get(key) or "{}") for key in self.keys]
+        busy = CounterMetricFamily(
+            "rigserve_stage_busy_seconds",
+            "Time that a stage has computed. Its rate is the busy share.",
+            labels=["stage"],
+        )
+        for index, totals in enumerate(stages):
+            busy.add_metric([str(index)], totals.get("busy_s", 0))
+        yield busy
+        chunks = CounterMetricFamily("rigserve_pipespec_chunks", "Chunks sent behind another.", labels=["outcome"])
+        for outcome in ("stood", "dropped"):
+            chunks.add_metric([outcome], stages[-1].get(outcome, 0))
+        yield chunks
+
+    def forget(self) -> None:
+        for key in self.keys:
+            internal_kv._internal_kv_del(key)

@@ -1,0 +1,69 @@
+"""Has a replica's hosts check and tune their cards, all at the same time, before any weights load."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from rigserve.cluster.checks import readiness
+from rigserve.cluster.checks.readiness import TUNING_LIMIT_S, Announce, ModelNeeds
+from rigserve.cluster.checks.self_checks import LIMIT_S
+from rigserve.cluster.host.node import Node
+from rigserve.cluster.runtime.survey import ask_each
+from rigserve.common.errors import UserError
+from rigserve.placement.launch.settings import Launch
+from rigserve.placement.models.config import config_from_folder
+from rigserve.placement.models.exl3 import KEY
+from rigserve.placement.plan import Layout
+from rigserve.placement.tuning.workload import KernelShapes, workload_of
+
+_ANSWER_S = 60
+PREPARING_LIMIT_S = LIMIT_S + TUNING_LIMIT_S + 2 * _ANSWER_S
+"""The longest that the checks and the tuning of one workload take together."""
+
+
+def read_model_config(model: str, host: str) -> dict[str, Any]:
+    """`model` is a folder on this host, or else a Hugging Face id."""
+    if Path(model).is_absolute() and not Path(model, "config.json").is_file():
+        raise UserError(f"host {host} runs this replica's API, and needs the config and tokenizer in {model}")
+    if Path(model).is_dir():
+        return config_from_folder(Path(model))
+    from huggingface_hub import snapshot_download  # Late, so that it sees the host's `env`.
+
+    return config_from_folder(Path(snapshot_download(model, allow_patterns=["config.json", "hf_quant_config.json"])))
+
+
+def needs_of(config: Mapping[str, Any], layout: Layout) -> ModelNeeds:
+    quantised = bool(config.get("quantization_config")) and KEY not in config
+    quantised_drafter = bool(layout.mtp) and layout.draft_weights != "bf16"
+    return ModelNeeds(sparse="index_topk" in config, exl3=KEY in config, marlin=quantised or quantised_drafter)
+
+
+def require_ready_hosts(
+    launch: Launch, nodes: Mapping[str, Node], config: Mapping[str, Any], announce: Announce
+) -> None:
+    """Raises `UserError` naming each host that cannot run its stages."""
+    needs = needs_of(config, launch.plan.layout)
+    asked = {host: (node, node.host, launch.on_host(host), needs, announce) for host, node in nodes.items()}
+    answers = ask_each(readiness.problems, asked, LIMIT_S + _ANSWER_S)
+    silent = ["its checks did not end. See whether `nvidia-smi` hangs"]
+    if problems := [f"Host {host}: {problem}." for host in asked for problem in answers.get(host, silent)]:
+        raise UserError(" ".join(problems))
+
+
+def tune_hosts(
+    launch: Launch, nodes: Mapping[str, Node], config: Mapping[str, Any], allowed: bool, announce: Announce
+) -> list[str | None]:
+    """For each stage, returns None if it is tuned, and otherwise why not. A failure here never stops the start."""
+    layout, placements = launch.plan.layout, launch.plan.assignment.placements
+    workloads = [KernelShapes()] * len(placements)
+    with suppress(UserError):  # vLLM serves more models than the planner can read.
+        workloads = [workload_of(config, layout, stage) for stage in layout.stages]
+    stages = {host: [index for index, placement in enumerate(placements) if placement.host == host] for host in nodes}
+    asked = {
+        host: (nodes[host], launch.on_host(host), [workloads[index] for index in own], allowed, announce)
+        for host, own in stages.items()
+    }
+    answers = ask_each(readiness.tune, asked, len({each.key for each in workloads}) * TUNING_LIMIT_S + _ANSWER_S)
+    outcomes = {index: why for host in answers for index, why in zip(stages[host], answers[host], strict=True)}
+    return [outcomes.get(index, "its host's tuning did not end") for index in range(len(placements))]

@@ -1,0 +1,94 @@
+"""Keeps a replica's record, and stops a model that only crashes from loading for ever."""
+
+import asyncio
+import hashlib
+import time
+from collections.abc import Callable
+from typing import Any
+
+from rigserve.cluster.runtime.claim import Claim
+from rigserve.cluster.state.replicas import MAX_CRASHES, STABLE_S, ReplicaRecord, crashes_of
+from rigserve.common.errors import UserError
+from rigserve.serve_apps.protocol.service import Model
+from rigserve.serve_apps.replica.autoscaling import ReplicaLoad
+
+_REFUSE_AFTER_S, _POLL_S = 600, 2
+
+
+def stages_of(claim: Claim) -> list[dict[str, Any]]:
+    return [
+        {"host": placement.host, "gpu": stage.gpu, "gpus": placement.gpus, "layers": stage.layers}
+        for stage, placement in zip(claim.plan.layout.stages, claim.plan.assignment.placements, strict=True)
+    ]
+
+
+class Supervision:
+    def __init__(self, name: str, service: Model) -> None:
+        self._name, self._model = name, service.served_name
+        self._config = hashlib.sha256(service.model_dump_json().encode()).hexdigest()
+        self._record: ReplicaRecord | None = None
+        self._stable_at_s: float | None = None
+
+    def _refusal(self) -> str | None:
+        if len(crashes := crashes_of(self._config)) < MAX_CRASHES:
+            return None
+        return (
+            f"not restarting after {len(crashes)} crashes in a row ({'; '.join(each.cause for each in crashes)}). "
+            "See `rigserve logs` and `rigserve doctor`, and then run `rigserve resume`"
+        )
+
+    async def wait_until_allowed(self, tell: Callable[[str], None]) -> None:
+        """Serve would replace a refusing replica every few seconds, and their tracebacks would bury the cause."""
+        deadline = time.monotonic() + _REFUSE_AFTER_S
+        while refusal := self._refusal():
+            if time.monotonic() > deadline:
+                raise UserError(refusal)
+            tell(refusal)
+            await asyncio.sleep(_POLL_S)
+
+    def claimed(self, claim: Claim, rdma: bool, notes: list[str]) -> None:
+        if refusal := self._refusal():  # A replica that was killed outright counts only once its cards are free.
+            raise UserError(refusal)
+        self._record = ReplicaRecord(
+            name=self._name,
+            model=self._model,
+            config=self._config,
+            group=claim.group.id.hex(),
+            stages=stages_of(claim),
+            context=claim.plan.layout.context,
+            dcp=claim.plan.layout.dcp,
+            rdma=rdma,
+            notes=notes,
+        )
+        self._record.save()
+
+    def started(self, kernels: list[dict[str, Any]], notes: list[str], start_s: dict[str, float]) -> None:
+        assert self._record
+        stages = [stage | {"kernels": own} for stage, own in zip(self._record.stages, kernels, strict=True)]
+        self._update(stages=stages, notes=notes, start_s={phase: round(each, 1) for phase, each in start_s.items()})
+
+    def healthy(self, load: ReplicaLoad) -> None:
+        if not self._record:
+            return
+        if not self._record.serving:
+            self._stable_at_s = time.monotonic() + STABLE_S
+        self._update(serving=True, failure=None, requests=int(load.requests), kv_use=load.kv_use)
+        if self._stable_at_s and time.monotonic() > self._stable_at_s:
+            self._stable_at_s = None
+            for crash in crashes_of(self._config):
+                crash.forget()
+
+    def failed(self, cause: str) -> None:
+        """The first cause is the one that matters."""
+        if self._record and not self._record.failure:
+            self._update(failure=cause[:400])
+
+    def ended(self) -> None:
+        if self._record and not self._record.failure:
+            self._record.forget()
+        self._record = None
+
+    def _update(self, **changes: Any) -> None:
+        assert self._record
+        self._record = self._record.model_copy(update=changes)
+        self._record.save()

@@ -1,0 +1,120 @@
+"""vLLM's engine and its own HTTP app, built as `vllm serve` builds them but with no socket.
+
+vLLM reads its environment on import, so import this module only once that is set.
+"""
+
+import argparse
+from contextlib import AsyncExitStack
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+from prometheus_client import generate_latest
+from ray.util.placement_group import PlacementGroup
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.entrypoints.common.cli_args import make_arg_parser, validate_parsed_serve_args
+from vllm.entrypoints.launchers.api_server.app_state import init_app_state
+from vllm.entrypoints.launchers.api_server.entry import init_parser_plugin
+from vllm.entrypoints.launchers.app import build_app
+from vllm.usage.usage_lib import UsageContext
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.utils.import_utils import resolve_obj_by_qualname
+from vllm.v1.metrics.loggers import StatLoggerBase
+from vllm.v1.metrics.prometheus import get_prometheus_registry
+
+from rigserve.common.errors import UserError
+from rigserve.placement.launch.settings import EXECUTOR_CLASS, Launch, unquantised_cache_type
+from rigserve.serve_apps.protocol.service import Model
+from rigserve.serve_apps.replica.autoscaling import ReplicaLoad
+from rigserve.serve_apps.replica.metered_llm import MeteredLLM
+from rigserve.serve_apps.replica.pipeline_metrics import PipelineCollector
+
+
+class _Parser(FlexibleArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"vLLM refuses its arguments: {message}")
+
+
+class _LatestStats(StatLoggerBase):
+    def __init__(self) -> None:
+        self.waiting, self.kv_use = 0, 0.0
+
+    def record(self, scheduler_stats: Any, *args: Any, **kwargs: Any) -> None:
+        if scheduler_stats is not None:
+            self.waiting, self.kv_use = scheduler_stats.num_waiting_reqs, scheduler_stats.kv_cache_usage
+
+    def log_engine_initialized(self) -> None:
+        """There is nothing to say."""
+
+
+def parse_args(service: Model, launch: Launch, model: str, config: dict[str, Any]) -> argparse.Namespace:
+    ours = [f"--model={model}", *launch.vllm_args(config)]
+    args: argparse.Namespace = make_arg_parser(_Parser()).parse_args([*ours, *service.vllm_args])
+    if args.model_tag:
+        raise UserError(f"vLLM refuses its arguments: {args.model_tag!r} belongs to no flag")
+    if args.api_key:
+        raise UserError("the router checks keys, so vLLM takes no --api-key; use RIGSERVE_API_KEYS or a key file")
+    # Set after parsing, where vLLM would read a name that holds a dot or an underscore as part of the flag.
+    args.served_model_name, args.additional_config = [service.served_name], launch.additional_config()
+    return args
+
+
+def engine_config(args: argparse.Namespace, launch: Launch) -> Any:
+    engine_args = AsyncEngineArgs.from_cli_args(args)
+    if launch.plan.layout.stages[0].kv_cache == "bf16":
+        # The flag names the checkpoint's type. `--dtype`, or a card without BF16, gives the model another.
+        engine_args.kv_cache_dtype = unquantised_cache_type(engine_args.create_model_config().dtype)
+    return engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
+
+
+class VllmServer:
+    def __init__(
+        self, service: Model, launch: Launch, model: str, model_config: dict[str, Any], group: PlacementGroup
+    ) -> None:
+        """Blocks until the ranks have loaded."""
+        self.config, self.args = model_config, parse_args(service, launch, model, model_config)
+        try:
+            validate_parsed_serve_args(self.args)
+            init_parser_plugin(self.args)
+            config = engine_config(self.args, launch)
+        except (ValueError, TypeError) as error:
+            raise UserError(f"vLLM refuses its settings: {error}") from error
+        config.parallel_config.placement_group = group  # vLLM finds a group only by running inside it.
+        self._stats, self._lifespan = _LatestStats(), AsyncExitStack()
+        self.llm = MeteredLLM(
+            config,
+            resolve_obj_by_qualname(EXECUTOR_CLASS),
+            log_stats=not self.args.disable_log_stats,
+            log_requests=self.args.enable_log_requests,
+            stat_loggers=[lambda *args: self._stats],
+        )
+        get_prometheus_registry().register(stages := PipelineCollector(launch))
+        self._lifespan.callback(stages.forget)
+
+    async def open(self) -> None:
+        tasks = await self.llm.get_supported_tasks()
+        self.app = build_app(self.args, tasks, self.llm.model_config)
+        await init_app_state(self.llm, self.app.state, self.args, tasks)
+        self.app.state.server = SimpleNamespace(should_exit=False)  # vLLM's error handler expects uvicorn here.
+        await self._lifespan.enter_async_context(self.app.router.lifespan_context(self.app))
+
+    async def kernels_by_stage(self) -> list[dict[str, Any]]:
+        """What the first rank of each stage runs. Ask before serving, because the call drains the pipeline."""
+        return list(await self.llm.collective_rpc("describe_kernels"))[:: self.args.tensor_parallel_size]
+
+    async def close(self) -> None:
+        await self._lifespan.aclose()
+        self.llm.shutdown()
+
+    @property
+    def pool_tokens(self) -> int:
+        cache, ranks = self.llm.vllm_config.cache_config, self.args.decode_context_parallel_size
+        return int((cache.num_gpu_blocks - 1) * cache.block_size * ranks)  # vLLM keeps one page back.
+
+    def load(self) -> ReplicaLoad:
+        # The scheduler reports only when it steps, so its last word outlives the last request.
+        requests = self.llm.output_processor.get_num_unfinished_requests()
+        return ReplicaLoad(requests, min(self._stats.waiting, requests), self._stats.kv_use if requests else 0)
+
+    @staticmethod
+    def metrics() -> str:
+        return generate_latest(get_prometheus_registry()).decode()

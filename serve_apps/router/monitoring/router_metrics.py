@@ -1,0 +1,96 @@
+"""The router's own Prometheus metrics, and the cards'."""
+
+import math
+import time
+from collections.abc import Iterator, Mapping, Sequence
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
+from prometheus_client.core import GaugeMetricFamily
+
+from rigserve.cluster.host.readings import READINGS, GpuReading
+from rigserve.serve_apps.router.queueing.capacity import QueuedRequest
+from rigserve.serve_apps.router.queueing.pool import Pool
+from rigserve.serve_apps.router.queueing.power import PowerLimiter
+from rigserve.serve_apps.router.requests.keys import Keyring
+
+_WAITS_S = (0.01, 0.1, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600, 1800)
+
+
+class RouterMetrics:
+    power_limiter: PowerLimiter | None = None
+
+    def __init__(self, pools: Mapping[str, Pool], keyring: Keyring) -> None:
+        self._pools, self._keyring, self._registry = pools, keyring, CollectorRegistry()
+        ProcessCollector("rigserve_router", registry=self._registry)
+
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(name, text, ("model", *labels), "rigserve", registry=self._registry)
+
+        def waits(name: str, text: str) -> Histogram:
+            return Histogram(name, text, ("model",), "rigserve", registry=self._registry, buckets=_WAITS_S)
+
+        self._requests = counter(
+            "requests", "Requests by how they ended. 499: the client left.", "key", "api", "status"
+        )
+        self._tokens = counter("tokens", "Tokens: prompt (computed), cached and generated.", "key", "kind")
+        self._retries = counter("retries", "Requests that were sent again because their replica died.")
+        self._turns = counter("conversation_turns", "Later turns, by whether they kept their replica.", "outcome")
+        self._queue_wait = waits("queue_wait_seconds", "From arrival to a replica.")
+        self._first_token = waits("first_token_seconds", "From arrival to a stream's first token.")
+        for model in pools:  # Prometheus sees no increase in a series that starts above zero.
+            self._retries.labels(model)
+            self._queue_wait.labels(model)
+            self._first_token.labels(model)
+            for outcome in ("stayed", "moved"):
+                self._turns.labels(model, outcome)
+
+    def answered(self, model: str, key: str, api: str, status: int) -> None:
+        self._requests.labels(model, key, api, status).inc()
+
+    def admitted(self, model: str, ticket: QueuedRequest, attempt: int) -> None:
+        if attempt:
+            self._retries.labels(model).inc()
+            return
+        self._queue_wait.labels(model).observe(time.monotonic() - ticket.arrived_s)
+        if ticket.home:
+            self._turns.labels(model, "stayed" if ticket.room is ticket.home else "moved").inc()
+
+    def first_token(self, model: str, seconds: float) -> None:
+        self._first_token.labels(model).observe(seconds)
+
+    def served(self, model: str, ticket: QueuedRequest) -> None:
+        prompt, cached, generated = ticket.usage
+        for kind, tokens in {"prompt": max(prompt - cached, 0), "cached": cached, "generated": generated}.items():
+            self._tokens.labels(model, ticket.key.name, kind).inc(tokens)
+
+    def collect(self, cards: Sequence[GpuReading]) -> list[Metric]:
+        return [*self._registry.collect(), *self._state(), *_card_gauges(cards)]
+
+    def _state(self) -> Iterator[Metric]:
+        valid = self._keyring.file_is_valid
+        yield GaugeMetricFamily("rigserve_key_file_valid", "0 while the key file cannot be read.", valid)
+        if power_limiter := self.power_limiter:
+            yield GaugeMetricFamily("rigserve_power_limit_watts", "The owner's limit.", power_limiter.limit_w)
+            draw_w = math.nan if power_limiter.draw_w is None else power_limiter.draw_w
+            yield GaugeMetricFamily("rigserve_power_watts", "What is held against the limit.", draw_w)
+        ready = GaugeMetricFamily("rigserve_ready_replicas", "Replicas that take requests.", labels=["model"])
+        queued = GaugeMetricFamily("rigserve_queued_requests", "Requests in the router's queue.", labels=["model"])
+        labels = ["model", "replica"]
+        running = GaugeMetricFamily("rigserve_running_sequences", "Sequences given out.", labels=labels)
+        reserved = GaugeMetricFamily("rigserve_kv_reserved_ratio", "The share of the pool set aside.", labels=labels)
+        for model, pool in self._pools.items():
+            ready.add_metric([model], len(pool.ready))
+            queued.add_metric([model], len(pool.admission.waiting))
+            for name, replica in pool.replicas.items():
+                running.add_metric([model, name], replica.room.sequences)
+                reserved.add_metric([model, name], min(replica.room.tokens / replica.room.pool_tokens, 1))
+        yield from (ready, queued, running, reserved)
+
+
+def _card_gauges(cards: Sequence[GpuReading]) -> Iterator[Metric]:
+    for name in ("readable", *READINGS):
+        gauge = GaugeMetricFamily(f"rigserve_gpu_{name}", "From NVML.", labels=["host", "gpu"])
+        for card in cards:
+            if (value := (card.readings | {"readable": bool(card.readings)}).get(name)) is not None:
+                gauge.add_metric([card.host, str(card.gpu)], value)
+        yield gauge

@@ -1,0 +1,79 @@
+"""The routes that are forwarded, and how each API words an error and a heartbeat."""
+
+import json
+import re
+from typing import Any, Literal, NamedTuple
+
+from rigserve.serve_apps.protocol.errors import APIError
+
+Dialect = Literal["openai", "responses", "anthropic"]
+
+
+class Route(NamedTuple):
+    name: str
+    dialect: Dialect
+    prompt_fields: tuple[str, ...] = ()
+    """In the order in which a chat template lays them out. A route that generates nothing has none."""
+
+
+ROUTES = {
+    "/v1/chat/completions": Route("chat", "openai", ("tools", "messages")),
+    "/v1/completions": Route("completions", "openai", ("prompt",)),
+    "/v1/responses": Route("responses", "responses", ("tools", "instructions", "input")),
+    "/v1/messages": Route("messages", "anthropic", ("tools", "system", "messages")),
+    "/v1/messages/count_tokens": Route("count_tokens", "anthropic"),
+    "/tokenize": Route("tokenize", "openai"),
+    "/detokenize": Route("detokenize", "openai"),
+}
+
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+_OPENAI_CODES = {401: "invalid_api_key", 413: "request_too_large", 429: "rate_limit_exceeded"}
+
+
+def error_body(dialect: Dialect, refusal: APIError) -> dict[str, Any]:
+    status, message = refusal.status, refusal.message
+    if dialect == "anthropic":
+        kind = _ANTHROPIC_TYPES.get(status, "api_error" if status >= 500 else "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": message}}
+    kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
+    code = _OPENAI_CODES.get(status)
+    if status == 404 and refusal.param == "model":
+        code = "model_not_found"
+    elif status == 400 and re.search("maximum (context|model) length", message):
+        code = "context_length_exceeded"  # Agents shorten their history when they see it.
+    return {"error": {"message": message, "type": kind, "param": refusal.param, "code": code}}
+
+
+def error_event(dialect: Dialect, refusal: APIError, last_chunk: bytes) -> bytes:
+    """Ends a stream whose status has been sent. The official clients raise on it."""
+    body = error_body(dialect, refusal)
+    if dialect == "openai":
+        return f"data: {json.dumps(body)}\n\ndata: [DONE]\n\n".encode()
+    if dialect == "responses":
+        numbers = re.findall(rb'"sequence_number":(\d+)', last_chunk)
+        # The API has the error's fields at the top, and its Python client raises only for an `error` object.
+        body |= body["error"] | {"type": "error", "sequence_number": int(numbers[-1]) + 1 if numbers else 0}
+    return f"event: error\ndata: {json.dumps(body)}\n\n".encode()
+
+
+def heartbeat(dialect: Dialect) -> bytes:
+    return b'event: ping\ndata: {"type": "ping"}\n\n' if dialect == "anthropic" else b": keep-alive\n\n"
+
+
+def model_card(dialect: Dialect, name: str, context: int) -> dict[str, Any]:
+    if dialect == "anthropic":
+        return {"id": name, "type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
+    return {"id": name, "object": "model", "created": 0, "owned_by": "rigserve", "max_model_len": context}
+
+
+def model_list(dialect: Dialect, cards: list[dict[str, Any]]) -> dict[str, Any]:
+    if dialect == "anthropic":
+        return {"data": cards, "has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
+    return {"object": "list", "data": cards}

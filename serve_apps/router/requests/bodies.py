@@ -1,0 +1,58 @@
+"""Read request bodies within limits on their size, their sum and the time that they take."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import Any
+
+from rigserve.serve_apps.protocol.errors import APIError
+from rigserve.serve_apps.router.requests.reply import ClientGone
+
+Receive = Callable[[], Awaitable[Any]]
+
+MAX_BODY_BYTES = 64 << 20
+MAX_HELD_BYTES = 1 << 30
+READ_S = 120
+
+
+def _too_large() -> APIError:
+    return APIError(413, f"The request is above the limit of {MAX_BODY_BYTES >> 20} MiB.")
+
+
+class Bodies:
+    def __init__(self, limit: int = MAX_HELD_BYTES, read_s: float = READ_S) -> None:
+        self.held, self._limit, self._read_s = 0, limit, read_s
+
+    @asynccontextmanager
+    async def read(self, declared: int, receive: Receive) -> AsyncIterator[bytes]:
+        """The body counts against the sum until the block ends."""
+        if declared > MAX_BODY_BYTES:
+            raise _too_large()
+        chunks, size, more = [], 0, True
+        deadline = asyncio.get_running_loop().time() + self._read_s
+        try:
+            while more:
+                try:
+                    async with asyncio.timeout_at(deadline):
+                        message = await receive()
+                except TimeoutError:
+                    raise APIError(408, f"The body did not arrive within {self._read_s:g} s.") from None
+                if message["type"] == "http.disconnect":
+                    raise ClientGone
+                chunks.append(chunk := message.get("body", b""))
+                size, self.held, more = size + len(chunk), self.held + len(chunk), message.get("more_body", False)
+                if size > MAX_BODY_BYTES:
+                    raise _too_large()
+                if self.held > self._limit:
+                    raise APIError(429, "The router holds too many large requests.", retry_after_s=5)
+            chunks = [b"".join(chunks)]
+            yield chunks[0]
+        finally:
+            self.held -= size
+
+
+async def disconnect(receive: Receive) -> None:
+    """Raises `ClientGone` when the client has. Call once the body is read."""
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    raise ClientGone

@@ -1,0 +1,135 @@
+"""API keys, from the environment and from a key file. No message here may hold a secret."""
+
+import hashlib
+import hmac
+import logging
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field, PositiveInt, SecretStr, field_validator, model_validator
+
+from rigserve.common.errors import UserError
+from rigserve.common.yaml_file import check_keys, load_yaml
+from rigserve.placement.plan import Frozen
+
+KEYS_VARIABLE = "RIGSERVE_API_KEYS"
+MAX_KEYS = 1000
+
+_SECRET = re.compile(r"[!-~]{1,512}")
+_SECRET_RULE = "1 to 512 ASCII characters with no space"
+_QUOTED = re.compile(r"""(['"])(?:\\.|(?!\1).)*(?:\1|$)""")
+_log = logging.getLogger("ray.serve")
+
+
+class _Strict(Frozen):
+    @model_validator(mode="before")
+    @classmethod
+    def _known_fields(cls, data: Any) -> Any:
+        return check_keys(data, cls)
+
+
+class Key(_Strict):
+    """An entry of a key file. Users store these, so a field may be added with a default but never renamed."""
+
+    name: str = Field(min_length=1, max_length=64)
+    key: SecretStr
+    priority: int = Field(0, ge=-100, le=100)
+    max_running: PositiveInt | None = None
+    max_queued: PositiveInt | None = None
+    tokens_per_minute: PositiveInt | None = None
+
+    @field_validator("key")
+    @classmethod
+    def _fits_a_header(cls, key: SecretStr) -> SecretStr:
+        if not _SECRET.fullmatch(key.get_secret_value()):
+            raise ValueError(f"should be {_SECRET_RULE}")
+        return key
+
+
+class _KeyFile(_Strict):
+    version: int = Field(1, ge=1, le=1)
+    keys: tuple[Key, ...] = Field(max_length=MAX_KEYS)
+
+    @model_validator(mode="after")
+    def _no_twins(self) -> Self:
+        seen: dict[object, int] = {}
+        for number, entry in enumerate(self.keys, 1):
+            for field in ("name", "key"):
+                if (first := seen.setdefault((field, getattr(entry, field)), number)) != number:
+                    raise ValueError(f"entries {first} and {number} have the same {field}")
+        return self
+
+
+ANYONE = Key(name="anyone", key=SecretStr("-"))
+"""The caller of a router that has no keys."""
+
+
+def load_key_file(path: Path) -> tuple[Key, ...]:
+    try:
+        return load_yaml(path, _KeyFile).keys
+    except UserError as error:
+        # The reader quotes what it found, which in this file may be a secret in the wrong place.
+        before, name, problem = str(error).partition(str(path))
+        problem = re.sub(r", but is .*", "", problem, flags=re.DOTALL)
+        problem = _QUOTED.sub(lambda text: "(hidden)" if re.search(r"\w", text[0]) else text[0], problem)
+        raise UserError(before + name + problem) from None
+
+
+def keys_from_environment() -> tuple[Key, ...]:
+    text = os.environ.get(KEYS_VARIABLE, "")
+    secrets = list(dict.fromkeys(filter(None, map(str.strip, text.split(",")))))
+    if text and not (secrets and all(map(_SECRET.fullmatch, secrets))):
+        raise UserError(f"{KEYS_VARIABLE} should hold keys of {_SECRET_RULE}, with commas between them")
+    return tuple(Key(name=f"env-{number}", key=SecretStr(secret)) for number, secret in enumerate(secrets, 1))
+
+
+def _digest(secret: bytes) -> bytes:
+    return hashlib.sha256(secret).digest()
+
+
+class Keyring:
+    def __init__(self, file: str | None) -> None:
+        """Raises `UserError` for keys that cannot be read."""
+        self.path = Path(file).expanduser() if file else None
+        self._from_environment = keys_from_environment()
+        self.required = bool(self.path or self._from_environment)
+        self.file_is_valid = True
+        self._stamp = self._file_stamp()
+        self._load()
+
+    def _file_stamp(self) -> object:
+        try:
+            return self.path and ((stat := self.path.stat()).st_ino, stat.st_ctime_ns, stat.st_size)
+        except OSError:
+            return None
+
+    def _load(self) -> None:
+        keys = (*self._from_environment, *(load_key_file(self.path) if self.path else ()))
+        self._keys = [(_digest(key.key.get_secret_value().encode()), key) for key in keys]
+
+    def reload(self) -> None:
+        """A file that has become unreadable leaves the last good keys in force."""
+        if (stamp := self._file_stamp()) == self._stamp:
+            return
+        self._stamp = stamp
+        try:
+            self._load()
+        except UserError as error:
+            self.file_is_valid = False
+            _log.error("Keeping the earlier keys: %s", error)
+        else:
+            self.file_is_valid = True
+
+    def find(self, offered: Iterable[bytes]) -> Key | None:
+        """Every key is compared, by digest, so the time taken shows neither a key's length nor a near miss."""
+        if not self.required:
+            return ANYONE
+        found = None
+        for digest in map(_digest, offered):
+            for known, key in self._keys:
+                if hmac.compare_digest(digest, known):
+                    found = key
+        return found

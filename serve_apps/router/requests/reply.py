@@ -1,0 +1,86 @@
+"""The answer to one client. Its status is held back for as long as it can be, so that an error can still be one."""
+
+import asyncio
+import json
+import math
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+from rigserve.serve_apps.protocol.errors import APIError
+from rigserve.serve_apps.router.requests.apis import Dialect, error_body, error_event, heartbeat
+
+Send = Callable[[Any], Awaitable[None]]
+
+JSON = "application/json"
+SEND_S = 60
+"""A client that reads nothing for this long loses its sequence."""
+
+_STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",  # Or nginx holds the heartbeats back.
+}
+
+
+class ClientGone(Exception):
+    pass
+
+
+class Reply:
+    def __init__(self, send: Send, dialect: Dialect) -> None:
+        self._send, self.dialect = send, dialect
+        self.streaming = False
+        self.last_chunk = b""
+        """Empty until the client has had part of an answer. Heartbeats do not count."""
+        self._quiet_since_s = time.monotonic()
+
+    async def whole(self, body: bytes, kind: str = JSON, status: int = 200, headers: Mapping[str, str] = {}) -> None:
+        own = {"content-type": kind, "content-length": str(len(body)), "x-content-type-options": "nosniff"}
+        await self._head(status, {**own, "cache-control": "no-store", **headers})
+        await self._body(body, more=False)
+
+    async def json(self, value: Any, status: int = 200, headers: Mapping[str, str] = {}) -> None:
+        await self.whole(json.dumps(value).encode(), JSON, status, headers)
+
+    async def chunk(self, events: bytes) -> None:
+        self.last_chunk = events
+        await self._stream(events)
+
+    async def end(self) -> None:
+        await self._stream(b"", more=False)
+
+    async def refuse(self, refusal: APIError) -> None:
+        if self.streaming:
+            await self._stream(error_event(self.dialect, refusal, self.last_chunk), more=False)
+            return
+        headers = {"www-authenticate": "Bearer"} if refusal.status == 401 else {}
+        if refusal.retry_after_s is not None:
+            headers["retry-after"] = str(max(math.ceil(refusal.retry_after_s), 1))
+        await self.json(error_body(self.dialect, refusal), refusal.status, headers)
+
+    async def keep_alive(self, period_s: float) -> None:
+        """Runs until it is cancelled."""
+        while True:
+            if (left_s := self._quiet_since_s + period_s - time.monotonic()) > 0:
+                await asyncio.sleep(left_s)
+            else:
+                await self._stream(heartbeat(self.dialect))
+
+    async def _stream(self, events: bytes, more: bool = True) -> None:
+        self._quiet_since_s = time.monotonic()
+        if not self.streaming:
+            self.streaming = True
+            await self._head(200, _STREAM_HEADERS)
+        await self._body(events, more)
+
+    async def _head(self, status: int, headers: Mapping[str, str]) -> None:
+        encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
+        await self._send({"type": "http.response.start", "status": status, "headers": encoded})
+
+    async def _body(self, body: bytes, more: bool) -> None:
+        try:
+            async with asyncio.timeout(SEND_S):
+                await self._send({"type": "http.response.body", "body": body, "more_body": more})
+        except TimeoutError:
+            raise ClientGone from None

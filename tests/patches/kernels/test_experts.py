@@ -1,0 +1,75 @@
+"""NVFP4 experts against plain products, on weights that vLLM's own code has laid out for Marlin."""
+
+from itertools import cycle
+
+import pytest
+import torch
+from torch.nn import functional
+
+from rigserve.patches.kernels import tuning
+from rigserve.patches.kernels.experts import nvfp4
+from rigserve.patches.weights.packed import dequantize_nvfp4
+from rigserve.placement.tuning import tuning_file
+from rigserve.placement.tuning.workload import ExpertShape
+from tests.patches.batches import DTYPE, ON_GPU, TOLERANCE, error, needs_gpu
+
+pytestmark = pytest.mark.usefixtures("seeded_device")
+EXPERTS, HIDDEN, WIDTH = (5, 2048, 1024) if ON_GPU else (3, 128, 64)
+
+
+def matrices(outputs, inputs, size):
+    """Laid out, and as the fp64 values that they stand for. Scales span e4m3's normal range, and zero."""
+    from vllm.model_executor.layers.quantization.utils import marlin_utils_fp4 as fp4
+    from vllm.model_executor.layers.quantization.utils.marlin_utils import marlin_permute_scales
+    from vllm.model_executor.layers.quantization.utils.marlin_utils_test import get_weight_perm, marlin_weights
+
+    laid_out, plain = [], []
+    for multiplier in (torch.rand(EXPERTS) + 0.5) * size / inputs**0.5 / 200:
+        codes, scales = torch.randint(16, (outputs, inputs)), torch.randint(8, 127, (outputs, inputs // 16))
+        scales = (scales * (torch.rand(scales.shape) > 0.1)).byte().view(torch.float8_e4m3fn)
+        plain.append(dequantize_nvfp4((codes[:, ::2] | codes[:, 1::2] << 4).byte(), scales, multiplier.item()).double())
+        steps, factor = fp4.nvfp4_marlin_process_scales(marlin_permute_scales(scales.T.float(), inputs, outputs, 16))
+        words = marlin_weights(codes.T, inputs, outputs, 4, get_weight_perm(4))
+        laid_out.append((words, steps, fp4.nvfp4_marlin_process_global_scale(multiplier, torch.bfloat16) / factor))
+    return nvfp4.PackedExperts(*map(torch.stack, zip(*laid_out, strict=True))), plain
+
+
+@pytest.mark.parametrize(("count", "size"), [(1, 1.0), (3, 1e15), (17, 1e-2)])
+def test_every_variant_equals_the_plain_products(count, size):
+    (first, gates_and_ups), (second, downs) = matrices(2 * WIDTH, HIDDEN, 1 / size), matrices(HIDDEN, WIDTH, 1)
+    tokens, shares = (torch.randn(count + 1, HIDDEN + 16) * size).to(DTYPE)[:, 16:], torch.rand(count + 1, 2)
+    chosen = torch.rand(count + 1, EXPERTS).argsort()[:, :2].int().contiguous()
+    chosen[0], tokens[0] = -1, torch.nan
+    want = torch.zeros(count + 1, HIDDEN).double()
+    for token, pick in (chosen >= 0).nonzero().tolist():
+        gate, up = (gates_and_ups[chosen[token, pick]] @ tokens[token].double()).chunk(2)
+        want[token] += downs[chosen[token, pick]] @ (functional.silu(gate) * up) * shares[token, pick]
+
+    for variants in zip(nvfp4.variants_for(HIDDEN), cycle(nvfp4.variants_for(WIDTH))):
+        arguments = (tokens, shares, chosen, (first, second), variants)
+        got = nvfp4.run_experts(*arguments, torch.full_like(want, torch.nan, dtype=DTYPE))
+        assert error(got, want) < TOLERANCE, variants
+        assert not ON_GPU or torch.equal(got, nvfp4.run_experts(*arguments, torch.empty_like(got)))
+
+
+@needs_gpu
+@pytest.mark.gpu
+def test_an_expert_beyond_four_gib_gives_what_marlin_does():
+    from rigserve.patches.tuning.inputs import nvfp4_layer, routed, run_marlin
+
+    shape = ExpertShape(experts=256, per_token=8, hidden=6144, width=1024)
+    layer, ((tokens, shares, chosen),) = nvfp4_layer(shape), routed(shape, 32, 1)[0]
+    chosen[:, 0], chosen[:, 1:] = 255, torch.rand(32, 255).argsort()[:, :7]
+    far, last = (nvfp4.PackedExperts(*(torch.cat([part] * 3) for part in each)) for each in layer)
+    far.words[:512] = 0
+    assert far.words[:-1].nbytes > 4 << 30
+    got = nvfp4.run_experts(tokens, shares, chosen + 512, (far, last), nvfp4.VARIANTS[:2], torch.empty_like(tokens))
+    assert error(got, run_marlin(tokens, shares, chosen, layer)) < 2 * TOLERANCE  # Both round their results.
+
+
+def test_only_a_variant_that_fits_the_layer_is_taken_from_a_stored_tuning(monkeypatch, request):
+    monkeypatch.setenv("RIGSERVE_STATE_DIR", str(request.path.parents[1] / "stored"))
+    assert tuning_file.load("Card v1").experts == {}
+    monkeypatch.setattr(tuning, "active", tuning_file.load("Card v1 experts"))
+    assert [nvfp4.tuned_variants(count, 6144, 1024) for count in (1, 4, 5)] == [((4, 4), (4, 8))] * 2 + [None]
+    assert nvfp4.tuned_variants(3, 6144, 256) is None

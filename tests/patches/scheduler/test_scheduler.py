@@ -1,0 +1,58 @@
+"""The real scheduler on a model of the ranks. vLLM picks its platform once in a process, so it runs in its own."""
+
+import multiprocessing
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+
+from tests.patches.scheduler import scenarios
+
+pytestmark = pytest.mark.engine
+
+RIGS = ["TP2 22,20,20,16, 160 W", "TP2 22,20,20,16, 240+ W", "TP2 30,12,12,12,12"]
+
+
+@pytest.fixture(scope="module")
+def run(tiny_glm):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        yield lambda scenario, *args: pool.submit(scenario, str(tiny_glm), *args).result(300)
+
+
+@pytest.mark.parametrize(("stages", "drafts"), [(1, 2), (2, 1), (4, 2), (5, 3)])
+@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 100), marks=pytest.mark.long)])
+def test_whatever_comes_between_two_chunks_tokens_are_right_and_no_page_leaks(run, stages, drafts, seeds):
+    seen = sum((run(scenarios.random_life, stages, drafts, seed) for seed in seeds), Counter())
+    events = {"arrivals between", "aborts between", "preemptions between", "preemptions", "hits", "stood", "dropped"}
+    assert set(seen) == events
+
+
+@pytest.mark.parametrize("stages", [2, 4, 5])
+def test_decodes_are_spread_evenly_as_requests_come_and_go(run, stages):
+    for count, sizes in run(scenarios.groups_as_requests_come_and_go, stages):
+        assert sum(sizes) == count
+        assert max(sizes) - min(sizes) <= 1
+
+
+def test_pipespec_rests_while_its_bets_are_lost_and_then_tries_again(run):
+    turning, lost, won = run(scenarios.bets_by_text)
+    assert 40 < turning < 60
+    assert (lost, won) == (0, 150)
+
+
+def test_low_acceptance_is_warned_of_once_with_its_usual_cause(run):
+    (warning,) = run(scenarios.warnings_by_acceptance, 0.2)
+    assert "without its embedding" in warning
+    assert run(scenarios.warnings_by_acceptance, 0.6) == []
+
+
+@pytest.mark.parametrize("rig", RIGS)
+def test_a_long_prompt_leaves_room_for_others_and_loses_nothing_alone(run, rig):
+    ours, stock = (
+        {neighbour: run(scenarios.long_prompt, rig, side, neighbour) for neighbour in (None, "decoding", "arriving")}
+        for side in (False, True)
+    )
+    print(f"\n{rig}\n  ours: {ours}\n  vLLM: {stock}")
+    assert ours["decoding"]["gap_s"] < 1 < stock["decoding"]["gap_s"]
+    assert ours["arriving"]["short_s"] < 5 < stock["arriving"]["short_s"]
+    assert ours[None]["first_token_s"] <= stock[None]["first_token_s"]

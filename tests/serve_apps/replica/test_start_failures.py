@@ -1,0 +1,101 @@
+"""A replica that cannot start says why, and gives its cards back."""
+
+import json
+import shutil
+import signal
+from contextlib import suppress
+
+import psutil
+import pytest
+import ray
+from ray import serve
+
+from rigserve.cluster.runtime.local import local_cluster, on_loopback
+from rigserve.cluster.state.progress import read_progress
+from rigserve.placement.hardware.logical import logical_host
+from rigserve.placement.plan import Layout, Stage
+from rigserve.serve_apps.application import application
+from rigserve.serve_apps.protocol.service import Service
+from tests.servers import running, wait_for
+
+pytestmark = [pytest.mark.long, pytest.mark.engine]
+
+LAYOUT = Layout(tp=1, stages=[Stage(gpu="cpu", layers=4)] * 2, context=256)
+HANGING_SEND = """
+import time
+import wrapt
+
+def install(module):
+    module.isend = lambda *args: time.sleep(600)
+
+wrapt.register_post_import_hook(install, "torch.distributed")
+"""
+
+
+@pytest.fixture
+def hanging_hop(monkeypatch, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(HANGING_SEND)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+
+
+@pytest.fixture
+def deploy():
+    def start(model, **settings):
+        service = Service(served_name="m", model=str(model), layout=LAYOUT, **settings)
+        serve.start(proxy_location="Disabled")
+        target = serve.RunTarget(application(service))
+        serve.run_many([target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False)
+
+    with local_cluster([on_loopback(logical_host("desk", 2), on_cpu=True)]):
+        yield start
+        serve.shutdown()
+
+
+def first_failure():
+    return wait_for(
+        lambda: next((each.failure for each in read_progress().values() if each.failure), None), 400, "a failure"
+    )
+
+
+def ranks():
+    found = []
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            found += [process] * ("ray::Rank" in " ".join(process.cmdline()))
+    return found
+
+
+def test_a_stalled_rank_fails_the_start_by_its_deadline_and_is_named(deploy, tiny_glm):
+    deploy(tiny_glm, start_deadline_s=120)
+    started = wait_for(lambda: len(found := ranks()) == 2 and found, 110, "the ranks")
+    started[1].send_signal(signal.SIGSTOP)
+    message = first_failure().message
+    assert message.startswith("not started after 120 s: rank 0 on host desk is ")
+    assert "rank 1 on host desk is starting ranks" in message
+    wait_for(lambda: not running(started), 60, "the ranks to end")
+
+
+def test_a_ranks_own_error_reaches_the_user(deploy, tiny_glm, tmp_path):
+    model = shutil.copytree(tiny_glm, tmp_path / "model")
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"kv_lora_rank": 256}))
+    deploy(model)
+    assert "this model has (256, 64, 128)" in first_failure().message
+
+
+def test_a_pool_below_the_context_names_one_that_would_fit(deploy, tiny_glm):
+    deploy(tiny_glm, vllm_args=["--num-gpu-blocks-override=3"])
+    assert "room for 128 tokens of KV cache, and the context is 256. A context of 126 would" in first_failure().message
+
+
+def test_a_hop_that_hangs_fails_the_start_before_the_load_and_names_its_cards(hanging_hop, deploy, tiny_glm):
+    deploy(tiny_glm, connect_deadline_s=20)
+    assert first_failure().message.startswith("still checking links after 20 s, on GPU 0, 1 of host desk.")
+
+
+def test_a_host_without_the_model_is_named_and_nothing_is_reserved(deploy):
+    deploy("/no/such/model")
+    failure = first_failure()
+    assert failure.users
+    assert "Host desk has no config.json in /no/such/model" in failure.message
+    assert ray.available_resources()["GPU"] == 2

@@ -1,0 +1,29 @@
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.fake_nvml import IN_RAYS_WORKERS
+from tests.serve_apps.router.deployed import KEYS, TWINS, Site
+from tests.serve_apps.router.parrot import write_parrot
+from tests.servers import Server, wait_for
+
+
+@pytest.fixture(scope="package")
+def deployed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("router")
+    (keys := folder / "keys.yaml").write_text(yaml.safe_dump({"keys": KEYS}))
+    (folder / "sitecustomize.py").write_text(IN_RAYS_WORKERS)
+    env = {"PYTHONPATH": f"{folder}:{Path(__file__).parents[3]}", "CUDA_VISIBLE_DEVICES": ""}
+    program = (sys.executable, "-m", "tests.serve_apps.router.deployed")
+    with Server(write_parrot(folder / "parrot"), keys, program=program, **env) as server:
+        site = Site(server, keys)
+        wait_for(lambda: len(site.status(TWINS)["replicas"]) == 2 and site.status()["replicas"], 30, "every replica")
+        yield site
+
+
+@pytest.fixture
+def site(deployed):
+    deployed.await_load(0, 0, 0)
+    return deployed
