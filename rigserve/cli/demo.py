@@ -1,6 +1,5 @@
 """`rigserve demo`."""
 
-import json
 import time
 from contextlib import suppress
 from typing import Annotated
@@ -47,6 +46,7 @@ def demo(
 
 def _show_answer(url: str) -> None:
     import httpx
+    from httpx_sse import EventSource
 
     request = {
         "messages": [{"role": "user", "content": _QUESTION}],
@@ -57,9 +57,9 @@ def _show_answer(url: str) -> None:
     }
     arrivals: dict[int, float] = {}
     with httpx.stream("POST", f"{url}/v1/chat/completions", json=request, timeout=120, trust_env=False) as reply:
-        for line in reply.raise_for_status().iter_lines():
-            if line.startswith("data: {"):
-                chunk = json.loads(line.removeprefix("data: "))
+        for event in EventSource(reply.raise_for_status()).iter_sse():
+            if event.data.startswith("{"):
+                chunk = event.json()
                 if "error" in chunk:
                     raise StartError(f"the answer broke off: {chunk['error']['message']}")
                 if tokens := chunk["usage"]["completion_tokens"]:

@@ -2,9 +2,11 @@
 
 import asyncio
 
+import httpx
 import pytest
 
 from rigserve.validate import run
+from rigserve.validate.client import endpoint
 from rigserve.validate.client.endpoint import RequestError
 from rigserve.validate.client.replies import Completion
 from rigserve.validate.client.streams import Trace
@@ -23,6 +25,35 @@ def trace_of(*chunks):
         trace.note(Completion.of({"choices": [{"text": "w", "finish_reason": finish}], "usage": usage}))
     trace.end()
     return trace
+
+
+def events_of(*parts):
+    """Return each event of a reply that arrives in `parts`, with the number of parts that had been sent by then."""
+    sent = []
+
+    async def body():
+        for part in parts:
+            sent.append(part)
+            yield part
+
+    async def read():
+        server = endpoint.Endpoint("localhost", None, 5)
+        server._http = httpx.AsyncClient(transport=httpx.MockTransport(lambda _: httpx.Response(200, content=body())))
+        return [(event, len(sent)) async for event in server.events(endpoint.CHAT, {})]
+
+    return asyncio.run(read())
+
+
+@pytest.mark.parametrize("end", [b"\n\n", b"\r\n\r\n", b"\n", b"\r"])
+def test_an_event_arrives_as_soon_as_its_line_ends(end):
+    parts = (b"id: 1" + end + b'data:{"t": "\xe2\x80', b'\xa8"}' + end, b": ping" + end, b'data: {"t": "b"}' + end)
+    assert events_of(*parts) == [({"t": "\N{LINE SEPARATOR}"}, 2), ({"t": "b"}, 4)]
+
+
+def test_a_line_that_never_ends_stops_at_the_size_limit(monkeypatch):
+    monkeypatch.setattr(endpoint, "MAX_REPLY_BYTES", 100)
+    with pytest.raises(RequestError, match="larger than the limit"):
+        events_of(b"data: ", *[b"x" * 60] * 2)
 
 
 @pytest.mark.parametrize("early", [None, 0])

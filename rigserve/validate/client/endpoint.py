@@ -10,13 +10,13 @@ from http import HTTPStatus
 from typing import Any
 
 import httpx
+from httpx_sse import EventSource
 
 from rigserve.common.errors import UserError
 
 CHAT, COMPLETIONS = "/chat/completions", "/completions"
 MAX_REPLY_BYTES = 256 << 20
 _SHORT_S = 20
-_LINE_END = re.compile(rb"\r\n|\r|\n")  # httpx would also split at Unicode's separators, which JSON may hold.
 
 
 class RequestError(Exception):
@@ -119,17 +119,28 @@ class Endpoint:
         return b""
 
     async def events(self, path: str, body: dict[str, Any]) -> AsyncGenerator[dict[str, Any]]:
-        ask, rest, first = {"model": self.model, "stream": True, **body}, b"", True
-        async with self._request("POST", f"{self.url}{path}", ask, self.timeout_s) as parts:
-            async for part in parts:
-                if first and part.lstrip().startswith(b"{"):
-                    self._parse(part + b"".join([more async for more in parts]))  # It may be an error.
-                    raise RequestError("it answers with plain JSON", HTTPStatus.NOT_IMPLEMENTED)
-                first = first and not part.strip()
-                *lines, rest = _LINE_END.split(rest + part)
-                for data in (line[5:].strip() for line in lines if line.startswith(b"data:")):
-                    if data not in (b"", b"[DONE]"):
-                        yield self._parse(data)
+        """Send a streaming request, and yield the JSON object in each server-sent event as it arrives."""
+        request = {"model": self.model, "stream": True, **body}
+        async with self._request("POST", f"{self.url}{path}", request, self.timeout_s) as parts:
+            # httpx-sse has no size limit and insists on this content type, so it reads `parts` and not the real reply.
+            reply = httpx.Response(200, headers={"content-type": "text/event-stream"}, content=self._event_bytes(parts))
+            async for event in EventSource(reply).aiter_sse():
+                if event.data.strip() not in ("", "[DONE]"):
+                    yield self._parse(event.data.encode())
+
+    async def _event_bytes(self, parts: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+        """Pass on a stream's bytes with a blank line after every line, and refuse a reply that is plain JSON.
+
+        httpx-sse holds an event back until a blank line follows it. Some servers send that line late or never, which
+        would delay or lose their tokens.
+        """
+        first = True
+        async for part in parts:
+            if first and part.lstrip().startswith(b"{"):
+                self._parse(part + b"".join([more async for more in parts]))  # This raises if it is an error message.
+                raise RequestError("it answers with plain JSON", HTTPStatus.NOT_IMPLEMENTED)
+            first = first and not part.strip()
+            yield re.sub(rb"[\r\n]+", b"\n\n", part)
 
     async def _json(self, method: str, url: str, body: object, limit_s: float) -> dict[str, Any]:
         return self._parse(await self._whole(method, url, body, limit_s))
