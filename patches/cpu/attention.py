@@ -1,4 +1,4 @@
-"""Dense attention in PyTorch, for Llama-like models such as the demo's."""
+"""This module implements dense attention in PyTorch, for Llama-like models such as the demo's."""
 
 from typing import Any, ClassVar, NamedTuple
 
@@ -9,15 +9,15 @@ from vllm.v1.kv_cache_interface import KVCacheLayout
 
 
 class Request(NamedTuple):
-    """Worked out once a step, for every layer."""
+    """Holds one request's attention metadata, which is built once a step and shared by all layers."""
 
     rows: slice
     pages: torch.Tensor
     length: int
     slots: tuple[torch.Tensor, slice, torch.Tensor]
-    """The index of its new tokens in the cache."""
+    """This indexes the request's new tokens in the KV cache."""
     visible: torch.Tensor | None
-    """bool [tokens, keys], or None for one token, which sees them all."""
+    """This causal mask is bool [tokens, keys]. It is None for a single token, which sees every key."""
 
 
 class RequestsBuilder(AttentionMetadataBuilder):
@@ -40,7 +40,7 @@ class RequestsBuilder(AttentionMetadataBuilder):
 
 
 class DenseImpl(AttentionImpl):
-    """The cache is [pages, heads, page size, key then value]."""
+    """Attends one request at a time. The KV cache is [pages, heads, page size, key then value]."""
 
     def __init__(
         self,

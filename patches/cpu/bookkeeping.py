@@ -1,7 +1,7 @@
-"""The runner's per-step bookkeeping in NumPy. Interpreted, these kernels take as long as the demo model does.
+"""This module redoes the runner's bookkeeping kernels in NumPy. Interpreted, they take as long as the demo model does.
 
-Each function takes its kernel's arguments in order. A *row* is a request's place in the batch, and its *state* is
-its place in the runner's lasting tables. Tests hold each one equal to the kernel that it replaces.
+Each function takes its kernel's arguments in order. A *row* is a request's index in the batch, and its *state* is its
+index in the runner's persistent tables. Tests check each function against the kernel that it replaces.
 """
 
 import ctypes
@@ -29,17 +29,18 @@ class Launcher:
 
 
 def _rows(count: int, states: Array, starts: Array) -> Iterator[tuple[int, int, int, int]]:
+    """Yield each request's row and state, and the start and end of its range in `starts`."""
     for row in range(count):
         yield row, int(states[row]), int(starts[row]), int(starts[row + 1])
 
 
 def _table_row(addresses: Array, widths: Array, group: int, row: int) -> Array:
-    """vLLM passes each cache group's block table as a bare address."""
+    """Return a view of one row of a cache group's block table, which vLLM passes as a bare address."""
     width = int(widths[group])
     return np.frombuffer((ctypes.c_int32 * width).from_address(int(addresses[group]) + 4 * row * width), np.int32)
 
 
-def place_tokens(
+def prepare_positions(
     grid: Any, positions: Array, seq_lens: Array, states: Array, starts: Array, computed: Array, rows: int, **_: Any
 ) -> None:
     seq_lens[grid[0] - 1 : rows] = 0
@@ -48,12 +49,12 @@ def place_tokens(
         positions[start:stop] = np.arange(computed[state], seq_lens[row])
 
 
-def advance(grid: Any, states: Array, computed: Array, starts: Array, **_: Any) -> None:
+def update_computed_tokens(grid: Any, states: Array, computed: Array, starts: Array, **_: Any) -> None:
     for _row, state, start, stop in _rows(grid[0], states, starts):
         computed[state] += stop - start
 
 
-def count_verdicts(
+def count_sampled_and_rejected(
     grid: Any,
     sampled: Array,
     rejected: Array,
@@ -70,7 +71,7 @@ def count_verdicts(
             rejected[row] = stop - start - sampled[row]
 
 
-def feed_back(
+def combine_sampled_and_drafts(
     grid: Any,
     inputs: Array,
     states: Array,
@@ -85,7 +86,7 @@ def feed_back(
     NUM_NEW_SAMPLED_TOKENS: int = 1,
     **_: Any,
 ) -> None:
-    """Put each decoding request's last token and drafts into the batch."""
+    """Put each decoding request's last sampled token and its draft tokens into the batch."""
     for row, state, first, last in _rows(grid[0], states, logit_starts):
         end, count = starts[row + 1], last - first
         logit_rows[first:last] = np.arange(end - count, end)
@@ -96,7 +97,7 @@ def feed_back(
                 inputs[end - drafted : end] = drafts[state, :drafted]
 
 
-def commit(
+def post_update(
     grid: Any,
     states: Array,
     computed: Array,
@@ -116,7 +117,7 @@ def commit(
     draft_count: int,
     **_: Any,
 ) -> None:
-    """Record a step's accepted tokens. A negative state is a request that has gone."""
+    """Record a step's accepted tokens. A negative state marks a request that has ended."""
     for row, state in enumerate(states[: grid[0]].tolist()):
         if state < 0:
             continue
@@ -130,7 +131,7 @@ def commit(
         computed[state] += (0 if starts is None else starts[row + 1] - starts[row]) - rejected[row]
 
 
-def gather_tables(
+def gather_block_tables(
     grid: Any,
     states: Array,
     sources: Array,
@@ -153,7 +154,7 @@ def gather_tables(
             target[:] = 0
 
 
-def map_slots(
+def compute_slot_mappings(
     grid: Any,
     capacity: int,
     states: Array,
@@ -187,12 +188,12 @@ def map_slots(
 BOOKKEEPING = {
     f"vllm.v1.worker.gpu.{kernel}": Launcher(function)
     for kernel, function in (
-        ("input_batch._prepare_pos_seq_lens_kernel", place_tokens),
-        ("input_batch._post_update_num_computed_tokens_kernel", advance),
-        ("input_batch._get_num_sampled_and_rejected_kernel", count_verdicts),
-        ("input_batch._combine_sampled_and_draft_tokens_kernel", feed_back),
-        ("input_batch._post_update_kernel", commit),
-        ("block_table._gather_block_tables_kernel", gather_tables),
-        ("block_table._compute_slot_mappings_kernel", map_slots),
+        ("input_batch._prepare_pos_seq_lens_kernel", prepare_positions),
+        ("input_batch._post_update_num_computed_tokens_kernel", update_computed_tokens),
+        ("input_batch._get_num_sampled_and_rejected_kernel", count_sampled_and_rejected),
+        ("input_batch._combine_sampled_and_draft_tokens_kernel", combine_sampled_and_drafts),
+        ("input_batch._post_update_kernel", post_update),
+        ("block_table._gather_block_tables_kernel", gather_block_tables),
+        ("block_table._compute_slot_mappings_kernel", compute_slot_mappings),
     )
 }

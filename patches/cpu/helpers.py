@@ -1,7 +1,7 @@
-"""The runner's helper kernels, made quick enough for a CPU.
+"""This module makes the runner's helper kernels quick enough for a CPU.
 
-Triton's interpreter pays for each program and each nested call, and hardly for a block's size. So the samplers stay
-vLLM's own, with fewer programs and cheaper calls.
+In Triton's interpreter, time grows with the number of programs and nested calls, and hardly with a block's size. So
+the samplers stay vLLM's own, but run with fewer programs and cheaper calls.
 """
 
 import ctypes
@@ -22,11 +22,14 @@ _patched_modules: set[str] = set()
 
 
 def patch_language_once(function: Callable[..., Any]) -> SimpleNamespace:
-    """The interpreter rewrites `triton.language` on every call, and undoes it for a compiler that we never run."""
+    """Patch `triton.language` once for each module, and never undo it.
+
+    The interpreter would patch it on every call, and undo that for the sake of a compiler that we never run.
+    """
     if function.__module__ not in _patched_modules:
         _patched_modules.add(function.__module__)
         _patch_lang(function)
-        # It would redo every integer operation in 64 bits, for a check that only debug builds make.
+        # The interpreter would redo every integer operation in 64 bits, for a check that only debug builds make.
         interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
     return SimpleNamespace(restore=lambda: None)
 
@@ -36,18 +39,19 @@ def log1p(values: tl.tensor) -> tl.tensor:
 
 
 def mask_unlikely_tokens(logits: Tensor, k: Tensor | None, p: Tensor | None, **hints: Any) -> Tensor:
+    """Apply top-k and top-p with vLLM's PyTorch code instead of its Triton kernel."""
     return apply_top_k_top_p_pytorch(logits, k, p, allow_cpu_sync=True)
 
 
 def _sample_whole_rows(*args: Any, kernel: Any = _gumbel_sample_kernel, **kwargs: Any) -> None:
-    """vLLM's sampler with one block a row. Its noise depends on the token and not the block, so draws are the same."""
+    """Run vLLM's sampler with one block a row. Noise depends on the token, not the block, so draws are the same."""
     given = inspect.signature(kernel.fn).bind(*args, **kwargs).arguments
     given["local_max_ptr"].fill_(float("-inf"))
     kernel[len(given["logits_ptr"]), 1](**given | {"BLOCK_SIZE": triton.next_power_of_2(given["vocab_size"])})
 
 
 def _zero_pages(starts: Tensor, strides: Tensor, sizes: Tensor, pages: Tensor, BLOCK_SIZE: int) -> None:
-    """`starts` are addresses; strides and sizes count 32-bit words."""
+    """Zero the given KV cache pages. `starts` holds addresses, and `strides` and `sizes` count 32-bit words."""
     for start, stride, size in zip(starts.tolist(), strides.tolist(), sizes.tolist(), strict=True):
         for page in pages.tolist():
             ctypes.memset(start + 4 * page * stride, 0, 4 * size)

@@ -1,4 +1,4 @@
-"""The host cache's transfers, where the "card" is host memory too."""
+"""This module copies pages to and from the host cache on the CPU engine, where the "card" is host memory too."""
 
 import ctypes
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from vllm.v1.kv_offload.base import DevicePointers, OffloadingWorker, TransferRe
 class CopyingWorker(OffloadingWorker):
     def __init__(self, pages: int) -> None:
         self._pages: list[dict[int, bytes]] = [{} for _ in range(pages)]
-        """Each page's bytes, by layer."""
+        """This holds each page's bytes, by layer."""
         self._finished: list[TransferResult] = []
 
     def _copies(self, host: Any, card: DevicePointers) -> Iterator[tuple[dict[int, bytes], int, int, int]]:
@@ -36,4 +36,4 @@ class CopyingWorker(OffloadingWorker):
         return finished
 
     def wait(self, job_ids: set[int]) -> None:
-        """Every copy is done by the time it is submitted."""
+        """Return at once, because every copy is finished when it is submitted."""

@@ -1,4 +1,4 @@
-"""Linear layers that read half the bytes. A CPU decodes as fast as it can read the weights."""
+"""This module halves the bytes that linear layers read, because a CPU decodes as fast as it can read the weights."""
 
 import torch
 
@@ -8,7 +8,7 @@ _FP16_SMALLEST = 2.0**-24
 
 def pack_linear_layers(model: torch.nn.Module) -> None:
     """Hold large weights in fp16 where that loses nothing, as with a BF16 checkpoint. Arithmetic stays in fp32."""
-    if "fbgemm" not in torch.backends.quantized.supported_engines:  # It is for x86 alone.
+    if "fbgemm" not in torch.backends.quantized.supported_engines:  # Only x86 has fbgemm.
         return
     for layer in model.modules():
         if (

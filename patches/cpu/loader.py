@@ -1,4 +1,7 @@
-"""Widens NVFP4 and INT8 weights to fp32 as they load. Activations are never quantised, as with Marlin on a card."""
+"""This module dequantises NVFP4 and INT8 weights to fp32 as they load.
+
+Activations are never quantised, just as with Marlin on a card.
+"""
 
 from collections import defaultdict
 from typing import Any
@@ -7,7 +10,7 @@ import torch
 from torch import Tensor
 from vllm.model_executor.model_loader import register_model_loader
 
-from rigserve.patches.cpu.quantised import WIDENED
+from rigserve.patches.cpu.quantised import DEQUANTIZED
 from rigserve.patches.loader.stage import StageLoader, Weights
 from rigserve.patches.weights.packed import widen
 
@@ -15,8 +18,8 @@ _PARTS = ("weight_packed", "weight_scale", "weight_scale_2", "weight_global_scal
 _UNUSED = ("weight_shape", "input_scale", "input_global_scale", "k_scale", "v_scale")
 
 
-def widened(weights: Weights) -> Weights:
-    """A module's parts may come in any order, and from different shards."""
+def dequantized(weights: Weights) -> Weights:
+    """Yield `weights` with each quantised module as one fp32 weight. Its parts may come in any order and shard."""
     waiting: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in weights:
         module, _, part = name.rpartition(".")
@@ -36,7 +39,7 @@ class DequantizingLoader(StageLoader):
 
     def get_all_weights(self, model_config: Any, model: torch.nn.Module) -> Weights:
         weights = super().get_all_weights(model_config, model)
-        return widened(weights) if model_config.quantization == WIDENED or self.quantises else weights
+        return dequantized(weights) if model_config.quantization == DEQUANTIZED or self.quantises else weights
 
 
 register_model_loader(DequantizingLoader.FORMAT)(DequantizingLoader)

@@ -1,29 +1,30 @@
-"""Waiting, done so that stages overlap on a few cores as they do on cards."""
+"""This module changes how vLLM waits, so that stages overlap on a few CPU cores as they do on cards."""
 
 import time
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
 from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
 from vllm.v1.worker.gpu.pp_utils import PPHandler
 
+from rigserve.patches.swap import swapped
+
 
 class SleepingCondition(SpinCondition):
-    """vLLM's readers spin for a second after each message, which starves the ranks that have work."""
+    """Sleeps at once. vLLM's queue readers spin for a second after each message, which starves the busy ranks."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs | {"busy_loop_s": 0})
 
 
 def nap() -> None:
-    """In place of the yield with which the engine spins through a whole step."""
+    """Sleep briefly, in place of the `sched_yield` on which the engine would spin through a whole step."""
     time.sleep(0.001)
 
 
 class _DeferringStream:
-    """Stands in for both of the handler's CUDA streams. An event is the gloo operations begun since the last."""
+    """Stands in for both of the handler's CUDA streams. An event lists the gloo operations begun since the last one."""
 
     def __init__(self) -> None:
         self.begun: list[Any] = []
@@ -40,11 +41,14 @@ class _DeferringStream:
             work.wait()
 
     def wait_stream(self, stream: Any) -> None:
-        """All else on a CPU has finished by the time it returns."""
+        """Do nothing, because all other work on a CPU has finished by the time its call returns."""
 
 
 class GlooHandler(PPHandler):
-    """On gloo a broadcast blocks, so each stage would wait for the last one's tokens before its next step."""
+    """Receives the last stage's tokens asynchronously.
+
+    On gloo a broadcast blocks, so each stage would otherwise wait for those tokens before its next step.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -52,5 +56,5 @@ class GlooHandler(PPHandler):
 
     def receive(self, *args: Any, **kwargs: Any) -> Any:
         deferred = partial(self.broadcast_stream.defer, torch.distributed.broadcast)
-        with mock.patch.object(torch.distributed, "broadcast", deferred):
+        with swapped(torch.distributed, broadcast=deferred):
             return super().receive(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""vLLM's CPU platform, without the compiled extension that the CUDA wheel lacks."""
+"""This module makes vLLM's CPU platform work without the compiled extension, which the CUDA wheel lacks."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -13,12 +13,12 @@ from vllm.platforms.cpu import CpuPlatform  # noqa: E402
 
 
 class CpuEnginePlatform(CpuPlatform):
-    ray_device_key = "GPU"  # Logical GPUs, so that bundles are the same as in production.
+    ray_device_key = "GPU"  # Ranks claim logical GPUs, so that bundles are the same as in production.
     device_control_env_var = "CUDA_VISIBLE_DEVICES"
 
     @classmethod
     def import_kernels(cls) -> None:
-        """The wheel has none for a CPU."""
+        """Do nothing, because the wheel has no CPU kernels."""
 
     @classmethod
     def get_attn_backend_cls(
@@ -36,7 +36,7 @@ class CpuEnginePlatform(CpuPlatform):
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
-        # Not super(): it shrinks blocks for triton-cpu, and the interpreter pays by the block.
+        # Not super(): it shrinks blocks for triton-cpu, and more blocks make the interpreter slower.
         import vllm.v1.worker.cpu.shm  # noqa: F401  Stubs streams and pinned memory, before the runner is imported.
         from vllm.triton_utils.dispatcher import register_kernels
 
@@ -47,7 +47,7 @@ class CpuEnginePlatform(CpuPlatform):
 
 
 def register_models() -> None:
-    """Off CUDA, vLLM would fall back to generic model code that production never runs."""
+    """Register the CUDA model classes. Off CUDA, vLLM would fall back to generic code that production never runs."""
     from vllm import ModelRegistry
 
     import rigserve.patches.cpu.quantised  # noqa: F401  It registers itself.

@@ -1,4 +1,7 @@
-"""Quantised checkpoints on the CPU engine. vLLM builds plain layers, and our loader widens the weights to fill them."""
+"""This module lets the CPU engine open quantised checkpoints.
+
+vLLM builds unquantised layers, and our loader dequantises the weights to fill them.
+"""
 
 from typing import Any
 
@@ -6,10 +9,10 @@ from vllm.model_executor.layers.quantization import register_quantization_config
 
 from rigserve.patches.weights.plain import PlainLayers
 
-WIDENED = "rigserve_widened"
+DEQUANTIZED = "rigserve_widened"
 
 
-def _can_widen(group: dict[str, Any]) -> bool:
+def _can_dequantize(group: dict[str, Any]) -> bool:
     weights = group.get("weights") or {}
     kind = (weights.get("type"), weights.get("num_bits"), weights.get("strategy"))
     plain = weights.get("symmetric", True) and weights.get("actorder") not in ("group", True)
@@ -18,14 +21,16 @@ def _can_widen(group: dict[str, Any]) -> bool:
     )
 
 
-@register_quantization_config(WIDENED)
+@register_quantization_config(DEQUANTIZED)
 class Dequantized(PlainLayers):
-    NAME = WIDENED
+    """Takes over every checkpoint whose NVFP4 or INT8 weights the CPU engine's loader can dequantise."""
+
+    NAME = DEQUANTIZED
 
     @classmethod
     def override_quantization_method(cls, block: dict[str, Any], user_quant: str | None, **kwargs: Any) -> str | None:
         method = block.get("quant_method", "")
         if method.startswith("modelopt"):
-            return WIDENED if block.get("quantization", block).get("quant_algo") == "NVFP4" else None
+            return DEQUANTIZED if block.get("quantization", block).get("quant_algo") == "NVFP4" else None
         groups = block.get("config_groups", {}).values()
-        return WIDENED if method == "compressed-tensors" and all(map(_can_widen, groups)) else None
+        return DEQUANTIZED if method == "compressed-tensors" and all(map(_can_dequantize, groups)) else None

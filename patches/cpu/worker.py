@@ -1,4 +1,4 @@
-"""A rank on a CPU."""
+"""This module holds the worker for a rank on a CPU."""
 
 import os
 from typing import Any
@@ -18,8 +18,8 @@ class CpuWorker(PlannedWorker, CPUWorker):
 
     def init_device(self) -> None:
         self.parallel_config.disable_custom_all_reduce = True
-        # Stages take turns, so only a stage's own ranks share the cores. One is left spare: threads that meet after
-        # every product slow down several times over when anything else runs.
+        # Stages take turns, so only a stage's own ranks share the cores. One is left spare: threads that synchronise
+        # after every matmul slow down several times over when anything else runs.
         cores = len(os.sched_getaffinity(0)) - 1
         torch.set_num_threads(min(max(cores // self.launch.plan.layout.tp, 1), 4))
         super().init_device()
@@ -30,5 +30,5 @@ class CpuWorker(PlannedWorker, CPUWorker):
         pack_linear_layers(self.get_model())
 
     def determine_available_memory(self) -> int:
-        """An upper bound: the launch sets the pool's size outright."""
+        """Return the host's free memory. An upper bound is enough, because the launch sets the KV cache's size."""
         return psutil.virtual_memory().available

@@ -1,6 +1,6 @@
-"""The CPU engine's replacements against vLLM's own kernels, and the table of rebindings against the installed vLLM.
+"""These tests compare the CPU engine's replacements with vLLM's kernels, and the rebindings with the installed vLLM.
 
-vLLM picks its platform once in a process, so the checks run in one of their own.
+vLLM picks its platform once in a process, so the comparisons run in a process of their own.
 """
 
 import copy
@@ -45,7 +45,7 @@ def starts_of(counts):
 
 
 def launches():
-    """For a random batch, each kernel's grid and arguments. A list of tensors stands for their addresses."""
+    """Yield each kernel's grid and arguments for a random batch. A list of tensors stands for their addresses."""
     rows = int(ints(STATES, 1, low=1))
     states = torch.randperm(STATES)[:rows]
     some_gone = states.masked_fill(torch.rand(rows) < 0.3, -1)
@@ -105,6 +105,7 @@ def launches():
 
 
 def after(kernel, grid, args, constants):
+    """Run `kernel` on a copy of `args`, and return the copy."""
     args = copy.deepcopy(args)
     passed = [
         torch.tensor([t.data_ptr() for t in arg], dtype=torch.uint64) if isinstance(arg, list) else arg for arg in args
