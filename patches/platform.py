@@ -1,4 +1,4 @@
-"""vLLM's CUDA platform, for a host that may have lost a card."""
+"""This module adapts vLLM's CUDA platform to a host that may have lost a card."""
 
 from vllm.platforms.cuda import CudaPlatform
 
@@ -6,7 +6,7 @@ from vllm.platforms.cuda import CudaPlatform
 class GpuPlatform(CudaPlatform):
     @classmethod
     def log_warnings(cls) -> None:
-        """vLLM's own asks NVML for every card's name, and a card that has fallen off the bus raises.
+        """Do nothing: vLLM's version asks NVML for every card's name, which raises if one has fallen off the bus.
 
-        It would only advise setting CUDA_DEVICE_ORDER, which the launch sets.
+        Its only warning advises setting CUDA_DEVICE_ORDER, which the launch already sets.
         """

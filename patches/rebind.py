@@ -1,7 +1,7 @@
-"""Every name of vLLM's that we rebind, because no subclass or registry reaches it.
+"""This module lists every name that we replace inside vLLM or Triton, because no subclass or registry reaches it.
 
-A new vLLM must fail here, at start-up, and not compute something else. To move to one, check each row against its
-source, then change VLLM_VERSION.
+A new vLLM must fail here, at start-up, rather than silently compute something else. To upgrade vLLM, check each row
+against the new source, then change VLLM_VERSION.
 """
 
 import inspect
@@ -16,11 +16,13 @@ Use = Literal["portable", "marlin", "cpu", "cpu queues"]
 
 
 class Rebinding(NamedTuple):
+    """A process that applies `use` sets `name` in the module `owner` to `replacement`."""
+
     use: Use
     owner: str
     name: str
     parameters: str
-    """vLLM's own, in order, as we last read them."""
+    """These are the parameters that the original must have, in order and separated by spaces."""
     replacement: str
 
 
@@ -33,7 +35,7 @@ REBINDINGS = (
         "vllm_config config prefix topk_indices_buffer attn_backend index_group_builder",
         "rigserve.patches.attention.layer:PortableAttention",
     ),
-    # Each holds a layer's experts two or three times over while it lays them out.
+    # These two functions each hold two or three copies of a layer's experts while they repack them.
     Rebinding(
         "marlin",
         "vllm.model_executor.layers.fused_moe.oracle.nvfp4",
@@ -64,7 +66,7 @@ REBINDINGS = (
         "weight isa",
         "rigserve.patches.cpu.experts:keep_weight",
     ),
-    # Its kernel crashes Triton's interpreter.
+    # This function's kernel crashes Triton's interpreter.
     Rebinding(
         "cpu",
         "vllm.v1.sample.ops.topk_topp_sampler",
@@ -72,9 +74,9 @@ REBINDINGS = (
         "logits k p mask_value has_topp_only_rows",
         "rigserve.patches.cpu.helpers:mask_unlikely_tokens",
     ),
-    # Two of Triton's names. Its interpreter has no libdevice, which the rejection sampler calls.
+    # The next two names are Triton's. Its interpreter has no libdevice, which the rejection sampler calls.
     Rebinding("cpu", "triton.language.extra.libdevice", "log1p", "arg0", "rigserve.patches.cpu.helpers:log1p"),
-    # This is most of what a small kernel costs in the interpreter.
+    # This function takes most of a small kernel's time in the interpreter.
     Rebinding(
         "cpu", "triton.runtime.interpreter", "_patch_lang", "fn", "rigserve.patches.cpu.helpers:patch_language_once"
     ),
@@ -93,7 +95,7 @@ REBINDINGS = (
         "",
         "rigserve.patches.cpu.pipeline:nap",
     ),
-    # Unlike the GPU's worker, the CPU's names its runner class directly.
+    # Unlike the GPU worker, the CPU worker names its runner class directly.
     Rebinding(
         "cpu",
         "vllm.v1.worker.cpu_worker",
@@ -112,7 +114,7 @@ REBINDINGS = (
 )
 
 _applied: set[Use] = set()
-"""A forked rank inherits its parent's."""
+"""These uses have been applied. A forked rank inherits the set from its parent, along with the rebindings."""
 
 
 class IncompatibleVllmError(RuntimeError):
@@ -120,6 +122,7 @@ class IncompatibleVllmError(RuntimeError):
 
 
 def check(rebindings: Iterable[Rebinding] = REBINDINGS) -> None:
+    """Raise `IncompatibleVllmError` unless vLLM's version and each name's parameters are the expected ones."""
     if (installed := version("vllm").partition("+")[0]) != VLLM_VERSION:
         raise IncompatibleVllmError(f"rigserve needs vLLM {VLLM_VERSION}, and this host has {installed}")
     for row in rebindings:
@@ -130,7 +133,7 @@ def check(rebindings: Iterable[Rebinding] = REBINDINGS) -> None:
 
 
 def apply(*uses: Use) -> None:
-    """Call before the process builds a runner or a queue."""
+    """Check and apply the rebindings for `uses`, each only once. Call it before building a runner or a queue."""
     chosen = [row for row in REBINDINGS if row.use in uses and row.use not in _applied]
     _applied.update(uses)
     check(chosen)

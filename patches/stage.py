@@ -1,4 +1,4 @@
-"""Which stage this rank belongs to."""
+"""This module tells a rank which pipeline stage it belongs to."""
 
 from vllm.distributed import get_world_group
 
@@ -6,5 +6,8 @@ from rigserve.placement.launch.settings import Launch
 
 
 def own_stage(launch: Launch) -> int:
-    """Not the rank in the pipeline's group: while vLLM builds the drafter, that group has one stage."""
+    """Return the index of this rank's stage.
+
+    The rank in vLLM's pipeline group would not do: while vLLM builds the drafter, that group has only one stage.
+    """
     return int(get_world_group().rank) // launch.plan.layout.tp

@@ -1,4 +1,4 @@
-"""Steer one call of a long vLLM method by changing what it reads."""
+"""This module swaps attributes temporarily, to steer one call of a long vLLM method without copying the method."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,7 +6,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def swapped(owner: object, **values: object) -> Iterator[None]:
-    """The attributes must exist, so that one renamed by vLLM fails loudly."""
+    """Set attributes of `owner` for the duration of the block, then restore them.
+
+    The attributes must already exist, so that one that vLLM has renamed fails loudly.
+    """
     originals = {name: getattr(owner, name) for name in values}
     for name, value in values.items():
         setattr(owner, name, value)

@@ -1,4 +1,4 @@
-"""What tests run inside a `CpuEngine`'s process. Each function takes the engine first."""
+"""Tests run these functions inside a `CpuEngine`. Each takes the engine first, or a worker if it is for `on_ranks`."""
 
 import itertools
 from collections import Counter
@@ -8,7 +8,7 @@ _names = itertools.count()
 
 
 def generate(engine, *requests):
-    """Each request is its prompt, its sampling options, and the engine steps to let pass before it is added."""
+    """Return each request's tokens. A request is its prompt, its sampling options, and the step at which it arrives."""
     from vllm import SamplingParams
     from vllm.sampling_params import StructuredOutputsParams
 
@@ -28,7 +28,7 @@ def generate(engine, *requests):
 
 
 def stream(engine, prompt, options):
-    """One request's tokens, step by step."""
+    """Return one request's tokens, as a list for each step."""
     from vllm import SamplingParams
     from vllm.sampling_params import RequestOutputKind
 
@@ -41,7 +41,7 @@ def stream(engine, prompt, options):
 
 
 def teacher_forced(engine, tokens):
-    """The log-probability of each token but the first."""
+    """Return the log-probability of each token but the first."""
     from vllm import SamplingParams
 
     engine.add_request(str(next(_names)), {"prompt_token_ids": tokens}, SamplingParams(max_tokens=1, prompt_logprobs=0))
@@ -50,12 +50,13 @@ def teacher_forced(engine, tokens):
     return [place[token].logprob for token, place in zip(tokens[1:], done[0].prompt_logprobs[1:], strict=True)]
 
 
-def bets(engine):
+def chunk_outcomes(engine):
+    """Return the last stage's totals, which count accepted (`stood`) and rolled-back (`dropped`) chunks."""
     return Counter(engine.collective_rpc(lambda worker: worker.model_runner.activity.totals)[-1])
 
 
 def warm_up(worker):
-    """Returns the requests that it leaves behind, its PipeSpec steps, and the rows of logits that it has verified."""
+    """Warm up, and return the number of requests left behind, the number of double steps, and the logit counts seen."""
     from rigserve.patches.worker.warmup import warm_up
 
     runner, rows = worker.model_runner, set()
@@ -75,10 +76,10 @@ def warm_up(worker):
     )
 
 
-def always_bet(engine):
+def always_speculate(engine):
     from rigserve.patches.pipespec import policy
 
-    policy.WORTHWHILE = 0
+    policy.MIN_ACCEPTANCE = 0
 
 
 def metric(engine, name):
@@ -90,7 +91,7 @@ def on_ranks(engine, function):
 
 
 def misalign_draft_logits(worker):
-    """Verify each of chunk B's drafts against the logits that made the draft before it."""
+    """Break PipeSpec on purpose: verify each of chunk B's draft tokens against the previous token's draft logits."""
     from rigserve.patches.pipespec import verify
 
     right = verify.verify_second
@@ -145,7 +146,7 @@ def _take_draft_logits(worker):
 
 
 def first_draft_logits(engine, batches):
-    """Each batch of prompts must fit one step."""
+    """Return the drafter's logits for each prompt's first draft token. Each batch of prompts must fit one step."""
     on_ranks(engine, _record_draft_logits)
     rows = []
     for prompts in batches:

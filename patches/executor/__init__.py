@@ -1,1 +1,4 @@
-"""The executor, which starts each rank on its planned card."""
+"""This package starts each rank as a Ray actor on its planned card.
+
+It may import `worker`, the layers below that, `placement`, vLLM and Ray core.
+"""

@@ -1,7 +1,7 @@
-"""vLLM's Ray executor, started from the Plan.
+"""This module replaces the start-up of vLLM's Ray executor with one that follows the Plan.
 
-Stock start-up deals out a host's cards in index order, gives every rank the driver's environment, and hangs unless
-the driver shares a host with the lowest ranks. Stepping and shutdown are vLLM's.
+vLLM's start-up assigns a host's cards in index order, gives every rank the driver's environment, and hangs unless the
+driver shares a host with the lowest ranks. Stepping and shutdown remain vLLM's.
 """
 
 import logging
@@ -28,7 +28,7 @@ from rigserve.placement.launch.settings import Launch
 
 
 class PlannedExecutor(RayExecutorV2):
-    """The replica that starts this engine holds its start-up to a deadline, so no wait here has its own."""
+    """Starts the ranks. No wait here has a timeout, because the replica holds the whole start-up to a deadline."""
 
     def _init_executor(self) -> None:
         self.is_failed = self.shutting_down = False
@@ -44,21 +44,21 @@ class PlannedExecutor(RayExecutorV2):
 
         self.world_size = self.parallel_config.world_size
         ranks = range(self.world_size)
-        held_by = ray.util.placement_group_table(self.parallel_config.placement_group)["bundles_to_node_id"]
-        nodes = [held_by[bundle] for bundle in self.launch.bundles]
-        beside_us = [rank for rank in ranks if nodes[rank] == ray.get_runtime_context().get_node_id()]
+        node_of = ray.util.placement_group_table(self.parallel_config.placement_group)["bundles_to_node_id"]
+        nodes = [node_of[bundle] for bundle in self.launch.bundles]
+        colocated = [rank for rank in ranks if nodes[rank] == ray.get_runtime_context().get_node_id()]
         self.rpc_broadcast_mq = MessageQueue(
             self.world_size,
-            len(beside_us),
-            local_reader_ranks=beside_us,
+            len(colocated),
+            local_reader_ranks=colocated,
             max_chunk_bytes=envs.VLLM_MQ_MAX_CHUNK_BYTES_MB << 20,
             connect_ip=ray.util.get_node_ip_address(),
         )
         self.ray_worker_handles = [
             RayWorkerHandle(self._spawn(rank), rank, self.launch.local_rank(rank), nodes[rank]) for rank in ranks
         ]
-        ray.get([self._prepare(handle, handle.rank in beside_us) for handle in self.ray_worker_handles])
-        rendezvous = self._rendezvous(one_host=len(beside_us) == self.world_size)
+        ray.get([self._prepare(handle, handle.rank in colocated) for handle in self.ray_worker_handles])
+        rendezvous = self._rendezvous(one_host=len(colocated) == self.world_size)
         replies = ray.get(
             [handle.actor.load.remote(handle.local_rank, rendezvous) for handle in self.ray_worker_handles]
         )
@@ -75,9 +75,12 @@ class PlannedExecutor(RayExecutorV2):
         self.start_worker_monitor()
 
     def determine_available_memory(self) -> list[int]:
-        """vLLM's own refusal of a small pool names only the first short stage, and flags that the plan sets."""
+        """Return each rank's bytes for the KV cache, and refuse to start if the plan does not fit in them.
+
+        vLLM's own error names only the first stage that is short, and advises flags that the plan sets.
+        """
         available: list[int] = super().determine_available_memory()
-        if self.model_config.get_sliding_window() is None:  # Such layers keep less than the whole context.
+        if self.model_config.get_sliding_window() is None:  # A sliding window keeps less than the whole context.
             layers = self.get_kv_cache_layer_configs()
             page_bytes = [sum(layer.spec.page_size_bytes for layer in own.values()) for own in layers]
             pages = [
@@ -88,12 +91,15 @@ class PlannedExecutor(RayExecutorV2):
         return available
 
     def register_failure_callback(self, callback: Any) -> None:
-        """vLLM's own tells the engine's loop, which may be stuck waiting on the dead rank. An exit is seen at once."""
+        """Exit the process when a rank dies, which the replica sees at once.
+
+        vLLM's callback only tells the engine's loop, which may be stuck waiting for the dead rank.
+        """
         super().register_failure_callback(lambda: os._exit(1))
 
     def _spawn(self, rank: int) -> Any:
         report(self.launch, rank, "starting ranks")
-        # vLLM passes some of its choices on through variables. All else in our environment belongs to our host.
+        # vLLM passes some settings on through VLLM_ variables. The rest of our environment is specific to our host.
         inherited = {
             name: value
             for name, value in os.environ.items()
@@ -105,17 +111,18 @@ class PlannedExecutor(RayExecutorV2):
             Rank
         ).remote()
 
-    def _prepare(self, handle: RayWorkerHandle, beside_us: bool) -> ray.ObjectRef:
+    def _prepare(self, handle: RayWorkerHandle, colocated: bool) -> ray.ObjectRef:
         arguments = {
             "vllm_config": self.vllm_config,
             "rank": handle.rank,
             "input_shm_handle": self.rpc_broadcast_mq.export_handle(),
             "is_driver_worker": self._is_driver_worker(handle.rank),
-            "is_driver_node": beside_us,
+            "is_driver_node": colocated,
         }
         return handle.actor.prepare.remote(self.launch.visible_cards(handle.rank), cloudpickle.dumps(arguments))
 
     def _rendezvous(self, one_host: bool) -> str:
+        """Return the address at which the ranks meet: a file if all are on this host, or else rank 0's TCP store."""
         if not one_host:
             return str(ray.get(self.ray_worker_handles[0].actor.open_rendezvous.remote()))
         # torch's TCP store listens on every interface, whatever address it is given.

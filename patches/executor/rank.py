@@ -1,4 +1,4 @@
-"""The Ray actor that holds one rank. It imports neither torch nor vLLM until its cards are set."""
+"""This module holds the Ray actor for one rank. It imports neither torch nor vLLM until the rank's cards are set."""
 
 import os
 import pickle
@@ -6,6 +6,8 @@ from typing import Any
 
 
 class Rank:
+    """Wraps vLLM's worker process. The executor calls `prepare`, `load` and `run`, in that order."""
+
     def prepare(self, visible_cards: str, arguments: bytes) -> None:
         # Ray has just set this to the bundle's one card, and peer access needs the others too.
         os.environ["CUDA_VISIBLE_DEVICES"] = visible_cards
@@ -17,12 +19,12 @@ class Rank:
         return str(self.process.create_dist_init_method())
 
     def load(self, local_rank: int, rendezvous: str) -> Any:
-        """Join the other ranks and load the weights. Returns the handle of this rank's reply queue."""
+        """Join the other ranks, load the weights, and return the handle of this rank's reply queue."""
         self.process.initialize_worker(local_rank, {}, rendezvous)
         return self.process.wait_for_init()["handle"]
 
     def run(self) -> None:
-        """Call once the engine has opened the reply queue."""
+        """Serve steps until shutdown. Call it once the engine has opened the reply queue."""
         from vllm.distributed import get_tp_group
 
         for queue in (self.process.worker_response_mq, get_tp_group().mq_broadcaster):
@@ -31,7 +33,7 @@ class Rank:
 
 
 def unlink_shared_memory(queue: Any) -> None:
-    """Once every reader has it mapped, a queue needs no name in /dev/shm, where a killed process would leave it."""
+    """Remove a queue's name from /dev/shm, where a killed process would leave it. Every reader must have mapped it."""
     if queue is not None and queue.buffer is not None and queue.buffer.is_creator:
         queue.buffer.shared_memory.unlink()
         queue.buffer.is_creator = False

@@ -1,1 +1,4 @@
-"""vLLM's own KV offload to host memory, sized for a pipeline."""
+"""This package sizes vLLM's offload of the KV cache to host memory for a pipeline.
+
+It may import the rest of the plugin, and vLLM.
+"""

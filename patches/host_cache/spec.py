@@ -1,6 +1,6 @@
-"""The same number of pages on every rank.
+"""This module gives the host cache the same number of pages on every rank.
 
-vLLM takes a size in bytes, which each process divides by its own stage's bytes a page. A stage with more layers than
+vLLM takes a size in bytes, which each process divides by its own stage's page size. A stage with more layers than
 the first would then have fewer pages than the scheduler hands out.
 """
 
@@ -13,6 +13,8 @@ from vllm.v1.kv_offload.cpu.spec import CPUOffloadingSpec
 
 
 class PagedSpec(CPUOffloadingSpec):
+    """Takes the host cache's size in pages, and converts it to bytes for this rank."""
+
     def __init__(self, config: Any) -> None:
         given, parallel = config.extra_config, config.parallel
         page_bytes = round_up(config.worker_kv_bytes_per_block, self.BLOCK_SIZE_ALIGNMENT) * parallel.world_size

@@ -1,4 +1,4 @@
-"""Reads files in small pieces, no faster than a cap. Uncapped loads have overheated consumer drives."""
+"""This module reads files in small pieces at a capped rate, because uncapped loads have overheated consumer drives."""
 
 import os
 import threading
@@ -12,20 +12,20 @@ import numpy as np
 from rigserve.common.errors import UserError
 
 CHUNK_BYTES = 1 << 20
-"""Small enough to stay in a core's cache from the read to the hash to the write."""
+"""A chunk is small enough to stay in a core's cache from the read to the hash to the write."""
 _CREDIT_S = 0.1
-"""How much of a pause may be made up afterwards. With none, every late wake-up would lower the rate."""
+"""A reader may catch up on this much of a pause. Without that, every late wake-up would lower the rate."""
 
 
 class Reader:
-    """Threads may share one, and then share its cap."""
+    """Reads at most `mb_s` megabytes a second. Threads may share a reader, and then share its cap."""
 
     def __init__(self, mb_s: float | None = None, on_read: Callable[[int], None] = lambda nbytes: None) -> None:
         self._mb_s, self._on_read = mb_s, on_read
         self._due, self._lock, self._cancelled = time.monotonic(), threading.Lock(), threading.Event()
 
     def cancel(self) -> None:
-        """Every thread's next read raises `CancelledError`."""
+        """Make every thread's next read raise `CancelledError`."""
         self._cancelled.set()
 
     def _wait_to_read(self, nbytes: int) -> None:
@@ -38,7 +38,7 @@ class Reader:
             raise CancelledError
 
     def read(self, file: BinaryIO, start: int, nbytes: int) -> np.ndarray:
-        """uint8 [nbytes], the caller's to keep."""
+        """Return `nbytes` bytes from offset `start`, as a new uint8 array that the caller may keep."""
         self._wait_to_read(nbytes)
         data, filled = np.empty(nbytes, np.uint8), 0
         while filled < nbytes:

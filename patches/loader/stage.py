@@ -1,4 +1,4 @@
-"""vLLM's loader opens every shard on every rank. This one opens only those of the rank's stage."""
+"""This module loads only the shards of the rank's own stage. vLLM's loader opens every shard on every rank."""
 
 import time
 from collections import deque
@@ -30,7 +30,7 @@ Weights = Iterator[tuple[str, torch.Tensor]]
 
 
 class StageLoader(DefaultModelLoader):
-    """vLLM makes one for the target and another for the drafter."""
+    """Loads one stage's weights. vLLM makes one loader for the target model and another for the drafter."""
 
     FORMAT = "rigserve"
 
@@ -51,19 +51,20 @@ class StageLoader(DefaultModelLoader):
 
     @property
     def quantises(self) -> bool:
+        """Return whether this loader quantises the drafter's experts as they load."""
         return self._drafter and self._launch.plan.layout.draft_weights != "bf16"
 
     def get_all_weights(self, model_config: Any, model: torch.nn.Module) -> Weights:
         weights = hand_over(self._stored_weights(model_config, model), model)
-        form = self._launch.plan.layout.draft_weights
-        return quantised_experts(weights, form, self._device) if self.quantises else weights
+        precision = self._launch.plan.layout.draft_weights
+        return quantised_experts(weights, precision, self._device) if self.quantises else weights
 
     def _stored_weights(self, model_config: Any, model: torch.nn.Module) -> Weights:
         folder = Path(model_config.model)
         ours = folder == Path(self._launch.host_settings[self._host].model_path).expanduser() and folder.is_dir()
         shards = Shards(folder, self._launch.plan.layout) if ours else None
         if shards is None or not shards.index:
-            # A Hugging Face id, a drafter from another folder, or weights in another format.
+            # vLLM handles a Hugging Face id, a drafter from another folder, and weights in another format.
             return super().get_all_weights(model_config, model)
         unused = getattr(model, "is_unused_checkpoint_weight", lambda tensor: False)
         rank = get_tensor_model_parallel_rank()
@@ -76,29 +77,30 @@ class StageLoader(DefaultModelLoader):
         return self._read(folder, shards.index, wanted)
 
     def _read(self, folder: Path, index: dict[str, str], wanted: Callable[[str], bool]) -> Weights:
-        awaited = {tensor for tensor in index if wanted(tensor)}
-        files = sorted({index[tensor] for tensor in awaited})
+        """Yield the wanted tensors within this rank's part of the host's read cap, and fail if any is missing."""
+        missing = {tensor for tensor in index if wanted(tensor)}
+        files = sorted({index[tensor] for tensor in missing})
         # A stage's ranks read the same bytes at the same pace, so the drive sees each stage once.
         cap = self._launch.host_settings[self._host].read_mb_s
-        share = cap and cap / len(stages_by_host(self._launch.plan.assignment)[self._host])
-        if share and self._sliced:
-            share /= self._launch.plan.layout.tp  # Each rank reads slices of its own.
-        reader, nbytes = Reader(share), 0
+        mb_s = cap and cap / len(stages_by_host(self._launch.plan.assignment)[self._host])
+        if mb_s and self._sliced:
+            mb_s /= self._launch.plan.layout.tp  # Each rank reads slices of its own.
+        reader, nbytes = Reader(mb_s), 0
         self.counter_before_loading_weights = began = time.perf_counter()
         for shard in files:
             entries = read_entries(folder / shard)
             with (folder / shard).open("rb") as file, safe_open(folder / shard, "pt") as tensors:
                 for tensor, entry in entries.items():
                     if index.get(tensor, shard) == shard and wanted(tensor):
-                        if share:
-                            # Tensors are mapped, and would be paged in at full speed when they are copied.
+                        if mb_s:
+                            # Read the tensor into the page cache first, or copying it would page it in uncapped.
                             deque(reader.chunks(file, entry.start, entry.end), maxlen=0)
                         yield tensor, tensors.get_tensor(tensor)
-                        awaited.discard(tensor)
+                        missing.discard(tensor)
                         nbytes += entry.nbytes
-        if awaited:
+        if missing:
             # vLLM does not notice a quantised model's missing weights, and would serve whatever was in memory.
-            tensor = min(awaited)
+            tensor = min(missing)
             raise UserError(f"on host {self._host}, {folder / index[tensor]} lacks {tensor!r}, which the index lists")
         logger.info(
             "%s read %.1f MB in %.1f s from %d of %d shards",

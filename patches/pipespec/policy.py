@@ -1,25 +1,31 @@
-"""Stop betting while chunk B rarely stands."""
+"""This module pauses PipeSpec while its speculative chunks are rarely accepted."""
 
 from collections import deque
 
 WINDOW = 48
-WORTHWHILE = 0.1
-"""A lost bet hides behind work that was due anyway, so it costs little but power."""
-REST_STEPS = 400
+MIN_ACCEPTANCE = 0.1
+"""This is low because a rolled-back chunk overlaps with work that was due anyway, and so costs little but power."""
+BACKOFF_STEPS = 400
 
 
 class PipeSpecPolicy:
+    """Backs off for `BACKOFF_STEPS` when under `MIN_ACCEPTANCE` of the last `WINDOW` chunks were accepted."""
+
     def __init__(self) -> None:
         self._recent: deque[bool] = deque(maxlen=WINDOW)
-        self._resting = 0
+        self._backoff = 0
 
-    def worth_placing(self) -> bool:
-        """Ask once a step. After a rest it tries again, since the text may have changed from prose to code."""
-        self._resting = max(self._resting - 1, 0)
-        return not self._resting
+    def should_speculate(self) -> bool:
+        """Return whether to draft a speculative chunk. Call it once a step, because it counts the back-off down.
 
-    def settle(self, stood: bool) -> None:
-        self._recent.append(stood)
-        if len(self._recent) == WINDOW and sum(self._recent) < WORTHWHILE * WINDOW:
+        Speculation resumes after a back-off, since the text may have become easier to draft, as from prose to code.
+        """
+        self._backoff = max(self._backoff - 1, 0)
+        return not self._backoff
+
+    def observe(self, accepted: bool) -> None:
+        """Record whether a speculative chunk was accepted or rolled back."""
+        self._recent.append(accepted)
+        if len(self._recent) == WINDOW and sum(self._recent) < MIN_ACCEPTANCE * WINDOW:
             self._recent.clear()
-            self._resting = REST_STEPS
+            self._backoff = BACKOFF_STEPS

@@ -1,7 +1,7 @@
-"""Runs a double step as two of vLLM's own.
+"""This module runs a double step as two ordinary vLLM steps.
 
-Whatever the verdict, every hop carries both chunks, and the last stage answers once with a result that has room for
-both. So no rank but the last needs to know it.
+Whether chunk B is accepted or not, every hop carries both chunks, and the last stage broadcasts one result that has
+room for both. So only the last stage needs to know the outcome.
 """
 
 from collections.abc import Callable
@@ -16,13 +16,15 @@ from vllm.v1.worker.gpu.kv_connector import NO_OP_KV_CONNECTOR
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
 from rigserve.patches.pipespec import verify
-from rigserve.patches.pipespec.chunks import cut
+from rigserve.patches.pipespec.chunks import split_step
 from rigserve.patches.pipespec.speculator import AheadSpeculator
 from rigserve.patches.runner.stage import StageRunner
 from rigserve.patches.swap import swapped
 
 
 class PipeSpecRunner(StageRunner):
+    """Runs chunk A in `run_step`, and chunk B in the `sample_tokens` call that follows it on every stage."""
+
     execute_model_state: Any
 
     def __init__(self, vllm_config: Any, device: torch.device) -> None:
@@ -30,63 +32,67 @@ class PipeSpecRunner(StageRunner):
         self.drafts: int = self.num_speculative_steps
         if self.is_last_pp_rank:
             self.speculator = AheadSpeculator(vllm_config, device)
-        self._ahead = torch.zeros(self.drafts + 1, dtype=torch.int64, device=device)
-        """The next chunk B's tokens. Only a lone request has any, so one buffer serves."""
-        self._ahead_arrival: Any = None
+        self._chunk_b = torch.zeros(self.drafts + 1, dtype=torch.int64, device=device)
+        """This holds the next chunk B's tokens. Only a lone request has a chunk B, so one buffer is enough."""
+        self._chunk_b_arrival: Any = None
 
     def run_step(self, step: SchedulerOutput, execute: Callable[[SchedulerOutput], Any]) -> Any:
-        self._chunks, self._execute = cut(step, self.drafts), execute
+        self._chunks, self._execute = split_step(step, self.drafts), execute
         return super().run_step(self._chunks.first, execute)
 
     @torch.inference_mode()
     def sample_tokens(self, grammar_output: Any) -> Any:
         if self.execute_model_state is None or not (self._chunks.second or self._chunks.drafts_ahead):
             return super().sample_tokens(grammar_output)
-        return self._verify_and_draft() if self.is_last_pp_rank else self._pass_on()
+        return self._verify_and_draft() if self.is_last_pp_rank else self._finish_earlier_stage()
 
     def _run_second(self, first: InputBatch) -> None:
-        state = int(first.idx_mapping_np[0])
-        self.req_states.last_sampled_tokens[state] = self._ahead[:1]
-        self.req_states.draft_tokens[state] = self._ahead[1:]
-        # The ring of results and the host cache each move on once a step, and did so with chunk A.
+        """Run chunk B through this stage. `first` is the batch that chunk A ran as."""
+        req_index = int(first.idx_mapping_np[0])
+        self.req_states.last_sampled_tokens[req_index] = self._chunk_b[:1]
+        self.req_states.draft_tokens[req_index] = self._chunk_b[1:]
+        # vLLM's queue of results and the host cache each advance once a step, and did so with chunk A.
         with swapped(self, update_pp_decode_requests=lambda: None, kv_connector=NO_OP_KV_CONNECTOR):
             super().run_step(self._chunks.second, self._execute)
 
     def _result_width(self) -> int:
+        """Return the most tokens that this step can yield, which is the width of the last stage's broadcast."""
         return (self.drafts + 1) * (2 if self._chunks.second else 1)
 
-    def _pass_on(self) -> Any:
+    def _finish_earlier_stage(self) -> Any:
+        """On a stage before the last, run any chunk B unverified, then start to receive the result and the next B."""
         handler = self.pp_handler
         if self._chunks.second:
             first = self.execute_model_state.input_batch
             self.postprocess_num_computed_tokens(first)
-            self._ahead_arrival.wait()
+            self._chunk_b_arrival.wait()
             self._run_second(first)
         with swapped(handler, max_sample_len=self._result_width()):
             output = super().sample_tokens(None)
         if self._chunks.drafts_ahead:
-            if self._ahead_arrival:
-                self._ahead_arrival.wait()  # An unused chunk, from before another request came and went.
+            if self._chunk_b_arrival:
+                self._chunk_b_arrival.wait()  # A chunk may have gone unused because another request arrived.
             with torch.cuda.stream(handler.broadcast_stream):
-                self._ahead_arrival = torch.distributed.broadcast(
-                    self._ahead, handler.last_rank, handler.broadcast_group, async_op=True
+                self._chunk_b_arrival = torch.distributed.broadcast(
+                    self._chunk_b, handler.last_rank, handler.broadcast_group, async_op=True
                 )
         return output
 
     def _verify_and_draft(self) -> Any:
-        stands = None
+        """On the last stage, verify A, run and verify B if it is accepted, broadcast the result, and draft again."""
+        accepted_np = None
 
         def verify_first(*inputs: Any) -> SamplerOutput:
-            nonlocal stands
-            sampled, verdict = verify.verify_first(sampler, self._ahead[:1], *inputs)
-            stands = async_copy_to_np(verdict)
+            nonlocal accepted_np
+            sampled, accepted_gpu = verify.verify_first(sampler, self._chunk_b[:1], *inputs)
+            accepted_np = async_copy_to_np(accepted_gpu)
             return sampled
 
         sampler, batch = self.rejection_sampler, self.execute_model_state.input_batch
         pending, sampled = self._sample_chunk(verify_first if self._chunks.second else sampler)
-        # This waits for A's verdict. The card has the drafter's first pass to go on with, which B's needs too.
+        # This waits until A is verified. Meanwhile the GPU runs the drafter's first pass over A, which B needs too.
         output, parts = pending.get_output(), [sampled]
-        if stood := bool(stands):
+        if accepted := bool(accepted_np):
             self._run_second(batch)
             batch = self.execute_model_state.input_batch
             with swapped(self, kv_connector=NO_OP_KV_CONNECTOR):
@@ -97,15 +103,18 @@ class PipeSpecRunner(StageRunner):
         with self.activity.busy():
             self._draft(batch, sampled.num_rejected)
         if self._chunks.second:
-            self.activity.count_bet(stood)
-            if stood:
+            self.activity.count_chunk(accepted)
+            if accepted:
                 output.sampled_token_ids[0] += pending.get_output().sampled_token_ids[0]
             elif self.hop:
-                self.hop.discard()
+                self.hop.discard()  # The previous stage has sent chunk B regardless.
         return output
 
     def _sample_chunk(self, sampler: Callable[..., SamplerOutput]) -> tuple[Any, SamplerOutput]:
-        """vLLM's own sampling, but with nothing sent, and with the drafter stopped after its first pass."""
+        """Run vLLM's sampling with `sampler`, but broadcast nothing and stop the drafter after its first pass.
+
+        Return vLLM's pending output and the sampler's own result.
+        """
         results = []
 
         def keep(*inputs: Any) -> SamplerOutput:
@@ -117,6 +126,10 @@ class PipeSpecRunner(StageRunner):
             return super().sample_tokens(None), results[0]
 
     def _send_tokens(self, batch: InputBatch, parts: list[SamplerOutput]) -> None:
+        """Broadcast the sampled tokens of both chunks as one result.
+
+        Every position that yielded no token counts as rejected, which is how the earlier stages roll chunk B back.
+        """
         if self.pp_handler:
             width = self._result_width()
             tokens = torch.cat([part.sampled_token_ids for part in parts], 1)
@@ -126,19 +139,19 @@ class PipeSpecRunner(StageRunner):
                 self.pp_handler.broadcast(padded, count, width - count, batch)
 
     def _draft(self, batch: InputBatch, rejected: torch.Tensor) -> None:
-        """The next A's drafts leave first, so that B's are made while the first stage works."""
-        made, handler = self.speculator.draft_tokens[0], self.pp_handler
+        """Draft the next step. Chunk A's draft tokens are sent first, so B is drafted while the first stage runs A."""
+        drafted, handler = self.speculator.draft_tokens[0], self.pp_handler
 
-        def send_usual() -> None:
-            usual = made[None, : self.drafts].clone()
-            self.req_states.draft_tokens[batch.idx_mapping] = usual
-            self.draft_tokens_handler.set_draft_tokens(batch, usual)
+        def send_chunk_a() -> None:
+            a_drafts = drafted[None, : self.drafts].clone()
+            self.req_states.draft_tokens[batch.idx_mapping] = a_drafts
+            self.draft_tokens_handler.set_draft_tokens(batch, a_drafts)
             if handler:
-                handler.broadcast_drafts(usual)
+                handler.broadcast_drafts(a_drafts)
 
         with self.draft_context():
-            self.speculator.draft_on(batch, rejected, self._chunks.drafts_ahead, send_usual)
+            self.speculator.draft_more(batch, rejected, self._chunks.drafts_ahead, send_chunk_a)
         if self._chunks.drafts_ahead:
-            self._ahead.copy_(made[self.drafts :])
+            self._chunk_b.copy_(drafted[self.drafts :])
             if handler:
-                handler.broadcast_drafts(self._ahead)
+                handler.broadcast_drafts(self._chunk_b)

@@ -1,6 +1,6 @@
-"""Rejection sampling over both chunks, which is exactly that over 2k + 1 drafts at once.
+"""This module verifies both chunks in a way that equals rejection sampling over all 2k + 1 draft tokens at once.
 
-Each function stands in for vLLM's rejection sampler during one chunk, and calls it.
+Each function wraps vLLM's rejection sampler, and takes its place for one chunk.
 """
 
 import copy
@@ -16,22 +16,22 @@ from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 
 def verify_first(
     sampler: RejectionSampler,
-    bet: torch.Tensor,
+    first_of_b: torch.Tensor,
     logits: torch.Tensor,
     batch: InputBatch,
     draft_logits: DraftLogitsCache | None,
 ) -> tuple[SamplerOutput, torch.Tensor]:
-    """Chunk A's tokens, and whether B stands.
+    """Return chunk A's sampled tokens, and whether chunk B is accepted.
 
-    The bet is verified as one more draft, against A's last row. Sampling that row freely and comparing would be exact
-    too, but would lose most bets wherever several tokens are likely. The row that follows belongs to B, so a copy
-    fills its place and its token is dropped.
+    B's first token is verified as one more draft token, against A's last row of logits. Sampling that row freely and
+    comparing would be exact too, but would reject most chunks wherever several tokens are likely. The sampler needs one
+    more row, which only B can compute, so a copy of the last row fills its place and its token is dropped.
     """
     size = len(logits)
     rows = torch.arange(size + 1, device=logits.device)
     longer = replace(
         batch,
-        input_ids=torch.cat([batch.input_ids[:size], bet.to(batch.input_ids.dtype)]),
+        input_ids=torch.cat([batch.input_ids[:size], first_of_b.to(batch.input_ids.dtype)]),
         positions=batch.positions[0] + rows,
         logits_indices=rows,
         expanded_idx_mapping=batch.idx_mapping.repeat(size + 1),
@@ -52,6 +52,7 @@ def verify_first(
 def verify_second(
     sampler: RejectionSampler, logits: torch.Tensor, batch: InputBatch, draft_logits: DraftLogitsCache | None
 ) -> SamplerOutput:
+    """Return chunk B's sampled tokens. Its draft logits follow the k + 1 that `verify_first` used."""
     if draft_logits is not None:
         draft_logits = copy.copy(draft_logits)
         draft_logits.values = draft_logits.values[:, len(logits) :]

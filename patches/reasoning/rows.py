@@ -1,4 +1,4 @@
-"""Tell the sampler which rows of a structured request are still inside its thinking block."""
+"""This module tells the sampler which rows of a structured request's logits are still inside its reasoning block."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ from vllm.v1.core.sched.output import GrammarOutput
 class ReasoningRows(NamedTuple):
     request_id: str
     rows: int
-    """The request's first rows of logits, up to the draft that closes the block."""
+    """This counts the request's first rows of logits, up to the draft token that closes the block."""
     stop_tokens: list[int]
 
 
@@ -19,11 +19,12 @@ class GrammarWithReasoning(GrammarOutput):
 
 
 def with_reasoning(scheduler: Any, step: Any, grammar: GrammarOutput) -> GrammarWithReasoning:
+    """Return `grammar` with the reasoning rows of each structured request that has stop tokens."""
     reasoning = []
-    for name in grammar.structured_output_request_ids:
-        request = scheduler.requests[name]
-        drafts = [token for token in step.scheduled_spec_decode_tokens.get(name, ()) if token >= 0]
+    for req_id in grammar.structured_output_request_ids:
+        request = scheduler.requests[req_id]
+        drafts = [token for token in step.scheduled_spec_decode_tokens.get(req_id, ()) if token >= 0]
         rows = scheduler.structured_output_manager._get_constraint_bounds(request, drafts).constraint_start
         if rows and (stops := request.sampling_params.all_stop_token_ids):
-            reasoning.append(ReasoningRows(name, rows, sorted(stops)))
+            reasoning.append(ReasoningRows(req_id, rows, sorted(stops)))
     return GrammarWithReasoning(grammar.structured_output_request_ids, grammar.grammar_bitmask, reasoning)

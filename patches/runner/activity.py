@@ -1,4 +1,7 @@
-"""What a stage has done, for the replica's metrics. Asking the ranks at each scrape would drain the pipeline."""
+"""This module measures a stage's busy time and counts PipeSpec's chunks, for the replica's metrics.
+
+The totals go to Ray's key-value store, because asking the ranks at each scrape would drain the pipeline.
+"""
 
 import json
 import threading
@@ -15,8 +18,8 @@ from vllm.v1.worker.gpu.async_utils import StepTimingCollector
 _REPORT_S = 1
 
 
-class _HostMark:
-    """A CUDA event's part, for a CPU."""
+class _CpuEvent:
+    """Stands in for a CUDA event on the CPU engine."""
 
     def record(self) -> None:
         self.at = time.perf_counter()
@@ -24,12 +27,12 @@ class _HostMark:
     def query(self) -> bool:
         return True
 
-    def elapsed_time(self, end: "_HostMark") -> float:
+    def elapsed_time(self, end: "_CpuEvent") -> float:
         return 1e3 * (end.at - self.at)
 
 
 class Activity(StepTimingCollector):
-    """Time is taken on the card, from when a step's inputs have arrived. Nothing is kept until `report_to`."""
+    """Times each step on the card, from when its inputs have arrived. It times nothing until `report_to` is called."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
@@ -37,33 +40,38 @@ class Activity(StepTimingCollector):
         self.totals = {"busy_s": 0.0, "stood": 0, "dropped": 0}
         self._reporting = False
         self._began: Any = None
-        self._spells: deque[tuple[Any, Any]] = deque()
+        self._intervals: deque[tuple[Any, Any]] = deque()
 
-    def _mark(self) -> Any:
-        mark = torch.cuda.Event(enable_timing=True) if self.on_card else _HostMark()
-        mark.record()
-        return mark
+    def _record_event(self) -> Any:
+        event = torch.cuda.Event(enable_timing=True) if self.on_card else _CpuEvent()
+        event.record()
+        return event
 
     def forward_start(self) -> None:
         super().forward_start()
-        self._began = self._mark() if self._reporting else None
+        self._began = self._record_event() if self._reporting else None
 
-    def rest(self) -> None:
+    def end_interval(self) -> None:
+        """End the busy interval that is open, if there is one."""
         if self._began:
-            self._spells.append((self._began, self._mark()))
+            self._intervals.append((self._began, self._record_event()))
             self._began = None
 
     @contextmanager
     def busy(self) -> Iterator[None]:
-        self._began = self._mark() if self._reporting else None
+        self._began = self._record_event() if self._reporting else None
         yield
-        self.rest()
+        self.end_interval()
 
-    def count_bet(self, stood: bool) -> None:
-        self.totals["stood" if stood else "dropped"] += 1
+    def count_chunk(self, accepted: bool) -> None:
+        """Count a speculative chunk under its metric label: `stood` if accepted, `dropped` if rolled back."""
+        self.totals["stood" if accepted else "dropped"] += 1
 
     def report_to(self, key: str) -> None:
-        """Call after graphs are captured: another thread may not query events during a capture."""
+        """Start a thread that publishes the totals under `key`.
+
+        Call it after CUDA graphs are captured, because another thread may not query events during a capture.
+        """
         self._reporting = True
         device = torch.cuda.current_device() if self.on_card else -1
         threading.Thread(target=self._report, args=(key, device), name="rigserve-activity", daemon=True).start()
@@ -73,8 +81,8 @@ class Activity(StepTimingCollector):
             torch.cuda.set_device(device)
         reported = None
         while True:
-            while self._spells and self._spells[0][1].query():
-                began, ended = self._spells.popleft()
+            while self._intervals and self._intervals[0][1].query():
+                began, ended = self._intervals.popleft()
                 self.totals["busy_s"] += began.elapsed_time(ended) / 1e3
             if (totals := json.dumps(self.totals)) != reported:
                 internal_kv._internal_kv_put(key, reported := totals)

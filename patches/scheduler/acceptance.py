@@ -1,4 +1,7 @@
-"""A broken drafter changes no output and only halves the speed, so nothing else would show it."""
+"""This module warns when few draft tokens are accepted.
+
+A broken drafter changes no output and only halves the speed, so nothing else would reveal it.
+"""
 
 from vllm.logger import init_logger
 
@@ -8,8 +11,11 @@ WINDOW_STEPS = 500
 LOW_ACCEPTANCE = 0.3
 
 
-class AcceptanceWatch:
-    """Judges by first drafts, whose rate does not depend on how many follow. It warns once for each low spell."""
+class AcceptanceMonitor:
+    """Logs one warning each time that acceptance turns low.
+
+    It counts only each step's first draft token, whose acceptance rate does not depend on how many follow it.
+    """
 
     def __init__(self) -> None:
         self.steps = self.accepted = 0
@@ -25,8 +31,8 @@ class AcceptanceWatch:
         self.low = rate < LOW_ACCEPTANCE
         if self.low and not was_low:
             logger.warning(
-                "Only %.0f%% of first drafts were accepted, where about 80%% is usual. The usual cause is an MTP layer "
-                "without its embedding: check that the last stage's checkpoint holds model.embed_tokens and the whole "
-                "MTP layer. Answers are still right, but --mtp 0 would be faster.",
+                "Only %.0f%% of first draft tokens were accepted, where about 80%% is normal. The usual cause is an "
+                "MTP layer without its embedding: check that the last stage's checkpoint holds model.embed_tokens and "
+                "the whole MTP layer. Answers are still correct, but --mtp 0 would be faster.",
                 100 * rate,
             )

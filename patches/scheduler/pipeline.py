@@ -1,4 +1,8 @@
-"""vLLM's scheduler, told before each step who may run and for how many tokens."""
+"""This module extends vLLM's scheduler so that it keeps every pipeline stage busy.
+
+Before each step it chooses which requests may run and for how many tokens, and vLLM then builds the step. It also
+decides when PipeSpec speculates. docs/scheduling.md explains the policies, and walks through PipeSpec's roll-back.
+"""
 
 import time
 from collections import deque
@@ -9,16 +13,18 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.request import Request
 
-from rigserve.patches.pipespec.chunks import is_double, pipespec_runs
+from rigserve.patches.pipespec.chunks import is_double, pipespec_enabled
 from rigserve.patches.pipespec.policy import PipeSpecPolicy
 from rigserve.patches.reasoning.rows import with_reasoning
-from rigserve.patches.scheduler.acceptance import AcceptanceWatch
-from rigserve.patches.scheduler.prefill import PrefillCap, share_out
+from rigserve.patches.scheduler.acceptance import AcceptanceMonitor
+from rigserve.patches.scheduler.prefill import PrefillCap, split_budget
 from rigserve.patches.scheduler.spreading import decodes_in_step
 from rigserve.patches.swap import swapped
 
 
 class PipelineScheduler(AsyncScheduler):
+    """Adds spreading of decodes, fair prefill and PipeSpec to vLLM's asynchronous scheduler."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if not self.scheduler_config.async_scheduling or not self.scheduler_config.enable_chunked_prefill:
@@ -27,30 +33,38 @@ class PipelineScheduler(AsyncScheduler):
                 "docs/scheduling.md for vLLM's own"
             )
         self.stages = self.parallel_config.pipeline_parallel_size
-        self.cap = PrefillCap(self.stages, self.max_num_scheduled_tokens)
-        self.acceptance = AcceptanceWatch()
-        self.bets = PipeSpecPolicy() if pipespec_runs(self.vllm_config) else None
-        if self.bets:
-            self.num_lookahead_tokens += self.num_spec_tokens + 1
-        self._shares: dict[Request, int] = {}
+        self.prefill_cap = PrefillCap(self.stages, self.max_num_scheduled_tokens)
+        self.acceptance = AcceptanceMonitor()
+        self.pipespec = PipeSpecPolicy() if pipespec_enabled(self.vllm_config) else None
+        if self.pipespec:
+            self.num_lookahead_tokens += self.num_spec_tokens + 1  # The drafter needs KV cache for chunk B too.
+        self._prompt_budgets: dict[Request, int] = {}
         self._capped_in_flight: deque[int] = deque()
-        self._spare_free_from = 0
+        """For each step in flight, this holds its prompt tokens if they reached the prefill cap, or else 0."""
+        self._next_spare_step = 0
 
     def should_schedule(self) -> bool:
-        """Whole chunks of prompt fill the stages without vLLM's spare step, which is better kept for a newcomer."""
-        return bool(super().should_schedule() and (self._has_newcomers() or not self._filled_by_prompts()))
+        """Keep the spare step for a new request while prefill chunks already fill every stage.
+
+        By default vLLM allows one more step in flight than there are stages. That one is the *spare* step.
+        """
+        return bool(super().should_schedule() and (self._can_admit() or not self._filled_by_prompts()))
 
     def _filled_by_prompts(self) -> bool:
+        """Return whether every running request is prefilling, and each stage already has a step in flight."""
         only_prompts = self.running and all(request.is_prefill_chunk for request in self.running)
         return bool(only_prompts and len(self._capped_in_flight) >= self.stages > 1)
 
-    def _has_newcomers(self) -> bool:
+    def _can_admit(self) -> bool:
+        """Return whether a request is waiting and there is a free sequence for it."""
         return bool(self.get_request_counts()[1] and len(self.running) < self.max_num_active_reqs)
 
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
+        """Build the next step with vLLM's code, after holding back some decodes and limiting the token budget."""
         decoding = [each for each in self.running if not each.is_prefill_chunk and not self._needs_no_more_steps(each)]
         for request in decoding:
             if len(request.spec_token_ids) > self.num_spec_tokens and not self._may_double(request):
+                # Chunk B was drafted but can no longer run, so the request takes an ordinary step.
                 request.spec_token_ids = request.spec_token_ids[: self.num_spec_tokens]
         taken, held = self._spread(decoding)
         decode_tokens = sum(1 + len(request.spec_token_ids) for request in taken)
@@ -65,7 +79,7 @@ class PipelineScheduler(AsyncScheduler):
         return step
 
     def _spread(self, decoding: list[Request]) -> tuple[list[Request], list[Request]]:
-        """The requests that are due and go now, longest waiting first, and those that wait a step."""
+        """Split the due requests into those that run now, longest waiting first, and those that wait a step."""
         step = self.current_step + 1
         ordered = sorted(decoding, key=lambda request: request.next_decode_eligible_step)
         due = [request for request in ordered if request.next_decode_eligible_step <= step]
@@ -73,26 +87,26 @@ class PipelineScheduler(AsyncScheduler):
         return due[:count], due[count:]
 
     def _budget_prompts(self, decode_tokens: int, others_decode: bool) -> int:
-        """Set each running prompt's share, and return the whole step's budget."""
+        """Set each running prompt's token budget, and return the budget of the whole step."""
         room = max(self.max_num_scheduled_tokens - decode_tokens, 0)
         if others_decode:
-            room = min(room, self.cap.tokens)
+            room = min(room, self.prefill_cap.tokens)
         prompts = [request for request in self.running if request.is_prefill_chunk]
-        unread = [request.num_tokens - request.num_computed_tokens for request in prompts]
-        self._shares = dict(zip(prompts, share_out(unread, room, self._has_newcomers()), strict=True))
-        if self._filled_by_prompts() and self._has_newcomers() and self.current_step >= self._spare_free_from:
-            # Beside a whole chunk, a short prompt would cross each stage at that chunk's pace.
-            self._shares = dict.fromkeys(prompts, 0)
-            self._spare_free_from = self.current_step + self.stages + 1
+        remaining = [request.num_tokens - request.num_computed_tokens for request in prompts]
+        self._prompt_budgets = dict(zip(prompts, split_budget(remaining, room, self._can_admit()), strict=True))
+        if self._filled_by_prompts() and self._can_admit() and self.current_step >= self._next_spare_step:
+            # The new request gets the spare step to itself. Batched with a full chunk, it would move at that pace.
+            self._prompt_budgets = dict.fromkeys(prompts, 0)
+            self._next_spare_step = self.current_step + self.stages + 1
         return int(min(decode_tokens + room, self.max_num_scheduled_tokens))
 
     def _reserve_prefill_lookahead(self, request: Request, num_computed_tokens: int, num_new_tokens: int) -> int:
-        """vLLM's last word on a request's tokens in a step."""
-        allowed = min(num_new_tokens, self._shares.get(request, num_new_tokens))
+        """Apply a prompt's budget. vLLM calls this last when it decides a request's tokens in a step."""
+        allowed = min(num_new_tokens, self._prompt_budgets.get(request, num_new_tokens))
         return int(super()._reserve_prefill_lookahead(request, num_computed_tokens, allowed))
 
     def _may_double(self, request: Request) -> bool:
-        """Whether the request is alone, and its next step would be scheduled whole with both chunks."""
+        """Return whether the request is alone and suits PipeSpec, and both chunks would fit whole in its next step."""
         end = min(request.num_prompt_tokens + request.max_tokens, self.max_model_len)
         tokens = 2 * (self.num_spec_tokens + 1)
         return bool(
@@ -105,23 +119,30 @@ class PipelineScheduler(AsyncScheduler):
         )
 
     def _update_after_schedule(self, scheduler_output: SchedulerOutput) -> None:
+        """Ask the last stage to draft a speculative chunk, if the next step may be a double step."""
         step = scheduler_output
         verifying = step.scheduled_spec_decode_tokens and not step.scheduled_new_reqs and not step.skip_drafts
-        if self.bets and verifying and self._may_double(self.running[0]) and self.bets.worth_placing():
-            # The last stage now drafts this many, and vLLM gives the request as many places in its next step.
+        if self.pipespec and verifying and self._may_double(self.running[0]) and self.pipespec.should_speculate():
+            # The last stage drafts this many tokens, and vLLM schedules as many placeholders in the next step.
             step.num_spec_tokens_to_schedule = 2 * self.num_spec_tokens + 1
         super()._update_after_schedule(step)
 
     def update_from_output(self, scheduler_output: SchedulerOutput, model_runner_output: Any) -> Any:
-        self.cap.observe(time.monotonic(), self._capped_in_flight.popleft())
-        if self.bets and is_double(scheduler_output, self.num_spec_tokens):
-            self.bets.settle(stood=len(model_runner_output.sampled_token_ids[0]) > self.num_spec_tokens + 1)
+        """Tell the policies how the step went, then let vLLM take in its tokens.
+
+        A roll-back needs no code of ours here. vLLM subtracts the rejected draft tokens from the request's
+        `num_computed_tokens`, and a rolled-back chunk B is simply k + 1 more of those.
+        """
+        self.prefill_cap.observe(time.monotonic(), self._capped_in_flight.popleft())
+        if self.pipespec and is_double(scheduler_output, self.num_spec_tokens):
+            # Chunk A yields at most k + 1 tokens, so any more mean that chunk B was accepted.
+            self.pipespec.observe(accepted=len(model_runner_output.sampled_token_ids[0]) > self.num_spec_tokens + 1)
         return super().update_from_output(scheduler_output, model_runner_output)
 
     def make_spec_decoding_stats(
         self, spec_decoding_stats: Any, num_draft_tokens: int, num_accepted_tokens: int, num_verified_tokens: int
     ) -> Any:
-        """Each chunk counts as a step of its own, so acceptance by position means the same with PipeSpec or without."""
+        """Count each chunk as its own step, so that acceptance by position means the same with or without PipeSpec."""
         drafts = self.num_spec_tokens
         chunks = [num_accepted_tokens] if num_accepted_tokens <= drafts else [drafts, num_accepted_tokens - drafts - 1]
         for accepted in chunks:
@@ -133,5 +154,6 @@ class PipelineScheduler(AsyncScheduler):
         return spec_decoding_stats
 
     def get_grammar_bitmask(self, scheduler_output: SchedulerOutput) -> GrammarOutput | None:
+        """Add to vLLM's bitmask the rows of logits that are still inside a reasoning block."""
         grammar = super().get_grammar_bitmask(scheduler_output)
         return grammar and with_reasoning(self, scheduler_output, grammar)

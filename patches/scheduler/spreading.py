@@ -1,14 +1,14 @@
-"""Share decoding requests evenly among the steps in flight."""
+"""This module spreads decoding requests evenly over the steps in flight."""
 
 from collections import Counter
 from collections.abc import Sequence
 
 
 def decodes_in_step(due_steps: Sequence[int], step: int, stages: int) -> int:
-    """How many requests this step should take. `due_steps` holds the step from which each may run again.
+    """Return how many decoding requests `step` should take. `due_steps` has the first step in which each may run.
 
-    A request comes round every `stages` steps, so one that is held back joins the next step's group for good.
+    A request runs every `stages` steps, so one that is held back once stays in the next step's group from then on.
     """
-    least, spare = divmod(len(due_steps), stages)
+    least, remainder = divmod(len(due_steps), stages)
     coming = Counter(due for due in due_steps if due > step)
-    return least + (sum(count > least for count in coming.values()) < spare)
+    return least + (sum(count > least for count in coming.values()) < remainder)

@@ -1,1 +1,4 @@
-"""Checks that need CUDA or vLLM. Each gives pairs of a level and a message."""
+"""This package holds the host checks that need CUDA or vLLM. Each module's `check` yields (level, message) pairs.
+
+It may import `worker`, the layers below that, `placement` and vLLM.
+"""

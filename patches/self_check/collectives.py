@@ -1,4 +1,4 @@
-"""Start a process on each card as serving would, and run its all-reduce and its hops with a deadline."""
+"""This check starts a process on each card as serving would, and tests the all-reduce and the hops with a deadline."""
 
 import multiprocessing
 import os
@@ -14,13 +14,13 @@ from rigserve.placement.launch.advice import BROKEN_LINK_ADVICE, HUNG_LINK_WARNI
 from rigserve.placement.launch.settings import Launch
 
 STEP_S = 45
-"""The longest that connecting, the all-reduce or the hops may take."""
+"""Connecting, the all-reduce and the hops may each take this long."""
 _OTHERS_S = 2
-"""How long the other ranks get to end by themselves, once one has failed."""
+"""Once one rank has failed, the others get this long to end by themselves."""
 
 
 def check(launch: dict[str, Any], step_s: int = STEP_S) -> Iterator[tuple[str, str]]:
-    """`launch` holds the stages of this host alone."""
+    """Yield one finding for all the cards. `launch` is a dumped `Launch` that holds only this host's stages."""
     own, spawn = Launch.model_validate(launch), multiprocessing.get_context("spawn")
     ranks = range(own.plan.layout.ranks)
     with tempfile.TemporaryDirectory(prefix="rigserve-") as folder:
@@ -50,7 +50,7 @@ def _any_failed(processes: list[Any]) -> bool:
 
 
 def _run_rank(launch: Launch, rank: int, folder: Path, step_s: int) -> None:
-    """The rank's file in `folder` names the step that it is in, or says how that step failed."""
+    """Run one rank's steps. Its file in `folder` names the step that it is in, or says how that step failed."""
     os.environ.update(launch.rank_env(rank), CUDA_VISIBLE_DEVICES=launch.visible_cards(rank))
     import torch
     from vllm import distributed

@@ -1,4 +1,7 @@
-"""A forced driver claims peer access between all cards, also where copies arrive corrupt."""
+"""This check copies data between each pair of cards and compares the bytes.
+
+A driver that forces peer access on reports it for all cards, even where copies arrive corrupt.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import permutations
@@ -8,23 +11,24 @@ import torch
 from rigserve.placement.launch.advice import BROKEN_LINK_ADVICE
 
 _SIZES = (12 << 10, 64 << 20)
-"""A decode step's collective, and a prefill chunk's."""
+"""These are the bytes in a decode step's collective and in a prefill chunk's."""
 
 
 def wrong_bytes(
     source: str, target: str, copy: Callable[[torch.Tensor, torch.Tensor], object] = torch.Tensor.copy_
 ) -> int:
+    """Copy random bytes from device `source` to device `target`, and return how many arrive wrong."""
     wrong = 0
     for size in _SIZES:
         sent = torch.randint(256, (size,), dtype=torch.uint8)
-        received = (~sent).to(target)  # So that a copy that does nothing is wrong in every byte.
+        received = (~sent).to(target)  # A copy that does nothing is then wrong in every byte.
         copy(received, sent.to(source))
         wrong += int((received.cpu() != sent).sum())
     return wrong
 
 
 def check(gpus: Sequence[int] = ()) -> Iterator[tuple[str, str]]:
-    """`gpus` has the host's index of each visible card."""
+    """Yield one finding for all pairs of cards. `gpus` has the host's index of each visible card."""
     gpus = gpus or range(torch.cuda.device_count())
     pairs = list(permutations(range(torch.cuda.device_count()), 2))
     # Without peer access, torch would copy through host memory, and that proves nothing.

@@ -1,4 +1,4 @@
-"""vLLM hides a failure to load NCCL, and goes on without its fast collectives."""
+"""This check loads NCCL as vLLM does, because vLLM hides a failure and goes on without its fast collectives."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""A rank on a CUDA card."""
+"""This module holds the worker for a rank on a CUDA card."""
 
 from typing import Any
 
@@ -15,10 +15,12 @@ from rigserve.patches.worker.planned import PlannedWorker
 from rigserve.patches.worker.warmup import warm_up
 from rigserve.placement.tuning import tuning_file
 
-logger = init_logger("vllm.rigserve")  # Only names under vLLM's own reach its log.
+logger = init_logger("vllm.rigserve")  # Only loggers under "vllm" reach its log.
 
 
 class GpuWorker(PlannedWorker):
+    """Checks that it has the planned card, switches to tuned kernels, and warms them up."""
+
     rebindings = ("marlin",)
     _uses_tuning = False
 
@@ -31,7 +33,7 @@ class GpuWorker(PlannedWorker):
         # would come after the pipeline's handler has noted the old stream, and stages would race on sampled tokens.
         current_stream()
         self.check_links()
-        # vLLM leaves NCCL's buffers outside `memory_utilization`, and the check has made those of the hops.
+        # vLLM leaves NCCL's buffers outside `memory_utilization`, and the link check has just allocated more of them.
         torch.cuda.empty_cache()
         self.init_snapshot = MemorySnapshot(device=self.device)
         super()._init_workspace_and_model_runner()
@@ -55,7 +57,7 @@ class GpuWorker(PlannedWorker):
         return super().describe_kernels() | {"tuned": self._uses_tuning}
 
     def _maybe_activate_jit_monitor(self) -> None:
-        """vLLM calls this once its graphs are captured, and from then on logs each kernel that compiles."""
+        """Warm up first. vLLM calls this once its graphs are captured, and then logs each kernel that compiles."""
         if self.vllm_config.kernel_config.enable_jit_warmup and not self.model_runner.is_pooling_model:
             warm_up(self)
         super()._maybe_activate_jit_monitor()

@@ -1,4 +1,4 @@
-"""Which kernels a rank's loaded layers really run, in words for the log and for `rigserve status`."""
+"""This module names the kernels that a rank's loaded layers really run, for the log and for `rigserve status`."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -19,7 +19,7 @@ _SUFFIXES = ("LinearKernel", "Experts", "Method")
 
 
 def kernels_in_use(models: Iterable[torch.nn.Module]) -> dict[str, str]:
-    """For attention, experts and projections, the kernels' names. A stage without such layers has "none"."""
+    """Return the kernels' names for attention, experts and projections, or "none" where there is no such layer."""
     modules = [module for model in models for module in model.modules()]
     found = {
         "attention": (_attention_name(module.attn_backend) for module in attention_layers(modules)),

@@ -1,6 +1,6 @@
-"""Send known values through the all-reduce and the hops that serving will use, and compare what arrives.
+"""This module sends known values through the all-reduce and the hops that serving will use, and checks what arrives.
 
-NCCL and vLLM's custom all-reduce store into a peer's memory from a kernel. That can hang or corrupt where plain
+NCCL and vLLM's custom all-reduce write to a peer's memory from a kernel. That can hang or corrupt data where plain
 copies work. Nothing here has a deadline of its own, because a hung kernel can only be ended from outside.
 """
 
@@ -20,7 +20,7 @@ def _sizes(device: torch.device) -> tuple[int, ...]:
 
 
 def _values(rank: int, count: int, device: torch.device) -> torch.Tensor:
-    """Scrambled whole numbers from 1 to 4, so that their sum over 64 ranks is still exact in BF16."""
+    """Return scrambled whole numbers from 1 to 4, whose sum over 64 ranks is still exact in BF16."""
     return ((torch.arange(count, device=device) + rank) * 2654435761 >> 13 & 3).bfloat16() + 1
 
 
@@ -30,7 +30,7 @@ def _require_equal(what: str, got: torch.Tensor, want: torch.Tensor) -> None:
 
 
 def check_all_reduce(device: torch.device) -> None:
-    """Every rank of the stage must call it."""
+    """Raise `CorruptLinkError` if the stage's all-reduce is wrong. Every rank of the stage must call this."""
     group = get_tp_group()
     for count in _sizes(device) if group.world_size > 1 else ():
         total = sum(_values(rank, count, device) for rank in group.ranks)
@@ -38,7 +38,7 @@ def check_all_reduce(device: torch.device) -> None:
 
 
 def check_hops(device: torch.device) -> None:
-    """Every rank of the pipeline must call it."""
+    """Raise `CorruptLinkError` if the previous stage's data arrives wrong. Every rank must call this."""
     group = get_pp_group()
 
     def send(count: int) -> None:

@@ -1,4 +1,4 @@
-"""What every rank does, on a GPU or a CPU: take its settings from the Plan, and say how far it has got."""
+"""This module holds the base class of the GPU and CPU workers."""
 
 from pathlib import Path
 from typing import Any
@@ -21,14 +21,16 @@ from rigserve.placement.models.exl3 import exl3_of
 
 
 class PlannedWorker(Worker):
+    """Takes its rank's settings from the Plan, and reports each start-up phase to the replica."""
+
     rebindings: tuple[rebind.Use, ...] = ()
     load_format = StageLoader.FORMAT
 
     def __init__(self, vllm_config: Any, local_rank: int, rank: int, *args: Any, **kwargs: Any) -> None:
         self.launch = Launch.of(vllm_config)
-        stage, site = self.launch.plan.stage_of(rank), self.launch.host_settings_of(rank)
+        stage, settings = self.launch.plan.stage_of(rank), self.launch.host_settings_of(rank)
         # Each rank has its own copy of the config, so these may differ by host and by stage.
-        path = str(Path(site.model_path).expanduser())
+        path = str(Path(settings.model_path).expanduser())
         drafter = vllm_config.speculative_config and vllm_config.speculative_config.draft_model_config
         if drafter and drafter.model == vllm_config.model_config.model:
             drafter.model = path
@@ -42,7 +44,7 @@ class PlannedWorker(Worker):
         if stage.kv_cache == "bf16":  # In fp32 the flag was `auto`, and vLLM may have taken the checkpoint's FP8.
             vllm_config.cache_config.cache_dtype = unquantised_cache_type(vllm_config.model_config.dtype)
         self._planned_cache = vllm_config.cache_config.cache_dtype
-        vllm_config.cache_config.gpu_memory_utilization = site.memory_utilization / self.launch.ranks_on_card(rank)
+        vllm_config.cache_config.gpu_memory_utilization = settings.memory_utilization / self.launch.ranks_on_card(rank)
         vllm_config.parallel_config.disable_custom_all_reduce |= stage.all_reduce != "custom"
         rebind.apply(*self.rebindings)
         # A CPU that stands in for a card has none of vLLM's kernels, whichever that card would use.
@@ -55,7 +57,7 @@ class PlannedWorker(Worker):
         report(self.launch, rank, "connecting ranks")
 
     def check_links(self) -> None:
-        """The replica holds this phase to a deadline."""
+        """Test the all-reduce and the hops. The replica holds this phase to a deadline."""
         report(self.launch, self.rank, "checking links")
         try:
             links.check_all_reduce(self.device)
@@ -66,24 +68,28 @@ class PlannedWorker(Worker):
 
     @property
     def models(self) -> list[torch.nn.Module]:
+        """Return the target model, and the drafter if this rank has one."""
         return [model for model in (self.get_model(), self.get_draft_model()) if model is not None]
 
     def describe_kernels(self) -> dict[str, Any]:
-        """The replica calls this by name."""
+        """Return the kernels that this rank runs. The replica calls this method by name."""
         return {**kernels_in_use(self.models), "tuned": False}
 
     def load_model(self, **kwargs: Any) -> None:
         report(self.launch, self.rank, "loading weights")
         super().load_model(**kwargs)
-        form, drafter = self.launch.plan.layout.draft_weights, self.get_draft_model()
-        if drafter is not None and form != "bf16":
+        precision, drafter = self.launch.plan.layout.draft_weights, self.get_draft_model()
+        if drafter is not None and precision != "bf16":
             with set_current_vllm_config(self.vllm_config):
-                self.model_runner.model_memory_usage += quantise_projections(drafter, form)
+                self.model_runner.model_memory_usage += quantise_projections(drafter, precision)
         self._require_planned_cache()
         report(self.launch, self.rank, "sizing the cache")
 
     def _require_planned_cache(self) -> None:
-        """A layer has `auto` only if it is unquantised, as `--kv-cache-dtype-skip-layers` may ask."""
+        """Fail if vLLM gave a layer a KV cache type other than the planned one.
+
+        `auto` is allowed: a layer has it only if it is unquantised, as `--kv-cache-dtype-skip-layers` may ask.
+        """
         layers = attention_layers(module for model in self.models for module in model.modules())
         if others := {layer.kv_cache_dtype for layer in layers} - {self._planned_cache, "auto"}:
             planned = self.launch.plan.stage_of(self.rank).kv_cache
@@ -92,8 +98,8 @@ class PlannedWorker(Worker):
     def compile_or_warm_up_model(self) -> Any:
         report(self.launch, self.rank, "warming up")
         times = super().compile_or_warm_up_model()
-        stage, place = divmod(self.rank, self.launch.plan.layout.tp)
-        if self.launch.progress_key and place == 0 and hasattr(self.model_runner, "activity"):
+        stage, tp_rank = divmod(self.rank, self.launch.plan.layout.tp)
+        if self.launch.progress_key and tp_rank == 0 and hasattr(self.model_runner, "activity"):
             self.model_runner.activity.report_to(self.launch.activity_key(stage))
         report(self.launch, self.rank, "starting the API")
         return times
@@ -104,5 +110,6 @@ class PlannedWorker(Worker):
         return self.model_runner.run_step(scheduler_output, self._execute)
 
     def _execute(self, step: Any) -> Any:
+        """Run one step, over the packed hop if the runner offers one and over vLLM's transport otherwise."""
         self._pp_transport = self.model_runner.hop_for(step)
         return super().execute_model(step)

@@ -1,4 +1,4 @@
-"""Tell the replica how far a rank has got, and why a start failed."""
+"""This module tells the replica how far a rank's start-up has got, and why a start failed."""
 
 import logging
 
@@ -9,12 +9,13 @@ from rigserve.placement.launch.settings import Launch, RankPhase
 
 
 def report(launch: Launch, rank: int, phase: RankPhase) -> None:
+    """Publish the rank's start-up phase in Ray's key-value store, if a replica is watching."""
     if launch.progress_key:
         internal_kv._internal_kv_put(f"{launch.progress_key}/{rank}", phase)
 
 
 class CauseReporter(logging.Handler):
-    """vLLM's engine process logs the error that stops it, and tells its parent only that it stopped."""
+    """Publishes the error that stops the engine. vLLM logs it, but tells the parent process only that it stopped."""
 
     def __init__(self, launch: Launch) -> None:
         super().__init__(logging.ERROR)

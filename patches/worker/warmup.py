@@ -1,4 +1,4 @@
-"""Run every kind of step once before the replica is ready, so that no request waits for a kernel to compile.
+"""This module runs every kind of step before the replica is ready, so that no request waits for a kernel to compile.
 
 Triton compiles a kernel anew for each tiling, for each integer that is 1 or a multiple of 16, and for each alignment
 of a pointer. vLLM's own warm-up has no long context, few batch sizes and no PipeSpec. These steps are built by hand
@@ -25,7 +25,7 @@ _OTHER_SAMPLINGS = (
     SamplingParams.for_sampler_warmup(),
 )
 _LOGPROB_COUNTS = (0, 1, 3, 7, 15, 20)
-"""vLLM compiles for each power of two above the count."""
+"""vLLM compiles a kernel for each power of two above the number of log-probabilities."""
 _PROMPT_TOKENS = 5
 _ALIGNED = 16
 _DECODE_ROOM_STEPS = 8
@@ -33,7 +33,7 @@ _DECODE_ROOM_STEPS = 8
 
 
 def token_counts(decode_tokens: int, most: int) -> list[int]:
-    """The step sizes to try: all that tuning may give a tiling of their own, then enough to meet every default one."""
+    """Return the step sizes to try: every size that tuning may tile differently, and enough for each default tiling."""
     edges = (size << shift for shift in range(4) for size in (48, 64))
     counts = {*range(1, max(decode_tokens, 32) + 2), *(edge + more for edge in edges for more in (0, 1))}
     counts |= {1 << shift for shift in range(most.bit_length())} | {most - 1, most}
@@ -41,16 +41,17 @@ def token_counts(decode_tokens: int, most: int) -> list[int]:
 
 
 def warm_up(worker: Any) -> None:
+    """Run prefills of many sizes, then decodes with each batch size and kind of sampling."""
     runner, config = worker.model_runner, worker.vllm_config
     steps, most_streams = (
-        _Steps(worker),
+        _StepBuilder(worker),
         min(runner.max_num_reqs, runner.max_num_tokens // max(runner.decode_query_len, _PROMPT_TOKENS)),
     )
     runner.kv_connector.set_disabled(True)
     most = min(runner.max_num_tokens, steps.longest_prompt)
     for count in token_counts(min(most_streams, 8) * runner.decode_query_len, most):
         steps.prefill_only(count)
-    steps.prefill_only(min(_ALIGNED, most - 1), unread=1)
+    steps.prefill_only(min(_ALIGNED, most - 1), left=1)
     for streams in (count for count in (*range(1, 9), _ALIGNED) if count <= max(most_streams, 1)):
         for sampling in (_GREEDY, _SAMPLED, *(_OTHER_SAMPLINGS if streams in (1, 2, _ALIGNED) else ())):
             steps.generate(streams, sampling)
@@ -70,8 +71,8 @@ def warm_up(worker: Any) -> None:
     runner.kv_connector.set_disabled(False)
 
 
-class _Steps:
-    """Builds steps as the scheduler would, for requests that end before the next ones begin."""
+class _StepBuilder:
+    """Builds and runs steps as the scheduler would. Each group of requests ends before the next one begins."""
 
     def __init__(self, worker: Any) -> None:
         self._worker, self._runner, config = worker, worker.model_runner, worker.vllm_config
@@ -84,9 +85,9 @@ class _Steps:
         self._cached = getattr(config.model_config.hf_config, "index_topk", 0)
         self._computed: dict[str, int] = {}
 
-    def prefill_only(self, count: int, unread: int = 0) -> None:
-        """With `unread` tokens left over, the step is a chunk in the middle of a prompt."""
-        self._prefill(1, count, _GREEDY, self._cached, unread)
+    def prefill_only(self, count: int, left: int = 0) -> None:
+        """Prefill `count` tokens of one prompt. If `left` more remain, the step is a chunk in the middle of it."""
+        self._prefill(1, count, _GREEDY, self._cached, left)
         self._finish()
 
     def generate(self, streams: int, sampling: SamplingParams, grammar: bool = False, joining: int = 0) -> None:
@@ -99,47 +100,47 @@ class _Steps:
         drafts, ahead = self._drafts, 2 * self._drafts + 1
         alone = streams == 1 and not joining
         if isinstance(self._runner, PipeSpecRunner) and alone and sampling.logprobs is None and not grammar:
-            self._run(self._decode(drafts, then=ahead))
-            self._run(self._decode(ahead, then=drafts))
-        step = self._decode(drafts, then=drafts)
+            self._run(self._decode(drafts, next_drafts=ahead))
+            self._run(self._decode(ahead, next_drafts=drafts))
+        step = self._decode(drafts, next_drafts=drafts)
         self._add_prompts(step, joining, _PROMPT_TOKENS, sampling, cached=0)
         self._run(step, self._allow_all(list(self._computed)) if grammar else None)
-        self._run(self._decode(drafts, then=0))
+        self._run(self._decode(drafts, next_drafts=0))
         self._finish()
 
-    def _prefill(self, streams: int, count: int, sampling: SamplingParams, cached: int, unread: int = 0) -> None:
+    def _prefill(self, streams: int, count: int, sampling: SamplingParams, cached: int, left: int = 0) -> None:
         self._computed = {}
-        step = self._step(0, 0 if unread else self._drafts)
-        self._add_prompts(step, streams, count, sampling, min(cached, self.longest_prompt - count - unread), unread)
+        step = self._step(0, 0 if left else self._drafts)
+        self._add_prompts(step, streams, count, sampling, min(cached, self.longest_prompt - count - left), left)
         self._run(step)
 
     def _add_prompts(
-        self, step: SchedulerOutput, streams: int, count: int, sampling: SamplingParams, cached: int, unread: int = 0
+        self, step: SchedulerOutput, streams: int, count: int, sampling: SamplingParams, cached: int, left: int = 0
     ) -> None:
-        vocabulary, length = self._runner.model_config.get_vocab_size(), cached + count + unread
+        vocabulary, length = self._runner.model_config.get_vocab_size(), cached + count + left
         prompt = [position % vocabulary for position in range(length)]
         for _ in range(streams):
-            name, blocks = f"_warm_up_{len(self._computed)}", tuple(self._blocks(length))
+            req_id, blocks = f"_warm_up_{len(self._computed)}", tuple(self._blocks(length))
             step.scheduled_new_reqs.append(
-                NewRequestData(name, prompt, [], sampling, None, blocks, cached, None, prompt)
+                NewRequestData(req_id, prompt, [], sampling, None, blocks, cached, None, prompt)
             )
-            step.num_scheduled_tokens[name] = count
+            step.num_scheduled_tokens[req_id] = count
             step.total_num_scheduled_tokens += count
-            self._computed[name] = cached + count
+            self._computed[req_id] = cached + count
 
     def _blocks(self, prompt_tokens: int) -> Iterator[list[int]]:
         for group in self._runner.kv_cache_config.kv_cache_groups:
             yield list(islice(self._block_ids, self._blocks_for(prompt_tokens + self._room, group)))
 
-    def _decode(self, drafts: int, then: int) -> SchedulerOutput:
-        """The step that verifies `drafts` draft tokens for each request, and asks for `then` new ones."""
+    def _decode(self, drafts: int, next_drafts: int) -> SchedulerOutput:
+        """Return a step that verifies `drafts` draft tokens for each request, and asks for `next_drafts` new ones."""
         self._wait_for_tokens()
-        names, step = list(self._computed), self._step(1 + drafts, then)
-        step.scheduled_spec_decode_tokens = {name: [-1] * drafts for name in names if drafts}
+        names, step = list(self._computed), self._step(1 + drafts, next_drafts)
+        step.scheduled_spec_decode_tokens = {req_id: [-1] * drafts for req_id in names if drafts}
         step.scheduled_cached_reqs = cached = CachedRequestData.make_empty()
         cached.req_ids, cached.num_computed_tokens = names, list(self._computed.values())
         cached.num_output_tokens, cached.new_block_ids = [1] * len(names), [None] * len(names)
-        self._computed = {name: computed + 1 + drafts for name, computed in self._computed.items()}
+        self._computed = {req_id: computed + 1 + drafts for req_id, computed in self._computed.items()}
         return step
 
     def _allow_all(self, names: Sequence[str]) -> GrammarOutput:
@@ -160,7 +161,7 @@ class _Steps:
         torch.accelerator.synchronize()  # The next steps reuse the buffers that this one's inputs are copied from.
 
     def _wait_for_tokens(self) -> None:
-        """An earlier stage takes in a step's tokens as many steps later as there are stages."""
+        """Run empty steps, because an earlier stage takes in a step's tokens only after one step for each stage."""
         for _ in range(self._stages - 1):
             self._worker.execute_model(SchedulerOutput.make_empty())
 

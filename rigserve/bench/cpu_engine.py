@@ -1,4 +1,7 @@
-"""The CPU engine without Ray, stepped by hand in a process of its own. Its ranks are forked, so it starts quickly."""
+"""This module runs the CPU engine without Ray, in a process of its own, for callers that step it by hand.
+
+Its ranks are forked, so it starts quickly.
+"""
 
 import multiprocessing
 import os
@@ -22,29 +25,30 @@ _engine: Any = None
 
 
 def cpu_launch(model: Path, layout: Layout) -> Launch:
+    """Return a launch that puts every stage of `layout` on this host's CPU."""
     starts = range(0, layout.ranks, layout.tp)
     placements = tuple(
         StagePlacement(host="local", gpus=tuple(range(first, first + layout.tp)), link="PIX") for first in starts
     )
-    site = HostSettings(address="127.0.0.1", interface="lo", model_path=str(model), memory_utilization=0.5)
+    settings = HostSettings(address="127.0.0.1", interface="lo", model_path=str(model), memory_utilization=0.5)
     return Launch(
         plan=Plan(layout=layout, assignment=Assignment(placements=placements)),
-        host_settings={"local": site},
+        host_settings={"local": settings},
         on_cpu=True,
     )
 
 
 def engine_config(launch: Launch, vllm_args: Sequence[str]) -> Any:
-    """Sets this process's environment, and so must come before vLLM is imported."""
+    """Return vLLM's config for `launch`. This sets the process's environment, so call it before importing vLLM."""
     os.environ.update(launch.rank_env(0), CUDA_VISIBLE_DEVICES="", VLLM_WORKER_MULTIPROC_METHOD="fork")
-    os.environ["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"  # It would want a NUMA node for each rank.
+    os.environ["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"  # Binding would need a NUMA node for each rank.
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     from vllm.engine.arg_utils import EngineArgs
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     planned = launch.vllm_args({"model_type": "glm"})
     flags = [f"--model={launch.host_settings_of(0).model_path}", *planned, "--distributed-executor-backend=mp"]
-    # What is left over is for the HTTP server.
+    # The flags that this parser does not know are for the HTTP server.
     args, _ = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_known_args([*flags, *vllm_args])
     args.additional_config = launch.additional_config()
     return EngineArgs.from_cli_args(args).create_engine_config()
@@ -68,13 +72,15 @@ def _call(function: Callable[..., Result], *args: Any) -> Result:
 
 
 class CpuEngine:
+    """Starts an engine in the background. As a context manager, it kills the engine and its ranks on exit."""
+
     def __init__(self, model: Path, layout: Layout, *vllm_args: str) -> None:
         self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         self._process = psutil.Process(self._pool.submit(os.getpid).result(_DEADLINE_S))
         self._started = self._pool.submit(_start, cpu_launch(model, layout), vllm_args)
 
     def run(self, function: Callable[..., Result], *args: Any) -> Result:
-        """Calls `function(llm_engine, *args)` in the engine's process, which must be able to import it."""
+        """Return `function(llm_engine, *args)`, called in the engine's process, which must be able to import it."""
         self._started.result(_DEADLINE_S)
         return self._pool.submit(_call, function, *args).result(_DEADLINE_S)
 
@@ -93,5 +99,5 @@ class CpuEngine:
 
 
 def _stop(engine: Any) -> None:
-    """Killed outright, the engine would leave its queues in /dev/shm."""
+    """Shut the engine down. If it were only killed, it would leave its queues in /dev/shm."""
     engine.engine_core.shutdown()

@@ -1,6 +1,6 @@
-"""A CPU rank that takes the rig's published times, scaled up, and whose drafter is right as often as the rig's.
+"""This module holds a CPU worker that imitates the rig's published step times, scaled up, and its acceptance rate.
 
-All the real work is done. A rank then sleeps until the card would have finished, just before anything leaves it.
+A rank does all the real work. Just before it sends anything, it sleeps until the card would have finished.
 """
 
 import time
@@ -16,14 +16,15 @@ STAGE_MS, TOKEN_MS, HOP_MS, HEAD_MS, DRAFT_MS = 6.3, 0.95, 0.6, 1.5, 2.8
 class PacedWorker(CpuWorker):
     scale = 0.0
     script: torch.Tensor
-    """The draft for each position, by the prompt's first token."""
+    """This holds the draft token to propose, indexed by the prompt's first token and then by position."""
 
     def pace(self, scale: float, script: list[list[int]]) -> None:
+        """Start a run that is `scale` times slower than the rig, and whose drafter proposes the tokens in `script`."""
         self.scale, self.script = scale, torch.tensor(script)
         self._done_at = self._paced_s = self._overrun_s = 0.0
 
     def overrun(self) -> float:
-        """The share of this rank's paced time by which the CPU was late."""
+        """Return how late the CPU was in all, as a share of this rank's paced time."""
         return self._overrun_s / self._paced_s
 
     def compile_or_warm_up_model(self) -> Any:

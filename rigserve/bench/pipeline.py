@@ -1,4 +1,7 @@
-"""Our scheduler and PipeSpec beside vLLM's scheduler with MTP, on the real engine with four paced CPU stages."""
+"""This benchmark compares our scheduler and PipeSpec with vLLM's scheduler and MTP.
+
+It runs the real engine with four CPU stages, each paced to take as long as a card would (see `paced_worker`).
+"""
 
 import tempfile
 import time
@@ -15,8 +18,11 @@ from rigserve.placement.plan import Layout, Stage
 
 STAGES, DRAFTS, STREAMS = 4, 2, 8
 _ACCEPTED = (2, 1, 2, 0, 2, 1, 2, 0, 2, 1)
-"""Drafts accepted in successive steps: 1.3 of two. Half are whole, and two thirds of those win their bet."""
-_SETTLING_OUTPUTS = 3
+"""Successive steps accept this many draft tokens, 1.3 of two on average.
+
+Half of the steps accept both, and two thirds of those accept their speculative chunk too.
+"""
+_WARM_UP_OUTPUTS = 3
 _SLACK = 16
 
 
@@ -37,19 +43,19 @@ class Run(NamedTuple):
     tokens: list[list[int]]
     tok_s: float
     yields: list[int]
-    """The tokens of each timed step."""
+    """This lists how many tokens each timed step produced."""
     overrun: float
 
 
 def _right_drafts(doubled: bool) -> Iterator[int]:
-    """How many drafts in a row are right, from the start of each step."""
-    bets, second = cycle((True, True, False)), cycle(_ACCEPTED)
+    """Yield how many draft tokens in a row are right in each step. `doubled` means that steps have a chunk B."""
+    b_first_right, second = cycle((True, True, False)), cycle(_ACCEPTED)
     for accepted in cycle(_ACCEPTED):
-        yield DRAFTS + 1 + next(second) if doubled and accepted == DRAFTS and next(bets) else accepted
+        yield DRAFTS + 1 + next(second) if doubled and accepted == DRAFTS and next(b_first_right) else accepted
 
 
 def _script(truth: list[int], doubled: bool) -> list[int]:
-    """The true tokens, but for a wrong one where each step should end. The prompt is one token."""
+    """Return the drafter's script: the true tokens, with a wrong one where each step ends. The prompt is one token."""
     script, position = list(truth), 1
     for right in _right_drafts(doubled):
         position += right + 1
@@ -74,7 +80,7 @@ def _run(engine: Any, case: Case, scale: float, script: list[list[int]]) -> Run:
         for output in engine.step():
             outputs[int(output.request_id)].append((time.perf_counter(), list(output.outputs[0].token_ids)))
     # The first steps fill the pipeline, and the last is cut short by `max_tokens`.
-    timed = [stream[_SETTLING_OUTPUTS - 1 : -1] for stream in outputs]
+    timed = [stream[_WARM_UP_OUTPUTS - 1 : -1] for stream in outputs]
     return Run(
         [stream[-1][1] for stream in outputs],
         sum((len(steps[-1][1]) - len(steps[0][1])) / (steps[-1][0] - steps[0][0]) for steps in timed) * scale,
@@ -84,7 +90,7 @@ def _run(engine: Any, case: Case, scale: float, script: list[list[int]]) -> Run:
 
 
 def _greedy(model: Path, count: int) -> list[list[int]]:
-    """Each prompt with what transformers writes after it."""
+    """Return each prompt followed by the `count` tokens that transformers generates for it."""
     import torch
     from transformers import AutoModelForCausalLM
 
@@ -95,7 +101,8 @@ def _greedy(model: Path, count: int) -> list[list[int]]:
     return list(tokens.tolist())
 
 
-def _side(model: Path, truths: list[list[int]], scale: float, ours: bool) -> dict[str, Run]:
+def _run_cases(model: Path, truths: list[list[int]], scale: float, ours: bool) -> dict[str, Run]:
+    """Run every case on one engine, with our scheduler or with vLLM's."""
     stages = (Stage(gpu="cpu", layers=1),) * STAGES
     layout = Layout(tp=1, stages=stages, context=256, max_seqs=STREAMS, mtp=DRAFTS, pipespec=ours)
     flags = ["--worker-cls=rigserve.bench.paced_worker.PacedWorker", *([] if ours else [STOCK_SCHEDULER])]
@@ -108,23 +115,25 @@ def _side(model: Path, truths: list[list[int]], scale: float, ours: bool) -> dic
 
 
 def _figures(run: Run) -> dict[str, float]:
-    stood = [count - DRAFTS - 1 for count in run.yields if count > DRAFTS + 1]
-    chunks = [min(count, DRAFTS + 1) for count in run.yields] + stood
+    """Summarise a run. `accepted` is draft tokens per chunk, and `stood` is the share of steps that accepted a B."""
+    second_chunks = [count - DRAFTS - 1 for count in run.yields if count > DRAFTS + 1]
+    chunks = [min(count, DRAFTS + 1) for count in run.yields] + second_chunks
     return {
         "tok_s": round(run.tok_s, 1),
         "accepted": round(sum(chunks) / len(chunks) - 1, 2),
-        "stood": round(len(stood) / len(run.yields), 2),
+        "stood": round(len(second_chunks) / len(run.yields), 2),
         "overrun": round(run.overrun, 3),
     }
 
 
 def measure(scale: float) -> dict[str, Any]:
+    """Run both schedulers `scale` times slower than the rig, and return the report."""
     from rigserve.checkpoint.sample.model import write_sample
 
     with tempfile.TemporaryDirectory() as folder:
         write_sample(model := Path(folder, "model"), layers=STAGES, real_attention=False, seed=0)
         truths = _greedy(model, max(case.tokens for case in CASES.values()) + _SLACK)
-        stock, ours = (_side(model, truths, scale, side) for side in (False, True))
+        stock, ours = (_run_cases(model, truths, scale, side) for side in (False, True))
     equal = all(
         side[name].tokens == [truth[1 : 1 + case.tokens] for truth in truths[: case.streams]]
         for side in (stock, ours)

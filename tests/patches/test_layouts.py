@@ -1,4 +1,4 @@
-"""Context parallelism, the NVFP4 cache, EXL3 experts and the quantised drafter, on real ranks on the CPU."""
+"""These tests run DCP, the NVFP4 KV cache, EXL3 experts and the quantised drafter on real ranks on the CPU."""
 
 import random
 
@@ -15,7 +15,10 @@ from tests.oracle import Oracle, edited, reconstructed
 pytestmark = pytest.mark.engine
 
 ARRIVALS = [(300, 40, 0), (120, 20, 6), (1, 6, 12), (2, 6, 12)]
-"""Prompt, answer and first step. One is past the top-k of 128, one crosses it, and two leave some ranks no key."""
+"""Each request is its prompt length, its answer length and the step at which it arrives.
+
+One is past the top-k of 128, one crosses it, and two are so short that some ranks hold no key.
+"""
 
 
 def prompt(length):
@@ -79,8 +82,8 @@ def test_dcp_gives_the_tokens_of_the_same_layout_without_it(tiny_glm, tp, dcp, s
 @pytest.mark.long
 def test_under_dcp_an_evicted_prefix_comes_back_from_host_memory(tiny_glm):
     with start(tiny_glm, (8,), "--num-gpu-blocks-override=6", tp=2, dcp=2, host_cache_tokens=2048) as engine:
-        ask = {"max_tokens": 8, "ignore_eos": True}
-        first, *_, again = (engine.run(calls.generate, (prompt(length), ask, 0)) for length in (400, 401, 402, 400))
+        options = {"max_tokens": 8, "ignore_eos": True}
+        first, *_, again = (engine.run(calls.generate, (prompt(length), options, 0)) for length in (400, 401, 402, 400))
         assert engine.run(calls.metric, "vllm:external_prefix_cache_hits") >= 256
     assert again == first == [Oracle(tiny_glm).greedy(prompt(400), 8)]
 
@@ -95,7 +98,7 @@ def test_shared_rotations_and_an_exl3_drafter_beside_another_engines_block(tmp_p
 
 @pytest.mark.long
 def test_quantised_drafters_agree_with_the_plain_one(tiny_glm):
-    """On a prompt's first draft, where every drafter sees the same inputs. Run with `-s` to see the figures."""
+    """Compare first draft tokens, for which every drafter sees the same inputs. Run with `-s` to see the figures."""
     batches, chances = torch.randint(256, (64, 8, 10), generator=torch.Generator().manual_seed(0)).tolist(), {}
     for form in ("bf16", "int8", "nvfp4"):
         with start(tiny_glm, (8,), mtp=1, draft_weights=form) as engine:

@@ -1,7 +1,7 @@
-"""The real scheduler, in front of a model of the ranks and on a clock of its own.
+"""This module runs the real scheduler against simulated ranks, on a simulated clock.
 
-Each slot of the model's cache holds a digest of all tokens up to it, and the next token follows from the slot. So a
-wrong token, a missing page or a stale hit shows in the output. vLLM's platform must be set before this is imported.
+Each slot of the simulated KV cache holds a digest of all tokens up to it, and the next token follows from the slot. So
+a wrong token, a missing page or a stale hit shows in the output. vLLM's platform must be set before this is imported.
 """
 
 import random
@@ -19,7 +19,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
-from rigserve.patches.pipespec.chunks import cut
+from rigserve.patches.pipespec.chunks import split_step
 from rigserve.patches.scheduler import pipeline
 from rigserve.placement.plan import BLOCK_TOKENS
 
@@ -45,15 +45,17 @@ class Sequence:
     pages: list
     drafts: list = field(default_factory=list)
     ready_at: int = 0
-    """The step at which the earlier stages learn its last result."""
+    """At this step, the earlier stages learn the sequence's latest result."""
 
 
 class Ranks:
+    """Simulates all stages at once. `outcomes` records whether each speculative chunk was accepted."""
+
     def __init__(self, config, right):
         self.drafts, self.context, self.right = config.num_speculative_tokens, config.model_config.max_model_len, right
         self.stages = config.parallel_config.pipeline_parallel_size
         self.sequences, self.cache, self.steps = {}, {}, 0
-        self.ahead, self.bets = None, []
+        self.ahead, self.outcomes = None, []
 
     def run(self, step):
         self.steps += 1
@@ -65,7 +67,7 @@ class Ranks:
         cached = step.scheduled_cached_reqs
         for name, pages in zip(cached.req_ids, cached.new_block_ids, strict=True):
             self.sequences[name].pages += pages[0] if pages else []
-        chunks, names = cut(step, self.drafts), list(step.num_scheduled_tokens)
+        chunks, names = split_step(step, self.drafts), list(step.num_scheduled_tokens)
         if chunks.second or chunks.drafts_ahead:
             assert len(names) == 1, "the ranks have one buffer for chunk B"
             assert not step.skip_drafts, "the other stages would wait for drafts"
@@ -88,8 +90,8 @@ class Ranks:
         sampled = self._chunk(sequence, step.num_scheduled_tokens[name] - places, drafts)
         if chunks.second:
             assert self.ahead[:1] == [sequence], "the stages would wait for a chunk B that was never sent"
-            self.bets.append(sampled == [*drafts, self.ahead[1]])
-            if self.bets[-1]:
+            self.outcomes.append(sampled == [*drafts, self.ahead[1]])
+            if self.outcomes[-1]:
                 sampled += self._chunk(sequence, 1, self.ahead[2:])
         if sampled:
             sequence.ready_at = self.steps + self.stages
@@ -120,7 +122,7 @@ class Ranks:
 
 
 class Rig:
-    """`stage_seconds(step)` gives each stage's time. `right()` decides whether a draft is."""
+    """Drives the scheduler. `stage_seconds(step)` gives each stage's time; `right()` says if a draft is right."""
 
     def __init__(self, config, pages, right=lambda: random.random() < 0.8, stage_seconds=None):
         config.cache_config.num_gpu_blocks = pages
@@ -159,7 +161,7 @@ class Rig:
         return len(self.in_flight) < self.depth and self.scheduler.should_schedule()
 
     def tick(self):
-        """As vLLM's engine loops: fill the queue of steps, or else take the oldest one's result."""
+        """Do one turn of vLLM's engine loop: schedule a step if there is room, or take the oldest step's result."""
         if self.can_schedule:
             step, done = self.scheduler.schedule(), self.now
             self.steps.append(step)

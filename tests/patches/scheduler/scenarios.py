@@ -1,4 +1,7 @@
-"""Runs on `Rig`, in a process on vLLM's CPU platform. Each takes the model's folder and checks or returns figures."""
+"""These scenarios run on `Rig`, in a process on vLLM's CPU platform.
+
+Each takes the model's folder, and either makes its own checks or returns figures.
+"""
 
 import random
 from collections import Counter
@@ -28,7 +31,7 @@ def _rig(config, *args, **kwargs):
 
 
 def random_life(model, stages, drafts, seed):
-    """Requests come and go at random, most of all while a double step is in flight. Returns what happened."""
+    """Add, abort and preempt requests at random, most often during a double step, and count what happened."""
     rig = _rig(_config(model, stages, drafts), pages=10)
     from rigserve.patches.pipespec.chunks import is_double
     from tests.patches.scheduler.rig import continuation
@@ -72,51 +75,51 @@ def random_life(model, stages, drafts, seed):
         assert rig.outputs[name] == (answer[: len(rig.outputs[name])] if name in aborted else answer), name
     assert rig.scheduler.kv_cache_manager.block_pool.get_num_free_blocks() == 9, "pages leaked"
     assert not rig.ranks.sequences
-    seen.update("stood" if stood else "dropped" for stood in rig.ranks.bets)
+    seen.update("stood" if accepted else "dropped" for accepted in rig.ranks.outcomes)
     seen["hits"] = sum(new.num_computed_tokens > 0 for step in rig.steps for new in step.scheduled_new_reqs)
     seen["preemptions"] = sum(len(step.preempted_req_ids) for step in rig.steps)
     return seen
 
 
 def groups_as_requests_come_and_go(model, stages):
-    """For each number of requests, the sizes of one round of steps."""
+    """Return, for each number of requests, the batch sizes in one round of steps."""
     rig, rounds = _rig(_config(model, stages, 2), pages=100), []
 
-    def settle(count):
+    def record_round(count):
         begun = len(rig.steps)
         rig.run_until(lambda: len(rig.steps) > begun + 5 * stages)
         rounds.append((count, [len(step.num_scheduled_tokens) for step in rig.steps[-stages:]]))
 
     for name in range(8):
         rig.add(str(name), [name], 500)
-    settle(8)
+    record_round(8)
     for count in (7, 5, 3, 2):
         # Those that share the latest step leave first, which is the worst case.
         latest = [name for step in reversed(rig.steps) for name in step.num_scheduled_tokens]
         for name in [name for name in dict.fromkeys(latest) if name in rig.scheduler.requests][: rounds[-1][0] - count]:
             rig.abort(name)
-        settle(count)
+        record_round(count)
     for name in range(8, 12):
         rig.add(str(name), [name], 500)
-    settle(6)
+    record_round(6)
     return rounds
 
 
-def bets_by_text(model):
-    """How many of 150 steps carry a chunk B: as drafts turn bad, while they stay so, and once they are good again."""
+def speculation_by_text(model):
+    """Count the double steps in 150 steps: as drafts turn bad, while they stay bad, and once they are good again."""
     right = [False]
     rig = _rig(_config(model, 4, 2, context=4096), pages=100, right=lambda: right[0])
     rig.add("lone", [1], 4000)
 
-    def bets_in(steps):
-        before, tokens = len(rig.ranks.bets), len(rig.times["lone"])
+    def chunks_in(steps):
+        before, tokens = len(rig.ranks.outcomes), len(rig.times["lone"])
         rig.run_until(lambda: len(rig.times["lone"]) >= tokens + steps)
-        return len(rig.ranks.bets) - before
+        return len(rig.ranks.outcomes) - before
 
-    counts = [bets_in(150), bets_in(150)]
+    counts = [chunks_in(150), chunks_in(150)]
     right[0] = True
-    bets_in(170)
-    return [*counts, bets_in(150)]
+    chunks_in(170)
+    return [*counts, chunks_in(150)]
 
 
 def warnings_by_acceptance(model, share):
@@ -131,9 +134,9 @@ def warnings_by_acceptance(model, share):
 
 
 def long_prompt(model, layout_name, stock, neighbour):
-    """A 64K prompt, with stage times from the cost model that is fitted to the published rigs.
+    """Prefill a 64K prompt, with stage times from the cost model that is fitted to the published rigs.
 
-    Returns its time to first token, the longest wait of a decoding neighbour, and the longest wait for a first token
+    Return its time to first token, the longest wait of a decoding neighbour, and the longest wait for a first token
     of short requests that arrive meanwhile.
     """
     cards = pipeline_of(next(layout for layout in PUBLISHED["layouts"] if layout["name"] == layout_name))

@@ -1,3 +1,5 @@
+"""This test runs `rigserve bench pipeline`, and checks its tokens and its scripted acceptance."""
+
 import json
 
 import pytest

@@ -1,4 +1,4 @@
-"""PipeSpec, spreading, fair prefill, packed hops and the host cache on the real engine, with real ranks on the CPU."""
+"""These tests run PipeSpec, spreading, fair prefill, packed hops and the host cache on the real CPU engine."""
 
 import json
 import random
@@ -42,7 +42,7 @@ def oracle(model):
 
 
 def check_traffic(engine, oracle):
-    """A lone request crosses a page and the top-k. A prompt joins it, then a burst, and it ends alone again."""
+    """Check the tokens as a lone request crosses a page and the top-k, others join it, and it ends alone again."""
     arrivals = [(100, 90, 0), (200, 6, 30), *((length, 8, 45) for length in (1, 2, 3, 4))]
     requests = [(prompt(length), {"max_tokens": count, "ignore_eos": True}, at) for length, count, at in arrivals]
     assert engine.run(calls.generate, *requests) == [oracle.greedy(prompt(size), count) for size, count, _ in arrivals]
@@ -67,7 +67,7 @@ class TestEverythingOn:
 
     def test_greedy_tokens_are_transformers_as_requests_come_and_go(self, engine, oracle):
         check_traffic(engine, oracle)
-        assert min(engine.run(calls.bets)[outcome] for outcome in ("stood", "dropped")) > 0
+        assert min(engine.run(calls.chunk_outcomes)[outcome] for outcome in ("stood", "dropped")) > 0
 
     def test_an_answer_ends_at_its_stop_token_or_its_limit_in_either_chunk(self, engine, oracle):
         answer = oracle.greedy(prompt(100), 30)
@@ -92,7 +92,7 @@ class TestEverythingOn:
         assert engine.run(calls.generate, turn) == first == [oracle.greedy(prompt(400), 12)]
         assert engine.run(calls.metric, "vllm:external_prefix_cache_hits") - before >= 320
 
-    def test_a_structured_request_closes_its_thought_and_never_stops_in_it(self, engine, model):
+    def test_a_structured_request_closes_its_reasoning_and_never_stops_in_it(self, engine, model):
         tokenizer = AutoTokenizer.from_pretrained(model)
         schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
         # The sample model never writes its end token, so capitals stand in for it.
@@ -104,7 +104,7 @@ class TestEverythingOn:
         }
         requests = [(tokenizer.encode(f"{seed}<think>"), options | {"seed": seed}, seed) for seed in range(4)]
         for answer in engine.run(calls.generate, *requests):
-            _thought, closed, content = tokenizer.decode(answer[:-1]).partition("</think>")
+            _reasoning, closed, content = tokenizer.decode(answer[:-1]).partition("</think>")
             assert closed
             assert json.loads(content) in ({"ok": True}, {"ok": False})
 
@@ -116,10 +116,10 @@ class TestEverythingOn:
         assert engine.run(calls.metric, "vllm:num_preemptions") > 0
 
 
-def surprise(engine, oracle, samples):
-    """How far sampled tokens are from the model's own distribution, which is what sampling without drafts draws from.
+def largest_z_score(engine, oracle, samples):
+    """Measure how far sampled tokens are from the model's own distribution, which sampling without drafts follows.
 
-    For each place in a step, a z-score of the tokens' total log-probability. Returns the largest.
+    Each position in a step gets a z-score of its tokens' total log-probability. Return the largest in magnitude.
     """
     scores = [[] for _ in range(6)]
     for seed in range(samples):
@@ -147,10 +147,10 @@ def test_sampled_tokens_follow_the_model_and_a_broken_rule_is_caught(model, orac
     weights["model.layers.8.shared_head.norm.weight"] *= 1.7
     save_file(weights, model / "model.safetensors", {"format": "pt"})
     with start(model, (4, 4), pipespec=True) as engine:
-        engine.run(calls.always_bet)
-        assert surprise(engine, oracle, 8) < 3.3
+        engine.run(calls.always_speculate)
+        assert largest_z_score(engine, oracle, 8) < 3.3
         engine.run(calls.on_ranks, calls.misalign_draft_logits)
-        assert surprise(engine, oracle, 8) > 3.3
+        assert largest_z_score(engine, oracle, 8) > 3.3
 
 
 @pytest.mark.long
@@ -160,7 +160,7 @@ def test_sampled_tokens_follow_the_model_and_a_broken_rule_is_caught(model, orac
 def test_other_layouts_with_everything_on(model, oracle, tp, split, mtp):
     with start(model, split, tp=tp, mtp=mtp, pipespec=True, host_cache_tokens=2048) as engine:
         check_traffic(engine, oracle)
-        assert min(engine.run(calls.bets)[outcome] for outcome in ("stood", "dropped")) > 0
+        assert min(engine.run(calls.chunk_outcomes)[outcome] for outcome in ("stood", "dropped")) > 0
 
 
 @pytest.mark.long

@@ -1,25 +1,27 @@
+"""These tests check the fair-prefill policies on their own, without vLLM."""
+
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rigserve.patches.scheduler.prefill import SMALLEST_CAP, TOKEN_GAP_S, PrefillCap, share_out
+from rigserve.patches.scheduler.prefill import SMALLEST_CAP, TOKEN_GAP_S, PrefillCap, split_budget
 
 
 @given(st.lists(st.integers(1, 5000), max_size=8), st.integers(0, 2048), st.booleans())
-def test_shares_fill_the_budget_and_starve_neither_the_oldest_nor_a_newcomer(unread, budget, newcomers):
-    shares = share_out(unread, budget, newcomers)
-    assert all(0 <= share <= left for share, left in zip(shares, unread, strict=True))
-    kept = min(128, budget // 2) * newcomers
-    assert sum(shares) == min(sum(unread), budget - kept)
-    assert not unread or shares[0] >= min(unread[0], (budget - kept) / 2)
+def test_shares_fill_the_budget_and_starve_neither_the_oldest_nor_a_newcomer(remaining, budget, admitting):
+    shares = split_budget(remaining, budget, admitting)
+    assert all(0 <= share <= left for share, left in zip(shares, remaining, strict=True))
+    kept = min(128, budget // 2) * admitting
+    assert sum(shares) == min(sum(remaining), budget - kept)
+    assert not remaining or shares[0] >= min(remaining[0], (budget - kept) / 2)
 
 
 def test_a_short_prompt_passes_a_long_one_and_two_long_ones_go_in_order():
-    assert share_out([60_000, 300], 2048, False) == [1748, 300]
-    assert share_out([50_000, 60_000], 2048, False) == [2048, 0]
+    assert split_budget([60_000, 300], 2048, False) == [1748, 300]
+    assert split_budget([50_000, 60_000], 2048, False) == [2048, 0]
 
 
 @given(st.integers(1, 10), st.floats(0, 0.05), st.floats(1e-5, 1e-2))
-def test_the_cap_settles_where_a_round_of_steps_takes_the_gap(stages, fixed_s, token_s):
+def test_the_cap_converges_to_where_a_round_of_steps_takes_the_gap(stages, fixed_s, token_s):
     cap, now = PrefillCap(stages, 2048), 0.0
     for _ in range(60 * stages):
         now += fixed_s + token_s * cap.tokens

@@ -1,4 +1,4 @@
-"""The real scheduler on a model of the ranks. vLLM picks its platform once in a process, so it runs in its own."""
+"""These tests run the real scheduler on simulated ranks, in a child process, as vLLM picks its platform once."""
 
 import multiprocessing
 from collections import Counter
@@ -34,10 +34,10 @@ def test_decodes_are_spread_evenly_as_requests_come_and_go(run, stages):
         assert max(sizes) - min(sizes) <= 1
 
 
-def test_pipespec_rests_while_its_bets_are_lost_and_then_tries_again(run):
-    turning, lost, won = run(scenarios.bets_by_text)
+def test_pipespec_backs_off_while_its_chunks_are_rolled_back_and_then_tries_again(run):
+    turning, bad, good = run(scenarios.speculation_by_text)
     assert 40 < turning < 60
-    assert (lost, won) == (0, 150)
+    assert (bad, good) == (0, 150)
 
 
 def test_low_acceptance_is_warned_of_once_with_its_usual_cause(run):

@@ -1,3 +1,5 @@
+"""These tests check that the self-checks pass on sound kernels and copies, and catch broken ones."""
+
 import re
 
 import pytest
