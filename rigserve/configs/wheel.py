@@ -1,7 +1,5 @@
-"""Pack the running rigserve as a wheel, so that every host gets the very code that wrote its configs."""
+"""Pack the running rigserve as a wheel, so that every host gets exactly the code that wrote its configs."""
 
-import base64
-import hashlib
 import io
 import os
 import zipfile
@@ -9,6 +7,9 @@ from collections.abc import Iterator
 from importlib.metadata import distribution
 from importlib.resources import files
 from pathlib import Path
+
+from installer.records import Hash, RecordEntry
+from installer.utils import Scheme, construct_record_file, copyfileobj_with_hashing
 
 from rigserve import __version__
 
@@ -28,16 +29,19 @@ def _contents() -> Iterator[tuple[str, bytes]]:
         yield f"{_INFO}/{name}", (distribution("rigserve").read_text(name) or "").encode()
 
 
-def pack_wheel() -> bytes:
-    """The same code gives the same bytes, by which a host knows a release that it already has."""
-    contents, record = dict(_contents()), ""
+def _record(contents: dict[str, bytes]) -> bytes:
+    entries = [RecordEntry(f"{_INFO}/RECORD", None, None)]
     for name, data in contents.items():
-        digest = base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip("=")
-        record += f"{name},sha256={digest},{len(data)}\n"
-    contents[f"{_INFO}/RECORD"] = f"{record}{_INFO}/RECORD,,\n".encode()
-    packed = io.BytesIO()
+        digest, size = copyfileobj_with_hashing(io.BytesIO(data), io.BytesIO(), "sha256")
+        entries.append(RecordEntry(name, Hash("sha256", digest), size))
+    return construct_record_file((Scheme("purelib"), entry) for entry in entries).read()
+
+
+def pack_wheel() -> bytes:
+    """Return the wheel. The same code gives the same bytes, so a host recognises a release that it already has."""
+    contents, packed = dict(_contents()), io.BytesIO()
     with zipfile.ZipFile(packed, "w") as wheel:
-        for name, data in contents.items():
+        for name, data in (contents | {f"{_INFO}/RECORD": _record(contents)}).items():
             entry = zipfile.ZipInfo(name)
             entry.external_attr = 0o100644 << 16
             wheel.writestr(entry, data, zipfile.ZIP_DEFLATED)

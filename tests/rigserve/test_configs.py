@@ -1,9 +1,11 @@
+"""Test the files that `rigserve configs` writes, and its check of a Serve config."""
+
 import shutil
-import zipfile
 from pathlib import Path
 
 import pytest
 import yaml
+from installer.sources import WheelFile
 from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.serve.schema import ServeDeploySchema
 from typer.testing import CliRunner
@@ -127,9 +129,10 @@ def test_writing_again_keeps_an_edited_config_and_packs_the_same_wheel(tmp_path)
         "5",
     ]
     assert (tmp_path / "hosts" / WHEEL_NAME).read_bytes() == wheel
-    assert {"rigserve/patches/rebind.py", "rigserve/constraints.txt"} <= set(
-        zipfile.ZipFile(tmp_path / "hosts" / WHEEL_NAME).namelist()
-    )
+    with WheelFile.open(tmp_path / "hosts" / WHEEL_NAME) as packed:
+        packed.validate_record()
+        names = {path for (path, _, _), _, _ in packed.get_contents()}
+    assert {"rigserve/patches/rebind.py", "rigserve/constraints.txt"} <= names
 
 
 def test_the_two_host_config_needs_no_toolkit_and_tunes_unless_told_not_to(tmp_path):
