@@ -1,13 +1,12 @@
-"""Keep Ray, vLLM and their libraries from calling out."""
+"""Keep Ray, vLLM and their libraries from contacting outside services."""
 
 import inspect
 import os
 import site
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 QUIET_ENV = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -18,8 +17,20 @@ QUIET_ENV = {
 
 
 @contextmanager
+def temporary_env(values: Mapping[str, str]) -> Iterator[None]:
+    """Set variables for the block. Afterwards restore the whole environment, which also undoes Ray's own changes."""
+    before = os.environ.copy()
+    try:
+        os.environ.update(values)
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+
+
+@contextmanager
 def no_cloud_probe() -> Iterator[None]:
-    """Wrap the start of a head node.
+    """Keep a head node that starts inside this block from probing cloud metadata addresses.
 
     Even with usage reports off, Ray's API server asks three metadata addresses which cloud it is on, unless its home
     folder holds a cluster config. So that one process gets a home of its own, inside Ray's session folder.
@@ -33,8 +44,11 @@ def no_cloud_probe() -> Iterator[None]:
         home.mkdir(exist_ok=True)
         (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         (home / ".ray").symlink_to(Path.home() / ".ray")  # It may hold the cluster's token.
-        with mock.patch.dict(os.environ, HOME=str(home), PYTHONUSERBASE=site.getuserbase()):
+        with temporary_env({"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}):
             return start(*args, **kwargs)
 
-    with mock.patch.object(services, "start_api_server", start_in_own_home):
+    services.start_api_server = start_in_own_home
+    try:
         yield
+    finally:
+        services.start_api_server = start
