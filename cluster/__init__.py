@@ -1,1 +1,4 @@
-"""Hosts and Ray: probing a host, joining it to a cluster, and claiming its cards."""
+"""This package probes and checks a host, joins it to a Ray cluster, and claims its cards for replicas.
+
+It may import `placement`, `common`, NVML and Ray core, but not torch, Triton or vLLM.
+"""

@@ -21,11 +21,11 @@ from rigserve.serve_apps.replica.start_summary import kernels_line
 
 _POLL_S = 0.25
 _BEFORE_LOAD_S = 300
-"""What Ray and the claim may add to the replica's own deadline."""
+"""Starting Ray and claiming cards may take this long, on top of the replica's own deadline."""
 
 
 def free_port(port: int, host: str = LOOPBACK) -> int:
-    """Check that the port is free. For 0, find one that is."""
+    """Return `port` if it is free, and raise `UserError` otherwise. For 0, return any free port."""
     try:
         with listen(host, port) as trial:
             return int(trial.getsockname()[1])
@@ -37,7 +37,7 @@ def free_port(port: int, host: str = LOOPBACK) -> int:
 
 
 class _Phases:
-    """Prints each phase once, with the time since the start."""
+    """This prints each new phase once, with the time since the start."""
 
     def __init__(self, console: Console) -> None:
         self.console, self.start, self.last = console, time.monotonic(), ""
@@ -57,7 +57,7 @@ def serving(
     verbose: bool = False,
     build: Callable[..., Any] = app.build,
 ) -> Iterator[str]:
-    """Yields the API's address once it can generate. SIGTERM and SIGHUP act as Ctrl-C does."""
+    """Deploy the service, and yield the API's URL once it can generate. SIGTERM and SIGHUP act as Ctrl-C does."""
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Under nohup it stays ignored.
             signal.signal(number, signal.default_int_handler)
@@ -66,14 +66,13 @@ def serving(
     phases, url = _Phases(console), str(httpx.URL(scheme="http", host=host, port=port))
     phases.show("starting Ray")
     with local_cluster([node], verbose) as logs:
-        from rigserve.serve_apps.replica.preparing import (
-            PREPARING_LIMIT_S,  # It imports Ray, which must first be set to loopback.
-        )
+        # This module imports Ray, which must first be set to loopback.
+        from rigserve.serve_apps.replica.preparing import PREPARING_LIMIT_S
 
         phases.show("starting Serve")
         _deploy(build(service.model_dump()), verbose)
         try:
-            _await_health(url, phases, service.start_deadline_s + _BEFORE_LOAD_S + PREPARING_LIMIT_S)
+            _wait_until_healthy(url, phases, service.start_deadline_s + _BEFORE_LOAD_S + PREPARING_LIMIT_S)
         except StartError as error:
             raise StartError(f"{error}\nThe logs are in {logs}; --verbose shows them as they come.") from None
         phases.show("ready")
@@ -99,21 +98,21 @@ def _deploy(application: Any, verbose: bool) -> None:
     serve.run_many([target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False)
 
 
-def _await_health(url: str, phases: _Phases, limit_s: float) -> None:
+def _wait_until_healthy(url: str, phases: _Phases, limit_s: float) -> None:
     from ray import serve
 
     from rigserve.cluster.state.progress import read_progress
     from rigserve.cluster.state.replicas import read_records
 
-    deadline, told = time.monotonic() + limit_s, set()
+    deadline, shown = time.monotonic() + limit_s, set()
     with httpx.Client(trust_env=False, timeout=15) as client:
         while time.monotonic() < deadline:
             starting = list(read_progress().values())
             for progress in starting:
                 if failure := progress.failure:
                     raise UserError(failure.message) if failure.users else StartError(failure.message)
-            for crash in (each for each in read_records()[1] if each.name not in told):
-                told.add(crash.name)
+            for crash in (each for each in read_records()[1] if each.name not in shown):
+                shown.add(crash.name)
                 phases.show(f"trying again after replica {crash.cause}")
             phases.show(", ".join(sorted({progress.phase for progress in starting})))
             status = serve.status().applications["rigserve"]

@@ -1,4 +1,4 @@
 """This package decides whether a host and its cards can run their part of a plan, before any weights load.
 
-It may import `host`.
+Within `cluster`, it may import `host` and `state`.
 """

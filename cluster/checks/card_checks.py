@@ -1,4 +1,4 @@
-"""The fast checks of a host's cards, against its entry in the rig file. They also keep its quarantine."""
+"""Run the fast checks of a host's cards against its entry in the rig file, and update its quarantine."""
 
 import os
 from collections import Counter
@@ -9,8 +9,8 @@ import psutil
 import pynvml
 
 from rigserve.cluster.checks.findings import Finding, each_or_ok
-from rigserve.cluster.host.probe import link_of, memory_mib, optional
-from rigserve.cluster.host.quarantine import host_cards
+from rigserve.cluster.host.probe import link_of, memory_mib, try_nvml
+from rigserve.cluster.host.quarantine import open_quarantine
 from rigserve.cluster.host.readings import driver_cuda_version, driver_version
 from rigserve.cluster.host.toolkit import loaded_cuda_version
 from rigserve.cluster.host.xids import LOG_VARIABLE, Xid, pci_address, read_xids
@@ -18,7 +18,7 @@ from rigserve.placement.hardware.cards import GpuSpec, pcie_gb_s
 from rigserve.placement.hardware.rig import Host
 
 MARLIN_CUDA = 13020
-"""Off Ampere, the driver compiles vLLM's Marlin kernels from CUDA 13.2's PTX."""
+"""On cards from sm_90 on, the driver must compile vLLM's Marlin kernels from CUDA 13.2's PTX."""
 _LOCKED_CMP_MIB = 11_000
 _GONE = (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_UNKNOWN)
 
@@ -26,10 +26,11 @@ _GONE = (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML
 class CardReport(NamedTuple):
     findings: list[Finding]
     barred: dict[int, str]
-    """By index, the cards that no replica may take, and why."""
+    """This maps the index of each card that no replica may take to the reason."""
 
 
 def _handle(uuid: str) -> Any:
+    """Return the card's NVML handle, or None if the driver has lost the card."""
     try:
         gpu = pynvml.nvmlDeviceGetHandleByUUID(uuid)
         pynvml.nvmlDeviceGetMemoryInfo(gpu)
@@ -41,23 +42,24 @@ def _handle(uuid: str) -> Any:
 
 
 def _address(gpu: Any) -> str | None:
-    pci = optional(pynvml.nvmlDeviceGetPciInfo, gpu)
+    pci = try_nvml(pynvml.nvmlDeviceGetPciInfo, gpu)
     return pci and pci_address(pci.domain, f"{pci.bus:02x}:{pci.device:02x}")
 
 
 def _quarantine(host: Host, gpus: dict[int, Any], xids: Sequence[Xid] | None) -> dict[int, str]:
+    """Record lost cards and fatal Xids, and return a message for each quarantined card, by its index."""
     present = {host.uuids[index]: address for index, gpu in gpus.items() if (address := _address(gpu))}
-    with host_cards() as cards:
-        cards.observe(present, [uuid for index, uuid in enumerate(host.uuids) if index not in gpus], xids)
+    with open_quarantine() as record:
+        record.observe(present, [uuid for index, uuid in enumerate(host.uuids) if index not in gpus], xids)
     return {
-        index: f"GPU {index} ({place}) is quarantined: {cards.quarantined[place]}. Check its power and riser, "
+        index: f"GPU {index} ({place}) is quarantined: {record.quarantined[place]}. Check its power and riser, "
         f"power-cycle the host, and there run `rigserve node clear {place}`"
-        for index, place in enumerate(map(cards.place_of, host.uuids))
-        if place in cards.quarantined
+        for index, place in enumerate(map(record.place_of, host.uuids))
+        if place in record.quarantined
     }
 
 
-def _shrunken(host: Host, gpus: dict[int, Any]) -> Iterator[tuple[int, str]]:
+def _low_memory(host: Host, gpus: dict[int, Any]) -> Iterator[tuple[int, str]]:
     for index, gpu in gpus.items():
         card, found = host.cards[index], memory_mib(gpu)
         has = f"GPU {index} has {found:,} MiB"
@@ -76,16 +78,16 @@ def _slow_links(host: Host, gpus: dict[int, Any]) -> Iterator[str]:
 
 def _changed_caps(cap_w: float, gpus: dict[int, Any]) -> Iterator[str]:
     for index, gpu in gpus.items():
-        if (found := optional(pynvml.nvmlDeviceGetEnforcedPowerLimit, gpu)) and abs(found / 1000 - cap_w) > 1:
+        if (found := try_nvml(pynvml.nvmlDeviceGetEnforcedPowerLimit, gpu)) and abs(found / 1000 - cap_w) > 1:
             yield (
                 f"GPU {index} is capped at {found / 1000:.0f} W, not {cap_w:g}. Reloading the driver clears caps; "
                 "set it with `nvidia-smi -pl`, or correct `power_cap_w`"
             )
 
 
-def _holders(gpus: dict[int, Any]) -> Iterator[str]:
+def _other_processes(gpus: dict[int, Any]) -> Iterator[str]:
     for index, gpu in gpus.items():
-        for holder in optional(pynvml.nvmlDeviceGetComputeRunningProcesses, gpu) or ():
+        for holder in try_nvml(pynvml.nvmlDeviceGetComputeRunningProcesses, gpu) or ():
             try:
                 name = psutil.Process(holder.pid).name()
             except psutil.Error:
@@ -100,7 +102,7 @@ def _cuda_text(version: int) -> str:
 
 
 def driver_problem(host: Host, cards: Sequence[GpuSpec]) -> str | None:
-    """Why the driver cannot run Marlin on these cards of the host, if it cannot."""
+    """Return why the driver cannot run Marlin on these cards of the host, or None if it can."""
     cuda = driver_cuda_version()
     if not cuda or cuda >= MARLIN_CUDA or all(card.sm < 90 for card in cards):
         return None
@@ -123,31 +125,30 @@ def _driver(host: Host) -> Finding:
 
 
 def xid_findings(xids: Sequence[Xid] | None) -> Iterator[Finding]:
+    """Yield a warning for each kind of Xid on each card. `xids` is None if the kernel's log cannot be read."""
     if xids is None:
         how = f"Set the sysctl kernel.dmesg_restrict=0, or name a readable log in {LOG_VARIABLE}"
         yield Finding("xids", "warn", f"the kernel's log cannot be read, so no Xid can quarantine a card. {how}")
         return
     for (pci, code, fatal), count in Counter((xid.pci, xid.code, xid.fatal) for xid in xids).items():
-        advice = (
-            "which is the card's fault. Check its power and riser" if fatal else "a program's own fault. See its log"
-        )
-        yield Finding("xids", "warn", f"{pci} has had Xid {code} {count} time(s), {advice}")
+        advice = "the card's fault. Check its power and riser" if fatal else "a program's fault. See its log"
+        yield Finding("xids", "warn", f"{pci} has had Xid {code} {count} time(s), which is {advice}")
     if not xids:
         yield Finding("xids", "ok", "none in the kernel's log")
 
 
 def check_cards(host: Host) -> CardReport:
-    """Raises `pynvml.NVMLError` if the driver does not answer."""
+    """Run every fast check of the host's cards. Raise `pynvml.NVMLError` if the driver does not answer."""
     pynvml.nvmlInit()
     try:
         gpus = {index: gpu for index, uuid in enumerate(host.uuids) if (gpu := _handle(uuid))}
         xids = read_xids()
-        quarantined, shrunken = _quarantine(host, gpus, xids), dict(_shrunken(host, gpus))
+        quarantined, low_memory = _quarantine(host, gpus, xids), dict(_low_memory(host, gpus))
         findings = [
             *each_or_ok("cards", "fail", quarantined.values(), f"all {host.gpu_count} answer"),
-            *each_or_ok("memory", "fail", shrunken.values(), "as expected"),
+            *each_or_ok("memory", "fail", low_memory.values(), "as expected"),
             *each_or_ok("pcie", "warn", _slow_links(host, gpus), "no link is slower than expected"),
-            *each_or_ok("processes", "warn", _holders(gpus), "no other process is seen on a card"),
+            *each_or_ok("processes", "warn", _other_processes(gpus), "no other process is seen on a card"),
             *xid_findings(xids),
             _driver(host),
         ]
@@ -155,6 +156,6 @@ def check_cards(host: Host) -> CardReport:
             findings += each_or_ok("power cap", "warn", _changed_caps(cap_w, gpus), f"{cap_w:g} W")
         else:
             findings.append(Finding("power cap", "skipped", "the rig file gives no `power_cap_w`"))
-        return CardReport(findings, shrunken | quarantined)
+        return CardReport(findings, low_memory | quarantined)
     finally:
-        optional(pynvml.nvmlShutdown)
+        try_nvml(pynvml.nvmlShutdown)

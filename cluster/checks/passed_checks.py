@@ -1,4 +1,4 @@
-"""A host's record of the slow checks that it has passed, so that only its first start waits for them."""
+"""Record the slow checks that this host has passed, so that only its first start waits for them."""
 
 import hashlib
 import json
@@ -20,11 +20,11 @@ _MAX_KEPT, _MAX_BYTES = 256, 1 << 20
 class _Passed(BaseModel):
     version: int = Field(1, ge=1, le=1)
     passed: list[str] = []
-    """Fingerprints, oldest first."""
+    """These are the fingerprints of the passed checks, oldest first."""
 
 
 def fingerprint(check: SelfCheck, env: Mapping[str, str]) -> str:
-    """It changes with the driver, the cards, the release, the check's arguments and the owner's variables."""
+    """Hash what a pass depends on: the driver, the release, the check with its cards and arguments, and `env`."""
     facts = [driver_version(), release(), check.name, sorted(check.cards.values()), check.arguments, env]
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
 
@@ -34,12 +34,13 @@ def _path() -> Path:
 
 
 def passed() -> list[str]:
-    """A record that cannot be read only means that the checks run again."""
+    """Return the recorded fingerprints. An unreadable record gives none, so the checks run again."""
     with suppress(UserError, ValidationError):
         return _Passed.model_validate_json(read_bytes(_path(), _MAX_BYTES)).passed
     return []
 
 
 def remember(fingerprint: str) -> None:
+    """Record a pass. Only the newest 256 are kept."""
     with locked(_path()):
         save_durably(_path(), _Passed(passed=[*passed(), fingerprint][-_MAX_KEPT:]).model_dump_json(indent=2))

@@ -1,4 +1,4 @@
-"""Reads the three host settings that most often break peer access between cards. rigserve changes none of them."""
+"""Read the three host settings that most often break peer access between cards. rigserve changes none of them."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -8,11 +8,15 @@ from rigserve.cluster.checks.findings import Finding, Level
 
 _ACS_CAPABILITY, _EXTENDED_START = 0x000D, 0x100
 _REDIRECTS = 0b1100
-"""In the ACS control register, the bits that send peer requests and completions up to the root complex."""
+"""These bits of the ACS control register send peer requests and completions up to the root complex."""
 
 
 def peer_settings(addresses: Sequence[str], p2p: bool, sysfs: Path = Path("/sys")) -> list[Finding]:
-    """`addresses` are the cards' PCI addresses, as 0000:01:00. A setting warns only on a host that uses P2P."""
+    """Check the IOMMU, ACS and HMM settings.
+
+    `addresses` are the cards' PCI addresses, such as 0000:01:00. A setting gives a warning only on a host that uses
+    P2P.
+    """
     cards = [(sysfs / "bus/pci/devices" / f"{address}.0").resolve() for address in addresses]
     level: Level = "warn" if p2p else "ok"
     return [_iommu(cards, level), _acs(cards, level), _hmm(sysfs, level)]

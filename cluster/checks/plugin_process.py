@@ -1,4 +1,4 @@
-"""Runs a module of the plugin in a process of its own, which a bad card can hang or kill."""
+"""Run a module of the plugin in a separate process, because a bad card can hang or kill it."""
 
 import os
 import subprocess
@@ -10,7 +10,7 @@ _KILL_S = 10
 
 
 class PluginProcessError(Exception):
-    """The message says how the process ended, as the end of a sentence about it."""
+    """The process failed or hung. The message is a predicate, such as "did not end within 300 s"."""
 
     def __init__(self, message: str, hung: bool = False, out_of_memory: bool = False) -> None:
         super().__init__(message)
@@ -20,7 +20,7 @@ class PluginProcessError(Exception):
 def run_plugin(
     module: str, arguments: Sequence[str], uuids: Sequence[str], env: Mapping[str, str], limit_s: int
 ) -> str:
-    """Return the module's output. It sees only the cards `uuids`, and with none it runs on the CPU."""
+    """Run the module and return its stdout. It sees only the cards `uuids`; with none, it runs on the CPU."""
     cards = {"CUDA_VISIBLE_DEVICES": ",".join(uuids), "TRITON_INTERPRET": str(int(not uuids))}
     # `timeout` also kills the processes that the module starts, and does so even if this one has died by then.
     command = ["timeout", "--signal=KILL", str(limit_s), sys.executable, "-m", module, *arguments]

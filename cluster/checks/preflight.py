@@ -1,4 +1,4 @@
-"""A host's fast checks, which a replica runs before each load and `rigserve doctor` begins with."""
+"""Run a host's fast checks. A replica runs them before each load, and `rigserve doctor` begins with them."""
 
 import os
 import resource
@@ -21,11 +21,14 @@ _OUR_VARIABLES = ("VLLM_NO_USAGE_STATS",)
 
 
 class Preflight(NamedTuple):
+    """A Preflight holds the results of one host's fast checks."""
+
     findings: list[Finding]
     barred: dict[int, str]
+    """This maps the index of each card that no replica may take to the reason."""
     versions: dict[str, str]
     unusable: str | None = None
-    """Why no replica may use this host."""
+    """If it is set, it says why no replica may use this host."""
 
 
 def _stale_variables(node: Node) -> Iterator[str]:
@@ -52,13 +55,14 @@ def _memlock() -> Finding:
 
 
 def preflight(node: Node) -> Preflight:
+    """Check the cards and the environment of this host, which `node` describes."""
     cards, unusable = CardReport([Finding("cards", "skipped", "this host's GPUs are logical")], {}), None
     try:
         if node.host.uuids:
             cards = check_cards(node.host)
     except (pynvml.NVMLError, UserError) as error:
         if not node.on_cpu:
-            unusable = str(error) if isinstance(error, UserError) else f"NVML fails ({error}). Mend `nvidia-smi`"
+            unusable = str(error) if isinstance(error, UserError) else f"NVML fails ({error}). Repair the driver"
             cards = CardReport([Finding("cards", "fail", unusable)], {})
     software = [
         *each_or_ok("variables", "warn", _stale_variables(node), "no stray VLLM_*"),
@@ -69,11 +73,16 @@ def preflight(node: Node) -> Preflight:
 
 
 def preflight_here() -> Preflight:
+    """Check the host that this Ray worker runs on."""
     return preflight(Node.here())
 
 
 def version_differences(ours: dict[str, str], theirs: dict[str, str]) -> str:
-    """Empty if they can share a replica. Ray takes any patch level of one Python."""
+    """List the versions in `theirs` that differ from `ours`.
+
+    The text is empty if the two hosts can share a replica. Python's patch level is ignored, because Ray is set to
+    accept any.
+    """
 
     def level(name: str, installed: dict[str, str]) -> str:
         version = installed.get(name, "none")

@@ -1,7 +1,7 @@
-"""What a host does between a replica's claim and its load: check that it can run its stages, and tune its cards.
+"""Check that a host can run its stages, and tune its cards. Both happen between a replica's claim and its load.
 
-Each function runs on the host itself, and takes a Launch that holds that host's stages alone. `announce` is told the
-name of a phase only when there is slow work to do.
+Each function runs on the host itself, and takes a Launch that holds only that host's stages. `announce` is called with
+the name of a phase only when there is slow work to do.
 """
 
 import os
@@ -23,13 +23,13 @@ from rigserve.placement.tuning import tuning_file
 from rigserve.placement.tuning.workload import KernelShapes
 
 TUNING_LIMIT_S = 600
-"""For one workload on one card. Hosts with slow CPUs need several times what a fast one does."""
+"""This limits one workload on one card. A host with a slow CPU needs several times as long as a fast one."""
 
 Announce = Callable[[str], None]
 
 
 class ModelNeeds(NamedTuple):
-    """What a model asks of the hosts that run it."""
+    """These flags say whether the model uses sparse attention, EXL3 experts and Marlin kernels."""
 
     sparse: bool
     exl3: bool
@@ -37,7 +37,7 @@ class ModelNeeds(NamedTuple):
 
 
 def problems(host: Host, launch: Launch, needs: ModelNeeds, announce: Announce) -> list[str]:
-    """Why the host cannot run its stages. A slow check runs only until it has passed once."""
+    """Return the reasons why the host cannot run its stages. A slow check runs only until it has passed once."""
     env = launch.host_env(host.name)
     if found := list(dict.fromkeys(_software_problems(host, launch, needs, env))):
         return found
@@ -73,7 +73,7 @@ def _software_problems(host: Host, launch: Launch, needs: ModelNeeds, env: Mappi
 def tune(launch: Launch, workloads: list[KernelShapes], allowed: bool, announce: Announce) -> list[str | None]:
     """Tune each model of card for its stages' workloads, where this release has not done so yet.
 
-    For each stage, returns None if it is tuned, and otherwise why not.
+    Return one entry for each stage: None if it is tuned, and otherwise the reason why it is not.
     """
     (host,), placements = launch.host_settings, launch.plan.assignment.placements
     names = [card_name(placement.uuids[0]) for placement in placements]
@@ -93,6 +93,7 @@ def tune(launch: Launch, workloads: list[KernelShapes], allowed: bool, announce:
 def _tune_one(
     card: str, uuid: str, workload: KernelShapes, env: Mapping[str, str], allowed: bool, announce: Announce
 ) -> str | None:
+    """Return None if the workload is tuned, now or earlier, and otherwise the reason why it is not."""
     if not workload:
         return "it runs no kernel that can be tuned"
     try:

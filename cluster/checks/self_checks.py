@@ -1,4 +1,4 @@
-"""The plugin's checks of cards, kernels and links, and which of them a host needs before it loads a plan."""
+"""Choose and run the plugin's slow checks of cards, kernels and links, which a host must pass before a load."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -7,15 +7,18 @@ from typing import Any, NamedTuple
 from rigserve.cluster.checks.findings import Finding
 from rigserve.cluster.checks.plugin_process import PluginProcessError, run_plugin
 from rigserve.placement.launch.settings import Launch
+from rigserve.placement.plan import StagePlacement
 
 LIMIT_S = 300
 
 
 class SelfCheck(NamedTuple):
+    """A SelfCheck describes one slow check, which runs in a separate process."""
+
     name: str
-    """A module of `rigserve.patches.self_check`."""
+    """This names a module of `rigserve.patches.self_check`."""
     cards: Mapping[int, str]
-    """UUIDs by their index on the host. With none, the check runs on the CPU."""
+    """This maps each card's index on the host to its UUID. With no cards, the check runs on the CPU."""
     arguments: Mapping[str, Any] = {}
 
     @property
@@ -35,20 +38,25 @@ class SelfCheck(NamedTuple):
 
 
 def distinct_cards(gpus: Sequence[int], uuids: Sequence[str]) -> dict[int, str]:
-    """A card that stands in for several GPUs counts once, under its first index."""
+    """Map GPU indices to UUIDs. A card that stands in for several GPUs appears once, under its first index."""
     return {gpus[uuids.index(uuid)]: uuid for uuid in dict.fromkeys(uuids)}
 
 
+def _cards_of(placements: Sequence[StagePlacement]) -> dict[int, str]:
+    gpus = [gpu for placement in placements for gpu in placement.gpus]
+    return distinct_cards(gpus, [uuid for placement in placements for uuid in placement.uuids])
+
+
 def peer_checks(launch: Launch) -> list[SelfCheck]:
-    """`launch` holds one host's stages. A host without P2P needs none."""
-    placements, (site,) = launch.plan.assignment.placements, launch.host_settings.values()
-    cards = distinct_cards(
-        [gpu for placement in placements for gpu in placement.gpus],
-        [uuid for placement in placements for uuid in placement.uuids],
-    )
-    if not site.p2p or len(cards) < 2:
+    """Return the checks of P2P copies and collectives for `launch`, which holds one host's stages.
+
+    A host without P2P, or with one card, needs none.
+    """
+    placements, (settings,) = launch.plan.assignment.placements, launch.host_settings.values()
+    cards = _cards_of(placements)
+    if not settings.p2p or len(cards) < 2:
         return []
-    # Only what decides the paths goes in, so that a pass outlasts a change of context or of model.
+    # The arguments hold only what decides the communication paths, so a pass stays valid for another context or model.
     stages = [
         stage.model_dump(include={"all_reduce"}) | {"gpu": "any", "layers": 1} for stage in launch.plan.layout.stages
     ]
@@ -59,14 +67,11 @@ def peer_checks(launch: Launch) -> list[SelfCheck]:
 
 
 def kernel_checks(launch: Launch, sparse: bool, exl3: bool) -> list[SelfCheck]:
-    """`launch` holds one host's stages. Only those of our kernels that they will run are checked."""
+    """Return the check of those of our kernels that `launch` will run, if any. It holds one host's stages."""
     layout = launch.plan.layout
     pairs = zip(layout.stages, launch.plan.assignment.placements, strict=True)
     placements = [placement for stage, placement in pairs if exl3 or (sparse and stage.kernels == "portable")]
-    cards = distinct_cards(
-        [gpu for placement in placements for gpu in placement.gpus],
-        [uuid for placement in placements for uuid in placement.uuids],
-    )
+    cards = _cards_of(placements)
     caches = sorted({stage.kv_cache for stage in layout.stages if sparse and stage.kernels == "portable"})
     arguments = {"gpus": list(cards), "caches": caches, "dcp": layout.dcp > 1, "exl3": exl3}
     return [SelfCheck("kernels", cards, arguments)] if cards else []

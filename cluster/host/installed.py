@@ -1,4 +1,4 @@
-"""What is really on this host: the packages, the driver and the checkpoint."""
+"""Identify what is installed on this host: the packages, the driver and the checkpoint."""
 
 import hashlib
 import platform
@@ -16,6 +16,7 @@ _SAMPLES, _SAMPLE_BYTES = 4, 64 << 10
 
 @cache
 def versions() -> dict[str, str]:
+    """Return the versions of Python and of the packages that must match across a replica's hosts."""
     # Of two copies on the path, Python imports the first.
     found = {each.name.lower().replace("_", "-"): each.version for each in reversed(list(distributions()))}
     ours = {name: found[name] for name in sorted(found) if name.partition("-cu")[0] in _PACKAGES}
@@ -24,7 +25,7 @@ def versions() -> dict[str, str]:
 
 @cache
 def release() -> str:
-    """Names the code that runs on the cards: the plugin's source, and the versions of the packages under it."""
+    """Return an id of the code that runs on the cards. It hashes the plugin's source and the packages' versions."""
     digest = hashlib.sha256(repr([each for each in versions().items() if each[0] != "python"]).encode())
     for path in sorted(Path(str(files("rigserve.patches"))).rglob("*.py")):
         digest.update(path.read_bytes())
@@ -32,7 +33,10 @@ def release() -> str:
 
 
 def checkpoint_hash(folder: Path) -> str | None:
-    """Tells checkpoints apart without reading hundreds of gigabytes. It does not show that one is intact."""
+    """Hash the config and a few samples of each shard, or return None if the folder holds no shard.
+
+    This tells checkpoints apart without reading hundreds of gigabytes. It does not show that one is intact.
+    """
     if not (shards := sorted(folder.glob("*.safetensors"))):
         return None
     digest = hashlib.sha256((folder / "config.json").read_bytes())
@@ -47,5 +51,6 @@ def checkpoint_hash(folder: Path) -> str | None:
 
 
 def installed(model_path: str) -> dict[str, Any]:
+    """Return this host's package versions, driver version and checkpoint hash."""
     folder = Path(model_path).expanduser()
     return {"versions": versions(), "driver": driver_version(), "checkpoint_sha256": checkpoint_hash(folder)}

@@ -1,4 +1,4 @@
-"""A host's rank, replica and kernel logs, as lines with wall-clock times."""
+"""Read a host's rank, replica and kernel logs as lines with wall-clock times."""
 
 import re
 from collections.abc import Iterator
@@ -15,15 +15,18 @@ _STAMP = re.compile(r"^(?:\([^)]*\) )?[A-Z]+ (?:\d{4}-)?(\d\d-\d\d \d\d:\d\d:\d\
 _ACTORS = {"Rank": "rank", "ServeReplica:rigserve:Engine": "engine", "ServeReplica:rigserve:Router": "router"}
 
 
-class Line(NamedTuple):
+class LogLine(NamedTuple):
     time_s: float
     source: str
-    """`xid`, or else `serve`, `router`, `engine` or `rank` with a process id."""
+    """This is `xid`, `serve`, or one of `router`, `engine` and `rank` followed by a process id."""
     text: str
 
 
 def _source(path: Path) -> str | None:
-    """A rotated file has no heading, so the newest or the oldest of its set may be the one that names the actor."""
+    """Return the role and process id of the worker that wrote the file, or None if it is not one of ours.
+
+    A rotated file has no heading, so every file of the same worker is searched for the actor's name.
+    """
     pid = path.name.partition(".")[0].rpartition("-")[2]
     for each in path.parent.glob(f"{path.name.partition('.')[0]}.*"):
         with each.open("rb") as file:
@@ -33,7 +36,8 @@ def _source(path: Path) -> str | None:
     return f"engine {pid}" if path.suffix[1:].isdigit() else None
 
 
-def _lines(path: Path, source: str) -> Iterator[Line]:
+def _lines(path: Path, source: str) -> Iterator[LogLine]:
+    """Yield the file's last lines. A line with no time stamp takes that of the line before it."""
     written = datetime.fromtimestamp(path.stat().st_mtime)
     with path.open("rb") as file:
         cut = file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
@@ -54,12 +58,12 @@ def _lines(path: Path, source: str) -> Iterator[Line]:
     for text, time_s in zip(texts, times, strict=True):
         last_s = time_s or last_s
         if text.strip() and not text.startswith((":job_id:", ":actor_name:", ":task_name:")):
-            yield Line(last_s, source, text[:_LINE_CHARS])
+            yield LogLine(last_s, source, text[:_LINE_CHARS])
 
 
-def read_logs(folder: Path) -> list[Line]:
-    """The newest 256 KiB of each of the newest 200 files in Ray's log folder, and every Xid."""
-    lines = [Line(xid.time_s, "xid", xid.line) for xid in read_xids() or ()]
+def read_logs(folder: Path) -> list[LogLine]:
+    """Return every Xid, and the last 256 KiB of each of the newest 200 files in Ray's log folder."""
+    lines = [LogLine(xid.time_s, "xid", xid.line) for xid in read_xids() or ()]
     found = []
     for path in chain(folder.glob("worker-*"), folder.glob("serve/controller_[0-9]*")):
         with suppress(OSError):  # Rotation may have removed it.

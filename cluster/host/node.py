@@ -1,4 +1,4 @@
-"""A host as a Ray node: the record that it publishes, and how its raylet is started."""
+"""Describe a host as a Ray node: the record that it publishes, and the settings that its raylet starts with."""
 
 import os
 import socket
@@ -14,9 +14,9 @@ from rigserve.placement.hardware.rig import Host
 from rigserve.placement.plan import Frozen
 
 RECORD_VARIABLE = "RIGSERVE_NODE"
-"""Set on a raylet, whose workers inherit it. A label is too short for a topology."""
+"""This variable holds a raylet's Node as JSON, and its workers inherit it. A Ray label is too short for a topology."""
 HOST_RESOURCE = "rigserve_host"
-"""Only our nodes have it, so a trace of it keeps an actor on one of them."""
+"""Only our nodes have this Ray resource, so an actor that asks for a tiny amount of it runs on one of them."""
 HOST_LABEL = "rigserve/host"
 OBJECT_STORE_BYTES = 512 << 20
 """Only request bodies pass through Ray's store, which would otherwise take 30% of the host's memory."""
@@ -24,17 +24,20 @@ _ROTATION = {"RAY_ROTATION_MAX_BYTES": str(32 << 20), "RAY_ROTATION_BACKUP_COUNT
 
 
 class Node(Frozen):
+    """A Node is a host together with what Ray and the replicas need to know about it."""
+
     host: Host
     on_cpu: bool
-    """The GPUs are logical, and engines here run on the CPU."""
+    """If it is true, the GPUs are logical, and engines on this host run on the CPU."""
     release: str = Field(default_factory=lambda: version("rigserve"))
     id: str = ""
-    """Ray's, known once the node has joined."""
+    """This is Ray's node id, which is known once the node has joined."""
     barred: frozenset[int] = frozenset()
-    """Cards that failed their last preflight."""
+    """These are the indices of the cards that failed their last preflight."""
 
     @classmethod
     def at(cls, address: str, host: Host, on_cpu: bool) -> Self:
+        """Build the Node of this machine at `address`. Its interface is looked up unless `host` names one."""
         interface = host.interface or interface_of(address)
         if interface not in psutil.net_if_addrs():
             raise UserError(f"this host has no network interface {interface!r}; correct `interface` in the rig file")
@@ -42,7 +45,7 @@ class Node(Frozen):
 
     @classmethod
     def here(cls) -> Self:
-        """Call in a Ray worker."""
+        """Return the Node that this Ray worker runs on."""
         return cls.model_validate_json(os.environ[RECORD_VARIABLE])
 
     @property
@@ -50,12 +53,13 @@ class Node(Frozen):
         return [gpu for gpu in range(self.host.gpu_count) if gpu not in self.barred]
 
     @property
-    def _names_cards(self) -> bool:
+    def _uses_uuids(self) -> bool:
+        """Say whether Ray knows the cards by UUID, which it does unless they are logical or shared."""
         return not self.on_cpu and len(set(self.host.uuids)) == self.host.gpu_count
 
     def raylet_env(self) -> dict[str, str]:
-        # Given UUIDs, Ray hands every job on the host the card that it books, whatever order CUDA counts them in.
-        cards = self.host.uuids if self._names_cards else map(str, range(self.host.gpu_count))
+        # With UUIDs, every Ray job on the host gets the card that it reserved, whatever order CUDA counts cards in.
+        cards = self.host.uuids if self._uses_uuids else map(str, range(self.host.gpu_count))
         # Ray starts each worker through bash. As the first shell under SSH, bash would read ~/.bashrc, whose old
         # exports would then replace the rank's settings.
         own = {RECORD_VARIABLE: self.model_dump_json(), "CUDA_VISIBLE_DEVICES": ",".join(cards), "SHLVL": "2"}
@@ -73,11 +77,12 @@ class Node(Frozen):
         return {"num_gpus": self.host.gpu_count, "labels": labels, "resources": {HOST_RESOURCE: 1}}
 
     def index_of(self, ray_gpu_id: str) -> int:
-        return self.host.uuids.index(ray_gpu_id) if self._names_cards else int(ray_gpu_id)
+        """Convert an id from `ray.get_gpu_ids` to the card's index on this host."""
+        return self.host.uuids.index(ray_gpu_id) if self._uses_uuids else int(ray_gpu_id)
 
 
 def local_addresses() -> dict[str, str]:
-    """This host's IPv4 addresses, each with its interface."""
+    """Map each of this host's IPv4 addresses to its interface."""
     return {
         entry.address: interface
         for interface, entries in psutil.net_if_addrs().items()

@@ -1,4 +1,4 @@
-"""Describes this host from NVML. It only reads: no clock, limit or mode is changed, and no CUDA context is made."""
+"""Describe this host from NVML. The probe changes no clock, limit or mode, and creates no CUDA context."""
 
 import re
 import socket
@@ -32,8 +32,8 @@ CATALOGUE_NAMES = {
 CMP_170HX_DEVICES = (0x20C2, 0x2082)
 """Some drivers call this card only "NVIDIA Graphics Device"."""
 
-BF16_OPERATIONS_A_CORE = {80: 32, 90: 32, 100: 64}
-"""Dense tensor operations a clock for each CUDA core. GeForce generations do 4."""
+BF16_OPS_PER_CORE = {80: 32, 90: 32, 100: 64}
+"""This gives, by sm, the dense tensor operations per clock and CUDA core. GeForce generations do 4."""
 
 LINKS = {
     pynvml.NVML_TOPOLOGY_INTERNAL: "PIX",
@@ -43,12 +43,15 @@ LINKS = {
     pynvml.NVML_TOPOLOGY_NODE: "NODE",
 }
 P2P_READ = 0
-"""pynvml's own NVML_P2P_CAPS_INDEX_READ is a tuple, by a stray comma."""
+"""This replaces pynvml's NVML_P2P_CAPS_INDEX_READ, which a stray comma has made a tuple."""
 SWITCH = "switch"
 
 
-def optional(call: Callable[..., Any], *arguments: Any) -> Any:
-    """Virtual machines, containers and older drivers refuse many queries."""
+def try_nvml(call: Callable[..., Any], *arguments: Any) -> Any:
+    """Return the call's result, or None if NVML refuses it.
+
+    Virtual machines, containers and older drivers refuse many queries.
+    """
     try:
         return call(*arguments)
     except pynvml.NVMLError:
@@ -60,21 +63,24 @@ def _address(pci: Any) -> tuple[int, int, int]:
 
 
 def memory_mib(gpu: Any) -> int:
-    memory = optional(pynvml.nvmlDeviceGetMemoryInfo, gpu, pynvml.nvmlMemory_v2)
+    """Return the card's memory, less the driver's reserve if NVML reports one."""
+    memory = try_nvml(pynvml.nvmlDeviceGetMemoryInfo, gpu, pynvml.nvmlMemory_v2)
     return (memory.total - memory.reserved if memory else pynvml.nvmlDeviceGetMemoryInfo(gpu).total) // 2**20
 
 
 def link_of(gpu: Any) -> tuple[int, int] | None:
+    """Return the card's PCIe generation and width, or None if NVML does not give both."""
     # An idle card drops to a lower generation but keeps its width, which a riser may have narrowed.
-    generation = optional(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, gpu)
-    width = optional(pynvml.nvmlDeviceGetCurrPcieLinkWidth, gpu)
+    generation = try_nvml(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, gpu)
+    width = try_nvml(pynvml.nvmlDeviceGetCurrPcieLinkWidth, gpu)
     return (generation, width) if generation in range(1, 7) and width in (1, 2, 4, 8, 16) else None
 
 
 def _card(gpu: Any) -> dict[str, Any]:
+    """Return the card's entry for a rig file. A card that is not in the catalogue gets its figures from NVML."""
     product = pynvml.nvmlDeviceGetName(gpu)
     name = next((name for pattern, name in CATALOGUE_NAMES.items() if re.search(pattern, product)), None)
-    pci = optional(pynvml.nvmlDeviceGetPciInfo, gpu)
+    pci = try_nvml(pynvml.nvmlDeviceGetPciInfo, gpu)
     if pci and pci.pciDeviceId >> 16 in CMP_170HX_DEVICES:
         name = "cmp-170hx"
     spec: dict[str, Any] = {"name": name, "memory_mib": memory_mib(gpu)}
@@ -85,28 +91,28 @@ def _card(gpu: Any) -> dict[str, Any]:
     major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(gpu)
     name = to_label(re.sub(r"^(nvidia |geforce |tesla )+", "", product.lower())) or "gpu"
     spec |= {"name": f"{name}-other" if name in CATALOGUE else name, "sm": 10 * major + minor}
-    bus_bits = optional(pynvml.nvmlDeviceGetMemoryBusWidth, gpu)
-    memory_mhz = optional(pynvml.nvmlDeviceGetMaxClockInfo, gpu, pynvml.NVML_CLOCK_MEM)
+    bus_bits = try_nvml(pynvml.nvmlDeviceGetMemoryBusWidth, gpu)
+    memory_mhz = try_nvml(pynvml.nvmlDeviceGetMaxClockInfo, gpu, pynvml.NVML_CLOCK_MEM)
     if bus_bits and memory_mhz:
         spec["bandwidth_gb_s"] = round(2 * memory_mhz * bus_bits / 8 / 1e3)
-    cores = optional(pynvml.nvmlDeviceGetNumGpuCores, gpu)
-    core_mhz = optional(pynvml.nvmlDeviceGetMaxClockInfo, gpu, pynvml.NVML_CLOCK_SM)
+    cores = try_nvml(pynvml.nvmlDeviceGetNumGpuCores, gpu)
+    core_mhz = try_nvml(pynvml.nvmlDeviceGetMaxClockInfo, gpu, pynvml.NVML_CLOCK_SM)
     if cores and core_mhz:
-        spec["tflops"] = max(1, round(cores * core_mhz * BF16_OPERATIONS_A_CORE.get(spec["sm"], 4) / 1e6))
-    if milliwatts := optional(pynvml.nvmlDeviceGetPowerManagementDefaultLimit, gpu):
+        spec["tflops"] = max(1, round(cores * core_mhz * BF16_OPS_PER_CORE.get(spec["sm"], 4) / 1e6))
+    if milliwatts := try_nvml(pynvml.nvmlDeviceGetPowerManagementDefaultLimit, gpu):
         spec["power_w"] = milliwatts // 1000
     return spec
 
 
 def _nvlink_lanes(gpu: Any) -> Counter[object]:
-    """Live lanes by what is at their far end: a PCI address, or a switch."""
+    """Count the card's active NVLink lanes by what is at their far end: a PCI address, or a switch."""
     lanes: Counter[object] = Counter()
     for lane in range(pynvml.NVML_NVLINK_MAX_LINKS):
-        if not optional(pynvml.nvmlDeviceGetNvLinkState, gpu, lane):
+        if not try_nvml(pynvml.nvmlDeviceGetNvLinkState, gpu, lane):
             continue
-        if optional(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, gpu, lane) == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH:
+        if try_nvml(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, gpu, lane) == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH:
             lanes[SWITCH] += 1
-        elif remote := optional(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, gpu, lane):
+        elif remote := try_nvml(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, gpu, lane):
             lanes[_address(remote)] += 1
     return lanes
 
@@ -117,14 +123,14 @@ def _links(gpus: list[Any], addresses: list[Any]) -> list[list[str]]:
     def link(a: int, b: int) -> str:
         if count := lanes[a][addresses[b]] + min(lanes[a][SWITCH], lanes[b][SWITCH]):
             return f"NV{count}"
-        return LINKS.get(optional(pynvml.nvmlDeviceGetTopologyCommonAncestor, gpus[a], gpus[b]), "SYS")
+        return LINKS.get(try_nvml(pynvml.nvmlDeviceGetTopologyCommonAncestor, gpus[a], gpus[b]), "SYS")
 
     return [["X" if a == b else link(min(a, b), max(a, b)) for b in range(len(gpus))] for a in range(len(gpus))]
 
 
 def _numa(gpu: Any) -> int | None:
     # nvmlDeviceGetNumaNodeId is the node of the card's own memory, which only Grace systems have.
-    mask = optional(pynvml.nvmlDeviceGetMemoryAffinity, gpu, 1, pynvml.NVML_AFFINITY_SCOPE_NODE)
+    mask = try_nvml(pynvml.nvmlDeviceGetMemoryAffinity, gpu, 1, pynvml.NVML_AFFINITY_SCOPE_NODE)
     return mask[0].bit_length() - 1 if mask and mask[0].bit_count() == 1 else None
 
 
@@ -132,13 +138,13 @@ def _describe(name: str) -> dict[str, Any] | None:
     gpus = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
     if not gpus:
         return None
-    buses = [optional(pynvml.nvmlDeviceGetPciInfo, gpu) for gpu in gpus]
+    buses = [try_nvml(pynvml.nvmlDeviceGetPciInfo, gpu) for gpu in gpus]
     addresses = [_address(pci) if pci else (0, 0, index) for index, pci in enumerate(buses)]
     order = sorted(range(len(gpus)), key=addresses.__getitem__)
     gpus, addresses = [gpus[index] for index in order], sorted(addresses)
     cards = [_card(gpu) for gpu in gpus]
-    peers = [optional(pynvml.nvmlDeviceGetP2PStatus, a, b, P2P_READ) for a, b in permutations(gpus, 2)]
-    caps = [cap // 1000 for gpu in gpus if (cap := optional(pynvml.nvmlDeviceGetEnforcedPowerLimit, gpu))]
+    peers = [try_nvml(pynvml.nvmlDeviceGetP2PStatus, a, b, P2P_READ) for a, b in permutations(gpus, 2)]
+    caps = [cap // 1000 for gpu in gpus if (cap := try_nvml(pynvml.nvmlDeviceGetEnforcedPowerLimit, gpu))]
     pcie = cards[0].get("pcie") if len({card.get("pcie") for card in cards}) == 1 else None
     if pcie:
         cards = [{key: value for key, value in card.items() if key != "pcie"} for card in cards]
@@ -154,7 +160,10 @@ def _describe(name: str) -> dict[str, Any] | None:
 
 
 def probe_host(name: str | None = None) -> Host | None:
-    """None if there is no driver or no GPU. Lists every card in PCI bus order, whatever CUDA_VISIBLE_DEVICES is."""
+    """Describe this host, or return None if it has no driver or no GPU.
+
+    The result lists every card in PCI bus order, whatever CUDA_VISIBLE_DEVICES says.
+    """
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError as error:
@@ -169,4 +178,4 @@ def probe_host(name: str | None = None) -> Host | None:
     except ValidationError as invalid:
         raise UserError(f"cannot describe this host: {InvalidValue(invalid).problem}") from None
     finally:
-        optional(pynvml.nvmlShutdown)
+        try_nvml(pynvml.nvmlShutdown)

@@ -1,4 +1,4 @@
-"""A host's record of its cards: where each sits, and which may not be used. It outlives reboots and releases."""
+"""Record each card's PCI address, and which cards may not be used. The file outlives reboots and releases."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -15,16 +15,18 @@ from rigserve.common.files import locked, save_durably, state_folder
 class QuarantineFile(BaseModel):
     version: int = Field(1, ge=1, le=1)
     known: dict[str, str] = {}
-    """PCI addresses by UUID, since a card that has gone cannot be asked."""
+    """This maps UUIDs to PCI addresses, because NVML cannot give the address of a card that it has lost."""
     quarantined: dict[str, str] = {}
-    """Reasons by PCI address, or by UUID for a card that was never seen here."""
+    """This maps a card's PCI address, or its UUID if it was never seen here, to the reason for its quarantine."""
     seen: list[str] = []
-    """Fatal lines that the log still holds, so that one that was cleared does not count again."""
+    """These fatal lines are in the kernel's log and already counted, so a cleared card is not quarantined again."""
 
     def place_of(self, uuid: str) -> str:
+        """Return the card's key in `quarantined`: its last known PCI address, or else its UUID."""
         return self.known.get(uuid, uuid)
 
     def observe(self, present: Mapping[str, str], missing: Iterable[str], xids: Sequence[Xid] | None) -> None:
+        """Note the `present` cards' addresses, and quarantine cards that are `missing` or have a new fatal Xid."""
         today = datetime.now().strftime("%Y-%m-%d %H:%M")
         self.known = {uuid: pci for uuid, pci in self.known.items() if pci not in present.values()} | dict(present)
         if xids is not None:
@@ -36,22 +38,25 @@ class QuarantineFile(BaseModel):
             self.quarantined.setdefault(self.place_of(uuid), f"the driver lost it, seen {today}")
 
     def clear(self, place: str) -> bool:
-        """Takes an address as the kernel, `lspci` or `nvidia-smi` writes it, or a UUID."""
+        """End a card's quarantine, and return whether it had one.
+
+        `place` is a UUID, or a PCI address as the kernel, `lspci` or `nvidia-smi` writes it.
+        """
         if found := re.fullmatch(r"(?:([0-9a-f]{4,8}):)?([0-9a-f]{2}:[0-9a-f]{2})(?:\.\d)?", place.strip(), re.I):
             place = pci_address(int(found[1] or "0", 16), found[2])
         return self.quarantined.pop(self.place_of(place), None) is not None
 
 
 @contextmanager
-def host_cards() -> Iterator[QuarantineFile]:
-    """Locked against this host's other processes, and saved if the block has changed it."""
+def open_quarantine() -> Iterator[QuarantineFile]:
+    """Yield the quarantine file, locked against this host's other processes, and save it if the block changed it."""
     path = state_folder() / "cards.json"
     try:
         with locked(path):
-            cards = QuarantineFile.model_validate_json(path.read_bytes()) if path.exists() else QuarantineFile()
-            before = cards.model_copy(deep=True)
-            yield cards
-            if cards != before:
-                save_durably(path, cards.model_dump_json(indent=2))
+            record = QuarantineFile.model_validate_json(path.read_bytes()) if path.exists() else QuarantineFile()
+            before = record.model_copy(deep=True)
+            yield record
+            if record != before:
+                save_durably(path, record.model_dump_json(indent=2))
     except ValidationError:
         raise UserError(f"{path} is damaged or from a later release; deleting it ends every quarantine") from None

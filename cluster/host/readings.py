@@ -1,4 +1,4 @@
-"""A host's cards, as NVML reads them now."""
+"""Read the live sensors of a host's cards, and the driver's version, from NVML."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -37,7 +37,7 @@ class GpuReading(NamedTuple):
     host: str
     gpu: int
     readings: dict[str, float]
-    """Those that the card gives. One that has fallen off the bus gives none."""
+    """This holds only the readings that the card gives. A card that has fallen off the bus gives none."""
 
 
 def read_cards(host: str, uuids: Sequence[str]) -> list[GpuReading]:
@@ -67,10 +67,10 @@ def driver_version() -> str | None:
 
 
 def driver_cuda_version() -> int | None:
-    """The newest CUDA that the driver supports, as 13020 for 13.2."""
+    """Return the newest CUDA version that the driver supports, such as 13020 for 13.2."""
     return _ask_nvml(pynvml.nvmlSystemGetCudaDriverVersion_v2)
 
 
 def card_name(uuid: str) -> str:
-    """The product's name, which CUDA gives too."""
+    """Return the card's product name, which is the same in CUDA, or its UUID if NVML does not answer."""
     return _ask_nvml(lambda: pynvml.nvmlDeviceGetName(pynvml.nvmlDeviceGetHandleByUUID(uuid))) or uuid

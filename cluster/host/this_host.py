@@ -1,4 +1,4 @@
-"""This machine as a Host: what NVML finds, under what the owner's rig file says."""
+"""Describe this machine as a Host, by combining what NVML finds with what the rig file says."""
 
 import os
 import socket
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rigserve.cluster.host.node import local_addresses
 from rigserve.cluster.host.probe import probe_host
-from rigserve.cluster.host.quarantine import host_cards
+from rigserve.cluster.host.quarantine import open_quarantine
 from rigserve.common.errors import UserError
 from rigserve.placement.hardware.rig import Host, Rig
 from rigserve.placement.hardware.topology import Topology
@@ -17,7 +17,10 @@ _NVIDIA = "0x10de"
 
 
 def visible_host(name: str | None = None) -> Host | None:
-    """The cards that CUDA_VISIBLE_DEVICES leaves us, with numbers read as `nvidia-smi` shows them."""
+    """Describe this host with only the cards that CUDA_VISIBLE_DEVICES allows, or return None if there are none.
+
+    A number in that variable means the card that `nvidia-smi` shows under it.
+    """
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     if listed is not None and listed.strip() in ("", "-1"):
         return None
@@ -25,7 +28,7 @@ def visible_host(name: str | None = None) -> Host | None:
     # Otherwise a rig whose driver did not load would begin to load its model on the CPU.
     if host is None and any(path.read_text().strip() == _NVIDIA for path in PCI_DEVICES.glob("*/vendor")):
         raise UserError(
-            "this host has an NVIDIA card that the driver does not show; mend `nvidia-smi`, "
+            "this host has an NVIDIA card that the driver does not show; make `nvidia-smi` work, "
             "or set CUDA_VISIBLE_DEVICES to nothing to run on the CPU"
         )
     if host is None or listed is None:
@@ -40,6 +43,7 @@ def visible_host(name: str | None = None) -> Host | None:
 
 
 def only_cards(host: Host, gpus: Sequence[int]) -> Host:
+    """Return the host with only the cards `gpus`, numbered from 0."""
     links = tuple(tuple(host.topology.link(a, b) for b in gpus) for a in gpus)
     cards, uuids, numa = (
         tuple(each[gpu] for gpu in gpus if each) for each in (host.cards, host.uuids, host.topology.numa)
@@ -48,7 +52,7 @@ def only_cards(host: Host, gpus: Sequence[int]) -> Host:
 
 
 def sharing_first_card(host: Host, ranks: int) -> Host:
-    """`ranks` GPUs that are all the host's first card."""
+    """Return the host with `ranks` GPUs, all of which are its first card."""
     changes = {
         "gpu": host.cards[:1],
         "uuids": host.uuids[:1] * ranks,
@@ -59,7 +63,7 @@ def sharing_first_card(host: Host, ranks: int) -> Host:
 
 
 def own_entry(rig: Rig, name: str | None = None) -> Host | None:
-    """The rig's entry of that name, or else the one with this machine's address or host name."""
+    """Return the rig's entry called `name`. With no name, look for this machine's address and then its host name."""
     if name is not None:
         if name not in (names := [host.name for host in rig.hosts]):
             raise UserError(f"the rig file has no host {name!r}; it has {', '.join(names)}")
@@ -71,7 +75,10 @@ def own_entry(rig: Rig, name: str | None = None) -> Host | None:
 
 
 def with_real_cards(entry: Host, found: Host) -> Host:
-    """The owner's entry with the UUIDs that are really here. An entry that lists UUIDs may leave cards out."""
+    """Check the rig file's entry against the cards found, and fill in their UUIDs.
+
+    An entry that lists UUIDs may leave cards out.
+    """
     if missing := [uuid for uuid in entry.uuids if uuid not in found.uuids]:
         raise UserError(f"the rig file gives host {entry.name} the card {missing[0]}, which is not here")
     if not entry.uuids and entry.gpu_count != found.gpu_count:
@@ -83,9 +90,9 @@ def with_real_cards(entry: Host, found: Host) -> Host:
 
 
 def described_host(rig: Rig | None, name: str | None, share_gpu: bool = False) -> tuple[Host | None, bool]:
-    """This host for a cluster, and whether its GPUs are logical.
+    """Return the Host with which this machine joins a cluster, and whether its GPUs are logical.
 
-    A card that was here before and has gone keeps its place, to be quarantined, so that the others can still join.
+    A card that was here before and is now lost keeps its index, to be quarantined, so that the host can still join.
     """
     found = visible_host(name)
     if not rig:
@@ -96,8 +103,8 @@ def described_host(rig: Rig | None, name: str | None, share_gpu: bool = False) -
         return entry, True
     if share_gpu:
         return entry.model_copy(update={"uuids": found.uuids[:1] * entry.gpu_count, "p2p": False}), False
-    with host_cards() as cards:
-        known = tuple(sorted(cards.known, key=cards.place_of))
+    with open_quarantine() as record:
+        known = tuple(sorted(record.known, key=record.place_of))
     expected = entry.uuids or known
     if len(expected) == entry.gpu_count and set(expected) <= set(known) and set(found.uuids) < set(expected):
         return entry.model_copy(update={"uuids": expected}), False

@@ -1,4 +1,4 @@
-"""Whether a host has the CUDA software that vLLM's own kernels need: a new enough driver, and for some, nvcc."""
+"""Check that a host has the CUDA software that vLLM's own kernels need: a new enough driver, and for some, nvcc."""
 
 import functools
 import os
@@ -32,7 +32,7 @@ def _output(command: list[str], env: Mapping[str, str]) -> str:
 
 @functools.cache
 def loaded_cuda_version(library_path: str) -> int:
-    """The CUDA version, as 13020, of the driver library that a rank would load. 0 if it does not start.
+    """Return the CUDA version, such as 13020, of the driver library that a rank would load, or 0 if it does not start.
 
     NVIDIA's compatibility libraries on LD_LIBRARY_PATH make it newer than the installed driver's.
     """
@@ -41,14 +41,14 @@ def loaded_cuda_version(library_path: str) -> int:
 
 
 def _nvcc(env: Mapping[str, str]) -> str | None:
-    """DeepGEMM and FlashInfer look in the same places, in this order."""
+    """Find nvcc where DeepGEMM and FlashInfer look for it, in the same order."""
     if home := env.get("CUDA_HOME") or env.get("CUDA_PATH"):
         return shutil.which(Path(home, "bin", "nvcc"))
     return shutil.which("nvcc", path=env.get("PATH", "")) or shutil.which("/usr/local/cuda/bin/nvcc")
 
 
 def stock_problem(card: GpuSpec, env: Mapping[str, str]) -> str | None:
-    """Why vLLM's own sparse attention cannot start on this card, in a process with the environment `env`."""
+    """Return why vLLM's own sparse attention cannot start on this card with the environment `env`, or None."""
     if not stock_caches(card):
         return f"vLLM has no sparse attention for sm_{card.sm}"
     wanted = "they need nvcc {}.{} or later".format(*STOCK_NVCC)

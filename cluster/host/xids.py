@@ -1,4 +1,4 @@
-"""The NVIDIA driver's error reports, from the kernel's log."""
+"""Read Xids, the NVIDIA driver's error reports, from the kernel's log."""
 
 import os
 import re
@@ -26,7 +26,7 @@ FATAL = {
     140: "an unrecovered memory error",
     154: "the driver asks for a reset",
 }
-"""The others, such as 13, 31 and 43, are a program's own faults and end with it."""
+"""These Xids quarantine a card. The others, such as 13, 31 and 43, are a program's own faults and end with it."""
 
 _TAIL_BYTES = 16 << 20
 _DMESG_S = 10
@@ -46,7 +46,7 @@ class Xid(NamedTuple):
 
     @property
     def time_s(self) -> float:
-        """On the wall clock. A line with no stamp that can be read counts as new."""
+        """Return the line's wall-clock time, or the current time if it has no readable stamp."""
         with suppress(ValueError):
             if iso := re.match(r"\d{4}-\S+", self.line):
                 return datetime.fromisoformat(iso[0]).timestamp()
@@ -57,6 +57,7 @@ class Xid(NamedTuple):
 
 
 def pci_address(domain: int, rest: str) -> str:
+    """Format an address as 0000:01:00. `rest` is the bus and the device, such as 01:00."""
     return f"{domain:04x}:{rest.lower()}"
 
 
@@ -68,7 +69,7 @@ def parse_xids(text: str) -> Iterator[Xid]:
 
 
 def read_xids() -> list[Xid] | None:
-    """None if this user may not read the log."""
+    """Return the Xids from `dmesg` or from the file in RIGSERVE_KERNEL_LOG, or None if the log cannot be read."""
     with suppress(OSError, subprocess.SubprocessError):
         if path := os.environ.get(LOG_VARIABLE):
             with Path(path).open("rb") as file:

@@ -1,4 +1,4 @@
 """This package starts or joins a Ray cluster, surveys its hosts and claims their cards.
 
-It may import `host`.
+Within `cluster`, it may import `host` and `state`.
 """

@@ -1,4 +1,4 @@
-"""Claim given cards from Ray, which can be asked only for a number of them.
+"""Claim specific cards from Ray, whose API takes only a number of GPUs.
 
 Under a cluster-wide lock, we hold every free card in a placement group of its own and learn which card each is.
 We then release just the ones we want, and ask for that many. Other jobs ignore the lock, so we check what we got.
@@ -24,7 +24,7 @@ from rigserve.placement.launch.settings import bundles
 from rigserve.placement.plan import Layout, Plan
 
 GIVE_UP_S = 20
-"""How long hosts may take to join, and other jobs to finish, before a claim fails."""
+"""A claim waits this long for hosts to join, and for other jobs to finish, before it fails."""
 
 _LOCK_NAME = "rigserve-lock"
 _LOCK_S = 300
@@ -42,17 +42,17 @@ class ClaimedGpu(NamedTuple):
 
 @dataclass(frozen=True)
 class Claim:
-    """The group belongs to the process that claimed it: Ray frees the cards if that process dies."""
+    """A Claim holds one replica's cards. Its process owns the placement group, so Ray frees them if that dies."""
 
     plan: Plan
     nodes: dict[str, Node]
     group: PlacementGroup
     granted: tuple[ClaimedGpu, ...]
-    """What Ray reports for each bundle."""
+    """This holds the card that Ray reports for each bundle."""
 
     @property
     def bundles(self) -> tuple[int, ...]:
-        """For each rank, the bundle that holds its card."""
+        """Return, for each rank, the index of the bundle that holds its card."""
         return tuple(self.granted.index(card) for card in _cards_of(self.plan))
 
     def release(self) -> None:
@@ -71,19 +71,19 @@ def claim(
 ) -> Claim:
     """Reserve cards for one replica, or raise `PlacementError` with nothing reserved.
 
-    Cards that another replica holds are waited for up to `drain_s` longer, since it may be the one we replace.
+    If another replica holds cards, wait up to `drain_s` longer, since it may be the one that we replace.
     """
     give_up = time.monotonic() + GIVE_UP_S
     while True:
-        patience = 0.0
+        extra_s = 0.0
         try:
             nodes = find_nodes()
             assign(layout, [node.host for node in nodes], {node.host.name: node.usable_gpus for node in nodes})
-            patience = drain_s if _other_replicas() else 0
+            extra_s = drain_s if _other_replicas() else 0
             with _lock():
                 return _attempt(layout, {node.host.name: node for node in nodes})
         except PlacementError as shortage:
-            if time.monotonic() > give_up + patience:
+            if time.monotonic() > give_up + extra_s:
                 raise
             on_wait(str(shortage))
         time.sleep(_RETRY_S)
@@ -122,6 +122,7 @@ def _created(group: PlacementGroup) -> bool:
 
 @contextmanager
 def _holding_free_cards(nodes: list[Node]) -> Iterator[dict[ClaimedGpu, PlacementGroup]]:
+    """Hold each free card in a placement group of its own until the block ends."""
     with ExitStack() as release:
         asked = []
         for node in nodes:
@@ -147,7 +148,7 @@ def _granted_id() -> str:
 
 
 def _identify(places: list[tuple[PlacementGroup, int, Node]]) -> list[ClaimedGpu]:
-    """One at a time, so that a host starts one worker and not one for each card."""
+    """Ask Ray which card each bundle holds. Bundles are asked in turn, so a host starts one worker, not one a card."""
     cards = []
     for group, bundle, node in places:
         reply = _granted_id.options(scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle)).remote()
@@ -165,7 +166,7 @@ def _other_replicas() -> bool:
 
 @contextmanager
 def _lock() -> Iterator[None]:
-    """Ray allows one placement group of a name, and removes it if its holder dies."""
+    """Hold the cluster-wide lock. Ray allows only one placement group of a name, and removes it if its owner dies."""
     deadline = time.monotonic() + _LOCK_S
     while True:
         try:

@@ -27,7 +27,7 @@ _ENV = {
 
 
 def address_towards(head: str) -> str:
-    """The address from which this host reaches the head at `HOST:PORT`."""
+    """Return the local address from which this host reaches the head at `HOST:PORT`."""
     name, _, port = head.rpartition(":")
     try:
         with socket.create_connection((name, int(port)), _CONNECT_S) as connection:
@@ -39,7 +39,7 @@ def address_towards(head: str) -> str:
 
 
 def start_raylet(node: Node, head: str | None, autoscaling_config: Path | None = None) -> None:
-    """Returns once it has joined, and leaves it running. With no `head`, this host is the head."""
+    """Start the raylet and return once it has joined, leaving it running. With no `head`, this host is the head."""
     address = str(node.host.address)
     os.environ.update(QUIET_ENV | _ENV | node.raylet_env())
     # Unless this is 0, Ray replaces a loopback address with a public one. Unless it is 1, Ray joins no other head.

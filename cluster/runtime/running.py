@@ -1,4 +1,7 @@
-"""The Ray processes that rigserve has started on this host, found by their environment and never by name alone."""
+"""Find the Ray processes that rigserve has started on this host, and connect to their cluster.
+
+They are recognised by their environment, never by their name alone.
+"""
 
 import os
 import sys
@@ -13,13 +16,13 @@ from rigserve.cluster.runtime.privacy import QUIET_ENV
 from rigserve.common.errors import UserError
 
 JOINED_VARIABLE = "RIGSERVE_JOINED"
-"""Marks the processes of `rigserve node start`."""
+"""This variable marks the processes that `rigserve node start` has started."""
 _CONNECT_S = 60
-_RAYS_SETTINGS = ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", RECORD_VARIABLE)
+_RAY_SETTINGS = ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", RECORD_VARIABLE)
 
 
-def marked(variable: str, name: str | None = None) -> list[psutil.Process]:
-    """This user's, oldest first."""
+def find_marked(variable: str, name: str | None = None) -> list[psutil.Process]:
+    """Return this user's other processes that have `variable` set, and `name` if it is given, oldest first."""
     found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error):
@@ -29,8 +32,8 @@ def marked(variable: str, name: str | None = None) -> list[psutil.Process]:
 
 
 def local_raylet() -> psutil.Process | None:
-    """That of `node start`, or else of `rigserve serve`."""
-    return next(iter(marked(JOINED_VARIABLE, "raylet") or marked(RECORD_VARIABLE, "raylet")), None)
+    """Return the raylet of `rigserve node start`, or else that of `rigserve serve`, or None."""
+    return next(iter(find_marked(JOINED_VARIABLE, "raylet") or find_marked(RECORD_VARIABLE, "raylet")), None)
 
 
 def flag_of(raylet: psutil.Process, name: str) -> str:
@@ -38,11 +41,11 @@ def flag_of(raylet: psutil.Process, name: str) -> str:
 
 
 @contextmanager
-def attached() -> Iterator[None]:
-    """Connects this process to the cluster that this host is in. Enter it before Ray is imported."""
+def connected() -> Iterator[None]:
+    """Connect this process to the cluster that this host is in. Enter the block before Ray is imported."""
     if not (raylet := local_raylet()):
         raise UserError("rigserve is not running on this machine as this user; run this on one of the cluster's hosts")
-    os.environ.update(QUIET_ENV | {name: value for name, value in raylet.environ().items() if name in _RAYS_SETTINGS})
+    os.environ.update(QUIET_ENV | {name: value for name, value in raylet.environ().items() if name in _RAY_SETTINGS})
     import ray
 
     def give_up() -> None:  # Ray's own wait is in C++, and takes no deadline or signal.
@@ -59,7 +62,7 @@ def attached() -> Iterator[None]:
     finally:
         deadline.cancel()
     try:
-        with redirect_stdout(sys.stderr):  # Ray prints the cluster's errors there, and `--json` owns it.
+        with redirect_stdout(sys.stderr):  # Ray prints the cluster's errors to stdout, which would spoil `--json`.
             yield
     finally:
         ray.shutdown()

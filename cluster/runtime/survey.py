@@ -1,4 +1,4 @@
-"""Ask the cluster's hosts about themselves."""
+"""List the cluster's hosts, and run functions on them as Ray tasks."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -22,9 +22,9 @@ _LOST = (ray.exceptions.TaskUnschedulableError, ray.exceptions.NodeDiedError, ra
 _known: dict[str, Node] = {}  # A node's record never changes: restarted, it gets a new id.
 
 
-def _ask(node_id: str, question: object, *args: object) -> ray.ObjectRef:
+def _run_on(node_id: str, function: object, *args: object) -> ray.ObjectRef:
     there = NodeAffinitySchedulingStrategy(node_id, soft=False)
-    return ray.remote(num_cpus=0, scheduling_strategy=there)(question).remote(*args)
+    return ray.remote(num_cpus=0, scheduling_strategy=there)(function).remote(*args)
 
 
 def _record() -> str:
@@ -37,9 +37,9 @@ def _holds_model(path: str) -> bool:
 
 
 def joined_nodes() -> list[Node]:
-    """Every live node that `rigserve node start` started, by host name. One that does not answer is left out."""
+    """Return every live node that rigserve started, sorted by host name. A node that does not answer is left out."""
     alive = [node["NodeID"] for node in ray.nodes() if node["Alive"] and HOST_LABEL in node["Labels"]]
-    asked = {node_id: _ask(node_id, _record) for node_id in alive if node_id not in _known}
+    asked = {node_id: _run_on(node_id, _record) for node_id in alive if node_id not in _known}
     for node_id, record in _answers(asked).items():
         _known[node_id] = Node.model_validate_json(str(record)).model_copy(update={"id": node_id})
     nodes = sorted((_known[node_id] for node_id in alive if node_id in _known), key=lambda node: node.host.name)
@@ -50,17 +50,17 @@ def joined_nodes() -> list[Node]:
 
 
 def holding_model(nodes: list[Node], paths: Mapping[str, str]) -> list[Node]:
-    """Those of `nodes` that have the model at their path."""
-    found = _answers({node.id: _ask(node.id, _holds_model, paths[node.host.name]) for node in nodes})
+    """Return the nodes that have the model at their entry in `paths`, which is keyed by host name."""
+    found = _answers({node.id: _run_on(node.id, _holds_model, paths[node.host.name]) for node in nodes})
     return [node for node in nodes if found.get(node.id)]
 
 
 def require_shards(launch: Launch, nodes: Mapping[str, Node], vllm_args: Sequence[str]) -> None:
-    """Raises `UserError` naming each host that lacks a shard of its stages, or holds a truncated one."""
+    """Raise a `UserError` that names each host that lacks a shard of its stages, or holds a truncated one."""
     if any(arg.replace("_", "-").startswith("--load-format") for arg in vllm_args):
-        return  # That loader has its own idea of which files it needs.
+        return  # Another loader may need other files.
     asked = {
-        host: _ask(nodes[host].id, shard_faults, launch.host_settings[host].model_path, launch.plan.layout, stages)
+        host: _run_on(nodes[host].id, shard_faults, launch.host_settings[host].model_path, launch.plan.layout, stages)
         for host, stages in stages_by_host(launch.plan.assignment).items()
     }
     answers = _answers(asked, _SHARDS_S)
@@ -70,24 +70,28 @@ def require_shards(launch: Launch, nodes: Mapping[str, Node], vllm_args: Sequenc
 
 
 def installed_on(launch: Launch, nodes: Mapping[str, Node]) -> list[dict[str, Any]]:
-    asked = {host: (nodes[host], site.model_path) for host, site in launch.host_settings.items()}
+    """Return the package versions, the driver version and the checkpoint hash of each host of the launch."""
+    asked = {host: (nodes[host], settings.model_path) for host, settings in launch.host_settings.items()}
     return [{"host": host, **answer} for host, answer in ask_each(installed, asked, _SHARDS_S).items()]
 
 
-def ask_each(question: object, asked: Mapping[str, tuple[Any, ...]], limit_s: float = _ANSWER_S) -> dict[str, Any]:
-    """`asked` holds a node and the arguments for it, under any key. A node that does not answer is left out."""
-    return _answers({key: _ask(node.id, question, *args) for key, (node, *args) in asked.items()}, limit_s)
+def ask_each(function: object, asked: Mapping[str, tuple[Any, ...]], limit_s: float = _ANSWER_S) -> dict[str, Any]:
+    """Run `function` on several nodes at once, and return its results under the keys of `asked`.
+
+    Each value of `asked` is a node followed by the arguments for it. A node that does not answer in time is left out.
+    """
+    return _answers({key: _run_on(node.id, function, *args) for key, (node, *args) in asked.items()}, limit_s)
 
 
 def _answers(asked: dict[str, ray.ObjectRef], limit_s: float = _ANSWER_S) -> dict[str, Any]:
     ready, _ = ray.wait(list(asked.values()), num_returns=len(asked), timeout=limit_s) if asked else ([], [])
     answers = {}
-    for node_id, reply in asked.items():
+    for key, reply in asked.items():
         try:
             if reply in ready:
-                answers[node_id] = ray.get(reply)
+                answers[key] = ray.get(reply)
             else:
-                ray.cancel(reply, force=True)  # Or a hung driver would collect a worker with each question.
+                ray.cancel(reply, force=True)  # Otherwise each call to a hung driver would leave a stuck worker.
         except _LOST:
             continue  # The node has died since it was listed.
     return answers

@@ -1,4 +1,4 @@
 """This package keeps what processes share through Ray: the progress of each start and the record of each replica.
 
-It may import `placement` and Ray.
+It may import `placement`, `common` and Ray.
 """

@@ -1,6 +1,6 @@
-"""How far each starting replica has got, kept in Ray's key-value store so that any process can read it.
+"""Keep the progress of each starting replica in Ray's key-value store, so that any process can read it.
 
-A replica writes under `<key>/replica` and `<key>/failure`, and the plugin writes each rank's phase under `<key>/<rank>`
+A replica writes under `<key>/replica` and `<key>/failure`. The plugin writes each rank's phase under `<key>/<rank>`,
 and the error that stopped vLLM under `<key>/cause`.
 """
 
@@ -19,21 +19,24 @@ _ROOT = "rigserve/progress/"
 class Failure(NamedTuple):
     message: str
     users: bool
-    """Whether the user can mend it."""
+    """It is true for a `UserError`, which the user can correct."""
 
 
 class Progress(NamedTuple):
     replica: str
+    """This is the phase that the replica itself has reported."""
     ranks: dict[int, str]
     failure: Failure | None
 
     @property
     def phase(self) -> str:
-        """Once there are ranks, that of the slowest."""
+        """Return the phase of the slowest rank, or the replica's own phase until a rank has reported."""
         return min(self.ranks.values(), key=RANK_PHASES.index, default=self.replica)
 
 
 class Reporter:
+    """A Reporter writes the progress of one replica."""
+
     def __init__(self, replica: str) -> None:
         self.replica, self.key = replica, f"{_ROOT}{replica}"
 
@@ -41,7 +44,7 @@ class Reporter:
         internal_kv._internal_kv_put(f"{self.key}/replica", text)
 
     def fail(self, error: BaseException) -> Failure:
-        """Replaces earlier replicas' failures, so that a replica that keeps failing does not fill the store."""
+        """Record the failure and delete earlier replicas' failures, so that repeated ones do not fill the store."""
         forget_failures()
         cause = internal_kv._internal_kv_get(f"{self.key}/cause")
         failure = Failure(
@@ -51,7 +54,10 @@ class Reporter:
         return failure
 
     def stopped(self) -> None:
-        """A failure outlives its replica. A phase must not, or it would seem to wait for ever."""
+        """Delete the replica's entries unless it failed.
+
+        A phase left behind would look like a start that never ends.
+        """
         if not internal_kv._internal_kv_exists(f"{self.key}/failure"):
             self.clear()
 
@@ -66,6 +72,7 @@ def forget_failures() -> None:
 
 
 def read_progress() -> dict[str, Progress]:
+    """Return the progress of every starting or failed replica, by its name."""
     entries: dict[str, dict[str, str]] = defaultdict(dict)
     for key in internal_kv._internal_kv_list(_ROOT):
         replica, _, field = key.decode().removeprefix(_ROOT).rpartition("/")

@@ -1,4 +1,4 @@
-"""Each replica's own record, in Ray's key-value store. One that outlives its cards is a crash."""
+"""Keep a record of each replica in Ray's key-value store. A record whose cards have been freed marks a crash."""
 
 import time
 from typing import Any
@@ -9,7 +9,7 @@ from ray.util import placement_group_table
 
 MAX_CRASHES = 3
 STABLE_S = 600
-"""A replica that has served this long ends a run of crashes."""
+"""Once a replica has served for this long, the count of consecutive crashes starts again."""
 _ROOT = "rigserve/replicas/"
 
 
@@ -17,16 +17,16 @@ class ReplicaRecord(BaseModel):
     name: str
     model: str
     config: str
-    """A hash of its settings. Changed ones get a fresh start."""
+    """This is a hash of the replica's settings. Crashes are counted separately for each hash."""
     group: str
-    """Its placement group."""
+    """This is the id of the replica's placement group."""
     stages: list[dict[str, Any]]
     context: int
     dcp: int = 1
     rdma: bool = False
     notes: list[str] = []
     start_s: dict[str, float] = {}
-    """Once it has started, the seconds that each phase took."""
+    """Once the replica has started, this holds the seconds that each phase took."""
     claimed_s: float = Field(default_factory=time.time)
     serving: bool = False
     requests: int = 0
@@ -46,7 +46,7 @@ class ReplicaRecord(BaseModel):
 
 
 def read_records() -> tuple[list[ReplicaRecord], list[ReplicaRecord]]:
-    """The replicas that hold cards, and those that crashed, each oldest first."""
+    """Return the replicas that hold cards and the replicas that crashed. Each list has the oldest first."""
     values = filter(None, map(internal_kv._internal_kv_get, internal_kv._internal_kv_list(_ROOT)))
     records = sorted(map(ReplicaRecord.model_validate_json, values), key=lambda record: record.claimed_s)
     held = {group for group, entry in placement_group_table().items() if entry["state"] == "CREATED"}
@@ -54,6 +54,9 @@ def read_records() -> tuple[list[ReplicaRecord], list[ReplicaRecord]]:
 
 
 def crashes_of(config: str) -> list[ReplicaRecord]:
-    """Serve starts a replacement while a failed replica still holds its cards, so that one counts already."""
+    """Return the crashed replicas of one config.
+
+    A failed replica counts while it still holds its cards, because Serve already starts its replacement then.
+    """
     holding, crashed = read_records()
     return [record for record in (*crashed, *(each for each in holding if each.failure)) if record.config == config]

@@ -1,4 +1,4 @@
-"""`rigserve configs`."""
+"""Define `rigserve configs`, which writes a rig's config files or checks a Serve config."""
 
 import getpass
 import re
@@ -13,7 +13,7 @@ from rigserve.cli.common import ServedName, Tune, VllmArgs, show_proposal
 from rigserve.cli.options import with_plan_options
 from rigserve.common.errors import UserError
 from rigserve.configs.check import check_config
-from rigserve.configs.write import Access, write_configs
+from rigserve.configs.write import HostAccess, write_configs
 from rigserve.models import is_preset, read_shape
 from rigserve.placement import planner
 from rigserve.placement.hardware.assign import replicas_that_fit
@@ -27,15 +27,15 @@ from rigserve.serve_apps.protocol.service import Replicas, Service
 @with_plan_options
 def configs(
     options: PlanOptions,
-    rig_file: Annotated[Path | None, typer.Argument(metavar="RIG", help="Its first host becomes the head.")] = None,
+    rig_file: Annotated[Path | None, typer.Argument(metavar="RIG", help="The first host is the head.")] = None,
     vllm_args: VllmArgs = None,
     model: Annotated[
-        str | None, typer.Option("--model", metavar="MODEL", help="A preset, a folder or a hub id.")
+        str | None, typer.Option("--model", metavar="MODEL", help="A preset, a folder or a Hugging Face id.")
     ] = None,
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Where to write.")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="The folder to write the files to.")] = None,
     check: Annotated[Path | None, typer.Option(metavar="FILE", help="Check a Serve config and write nothing.")] = None,
     served_name: ServedName = None,
-    port: Annotated[int, typer.Option(min=1, max=65535, help="Of the API, on the head.")] = 8000,
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The API's port on the head.")] = 8000,
     host: router.Host = router.DEFAULTS.host,
     key_file: router.KeyFile = None,
     allow_no_keys: router.AllowNoKeys = False,
@@ -44,17 +44,17 @@ def configs(
     heartbeat_s: router.Heartbeat = router.DEFAULTS.heartbeat_s,
     power_limit_w: router.PowerLimit = None,
     power_meter: router.PowerMeter = None,
-    min_replicas: Annotated[int, typer.Option(min=1, max=256)] = 1,
-    max_replicas: Annotated[int | None, typer.Option(min=1, max=256, help="Above the minimum, it autoscales.")] = None,
+    min_replicas: Annotated[int, typer.Option(min=1, max=256, help="How many replicas always run.")] = 1,
+    max_replicas: Annotated[int | None, typer.Option(min=1, max=256, help="Autoscale up to this many.")] = None,
     replan: Annotated[bool, typer.Option("--replan", help="When a card dies, plan again without it.")] = False,
     tune: Tune = True,
-    ssh_user: Annotated[str | None, typer.Option(help="By default, you.")] = None,
+    ssh_user: Annotated[str | None, typer.Option(help="The user on the hosts. By default, you.")] = None,
     ssh_key: Annotated[
-        str, typer.Option(help="Ray copies it to the head, so use it for nothing else.")
+        str, typer.Option(help="The private SSH key. Ray copies it to the head, so use it for nothing else.")
     ] = "~/.ssh/rigserve",
-    python: Annotated[str, typer.Option(help="The version that every host runs.")] = "3.11",
+    python: Annotated[str, typer.Option(help="The Python version that every host runs.")] = "3.11",
 ) -> None:
-    """Write the files for `ray up` and `serve deploy`, or check one."""
+    """Write the files for `ray up` and `serve deploy`, or check a Serve config."""
     if check:
         notes = check_config(check, rig_file, model)
         print("\n".join([f"{check} is valid.", *notes]))
@@ -100,22 +100,23 @@ def configs(
         tune=tune,
         router=settings,
     )
-    access = Access(ssh_user or getpass.getuser(), ssh_key, python)
+    access = HostAccess(ssh_user or getpass.getuser(), ssh_key, python)
     cluster, serve = write_configs(out, rig, service, access, proposal.kv_pool_tokens)
     show_proposal(proposal, Console(highlight=False))
     print(f"\nNext, from this folder:\n  ray up {cluster}\n  RAY_AUTH_MODE=token serve deploy {serve}")
 
 
 def require_room(rig: Rig, layout: Layout, replicas: int) -> None:
+    """Raise `UserError` unless the rig has the cards for this many replicas of the layout."""
     if (fit := replicas_that_fit(layout, rig.hosts)) < replicas:
         raise UserError(
             f"the rig holds {fit} replica(s) of {layout.ranks} cards, not {replicas}; "
-            "spell out a smaller one with --tp and --layers"
+            "choose a smaller layout with --tp and --layers"
         )
 
 
 def _model_paths(rig: Rig, model: str) -> tuple[str, dict[str, str]]:
-    """Where a host that joins later should look, and the hosts that keep the model elsewhere."""
+    """Return the model's default path, which a host that joins later uses, and each host's path that differs."""
     paths = {host.name: host.model_path for host in rig.hosts if host.model_path}
     if is_preset(model):
         if lacking := [host.name for host in rig.hosts if host.name not in paths]:

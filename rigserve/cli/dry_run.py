@@ -1,4 +1,4 @@
-"""`rigserve dry-run`."""
+"""Define `rigserve dry-run`, which tries a plan's claim on a local Ray cluster without loading a model."""
 
 import json
 from pathlib import Path
@@ -25,10 +25,10 @@ MAX_HOSTS = 16
 
 @with_plan_options
 def dry_run(
-    rig_file: Annotated[Path, typer.Argument(metavar="RIG")],
+    rig_file: Annotated[Path, typer.Argument(metavar="RIG", help="A rig file.")],
     model: Annotated[str, typer.Option("--model", metavar="MODEL", help="A preset, a folder or a Hugging Face id.")],
     options: PlanOptions,
-    replicas: Annotated[int, typer.Option(min=1, max=256)] = 1,
+    replicas: Annotated[int, typer.Option(min=1, max=256, help="How many replicas claim cards.")] = 1,
     as_json: AsJson = False,
 ) -> None:
     """Claim the plan's cards on a local Ray cluster with logical GPUs, and print what Ray granted."""

@@ -1,4 +1,4 @@
-"""`rigserve node`."""
+"""Define `rigserve node`, which joins this host to a cluster and ends a card's quarantine."""
 
 import os
 import signal
@@ -21,8 +21,8 @@ def start(
     address: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Join the cluster of this head.")] = None,
     rig: Annotated[Path | None, typer.Option(help="A rig file with this host's settings.")] = None,
     name: Annotated[str | None, typer.Option(help="This host's name. By default, found by its address.")] = None,
-    autoscaling_config: Annotated[Path | None, typer.Option(help="For `ray up`, which starts the other hosts.")] = None,
-    keep: Annotated[bool, typer.Option("--keep", help="For systemd: stay until Ray ends, and redeploy.")] = False,
+    autoscaling_config: Annotated[Path | None, typer.Option(help="The cluster config that `ray up` passes.")] = None,
+    keep: Annotated[bool, typer.Option("--keep", help="For systemd: supervise Ray, and redeploy.")] = False,
     share_gpu: Annotated[
         bool, typer.Option("--share-gpu", help="Let the first card stand in for all that --rig lists, to try a config.")
     ] = False,
@@ -45,7 +45,7 @@ def start(
         fresh = False
     else:
         if keep:
-            supervisor.end_what_is_left()
+            supervisor.end_leftovers()
         host, on_cpu = described_host(load_rig(rig) if rig else None, name, share_gpu)
         if host is None:
             raise UserError("this host has no NVIDIA card; to join it with logical GPUs, describe it in a --rig file")
@@ -58,18 +58,18 @@ def start(
     if keep:
         os.environ.setdefault("RAY_AUTH_MODE", "token")
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-        supervisor.keep(head, fresh)
+        supervisor.supervise(head, fresh)
 
 
 @app.command()
 def clear(card: Annotated[str, typer.Argument(metavar="CARD", help="Its PCI address or UUID.")]) -> None:
     """End a card's quarantine. Run it on the card's host."""
     require_serve_extra()
-    from rigserve.cluster.host.quarantine import host_cards
+    from rigserve.cluster.host.quarantine import open_quarantine
 
-    with host_cards() as cards:
-        if not cards.clear(card):
+    with open_quarantine() as record:
+        if not record.clear(card):
             raise UserError(
-                f"{card[:60]!r} is not in quarantine here; that holds {', '.join(cards.quarantined) or 'no card'}"
+                f"{card[:60]!r} is not in quarantine here; the list holds {', '.join(record.quarantined) or 'no card'}"
             )
     print("The next replica may use it.")

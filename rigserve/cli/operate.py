@@ -1,4 +1,4 @@
-"""`rigserve doctor`, `status`, `logs` and `resume`. Each runs on any host of the cluster."""
+"""Define `rigserve doctor`, `status`, `logs` and `resume`. Each runs on any host of the cluster."""
 
 import json
 from pathlib import Path
@@ -42,20 +42,20 @@ def _as_data(found: dict[str, list["Finding"]]) -> dict[str, Any]:
 
 
 def doctor(
-    rig_file: Annotated[Path | None, typer.Option("--rig", help="What the hosts should have.")] = None,
+    rig_file: Annotated[Path | None, typer.Option("--rig", help="Check the hosts against this rig file.")] = None,
     name: Annotated[str | None, typer.Option(help="This host's name in the rig file.")] = None,
-    quick: Annotated[bool, typer.Option("--quick", help="Only the checks that leave the cards alone.")] = False,
+    quick: Annotated[bool, typer.Option("--quick", help="Skip the slow checks, which run on the cards.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Check every host of the cluster, or else this one. A failure gives status 1."""
+    """Check every host of the cluster, or this host if no cluster is up. The exit status is 1 if a check fails."""
     require_serve_extra()
-    from rigserve.cluster.runtime.running import attached, local_raylet
+    from rigserve.cluster.runtime.running import connected, local_raylet
     from rigserve.operate.doctor import examine_cluster
 
     rig = load_rig(rig_file) if rig_file else None
     with Console(stderr=True).status("Checking"):
         if local_raylet():
-            with attached():
+            with connected():
                 wanted = [host.name for host in rig.hosts] if rig else []
                 found = examine_cluster(quick, wanted, bool(rig and rig.network.rdma))
         else:
@@ -73,9 +73,9 @@ def doctor(
 def status(as_json: AsJson = False) -> None:
     """Show the replicas, their stages and load progress, and every card."""
     require_serve_extra()
-    from rigserve.cluster.runtime.running import attached
+    from rigserve.cluster.runtime.running import connected
 
-    with attached():
+    with connected():
         from rigserve.operate.status import read_status, status_report
 
         found = read_status()
@@ -86,19 +86,22 @@ def status(as_json: AsJson = False) -> None:
 
 
 def logs(
-    lines: Annotated[int, typer.Option("--lines", "-n", min=0, help="The newest to show. 0 shows all.")] = 200,
+    lines: Annotated[int, typer.Option("--lines", "-n", min=0, help="How many lines to show; 0 for all.")] = 200,
     bundle: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a .tar.gz for a bug report, with no prompts or keys.")
     ] = None,
 ) -> None:
-    """Merge every rank's log and the kernel's Xids by time. With no cluster up, show this host's last ones."""
+    """Merge every rank's log and the NVIDIA driver's errors (Xids) by time.
+
+    With no cluster up, show the logs of this host's last session.
+    """
     require_serve_extra()
-    from rigserve.cluster.runtime.running import attached, local_raylet
+    from rigserve.cluster.runtime.running import connected, local_raylet
     from rigserve.operate import logs
     from rigserve.operate.doctor import examine_cluster
 
     if local_raylet():
-        with attached():
+        with connected():
             from rigserve.operate.status import read_status
 
             found = logs.cluster_logs()
@@ -115,9 +118,9 @@ def logs(
 def resume() -> None:
     """Let replicas load again after three crashes in a row have stopped them."""
     require_serve_extra()
-    from rigserve.cluster.runtime.running import attached
+    from rigserve.cluster.runtime.running import connected
 
-    with attached():
+    with connected():
         from rigserve.cluster.state.replicas import read_records
 
         for record in (crashes := read_records()[1]):

@@ -1,4 +1,4 @@
-"""`rigserve probe`."""
+"""Define `rigserve probe`, which prints this host's entry for a rig file."""
 
 from typing import Annotated
 

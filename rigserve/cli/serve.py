@@ -1,4 +1,4 @@
-"""`rigserve serve`."""
+"""Define `rigserve serve`, which plans and serves a model on this host."""
 
 import signal
 from contextlib import suppress
@@ -32,7 +32,7 @@ def serve(
     options: PlanOptions,
     vllm_args: VllmArgs = None,
     rig: Annotated[Path | None, typer.Option(help="A rig file with this host's settings.")] = None,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The API's port; 0 picks a free one.")] = 8000,
     host: router.Host = router.DEFAULTS.host,
     key_file: router.KeyFile = None,
     allow_no_keys: router.AllowNoKeys = False,
@@ -65,7 +65,7 @@ def serve(
     )
     settings.require_keys(Keyring(settings.key_file).required)
     port, console = free_port(port, host), Console(stderr=True, highlight=False)
-    if exl3 := read_shape(model).exl3:  # Logical and shared cards are counted before anything is planned.
+    if exl3 := read_shape(model).exl3:  # Set TP now, since it decides how many logical or shared GPUs to make.
         refuse_beside_exl3(vllm_args or ())
         options = options.model_copy(update={"tp": options.tp or exl3.tp})
     node = _local_node(rig, options, share_gpu)
@@ -111,7 +111,7 @@ def _local_node(rig_file: Path | None, options: PlanOptions, share_gpu: bool) ->
 
 
 def plan_here(node: "Node", model: str, options: PlanOptions) -> tuple[Proposal, Path]:
-    """Plan first, so that a mistake is found before a download."""
+    """Plan the model for this host and then fetch it, so that a mistake is found before a download."""
     if is_preset(model):
         if not node.host.model_path:
             raise UserError(f"{model} is a preset, with no weights; name its folder, or a --rig with a `model_path`")

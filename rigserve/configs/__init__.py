@@ -1,1 +1,4 @@
-"""The files that `ray up` and `serve deploy` take: writing them, and checking them offline."""
+"""This package writes the files that `ray up` and `serve deploy` take, and checks a Serve config offline.
+
+It may import `models`, `serve_apps`, `placement` and the other layers below it, but not `cli` or `operate`.
+"""

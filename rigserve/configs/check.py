@@ -24,7 +24,7 @@ from rigserve.serve_apps.router.requests.keys import KEYS_VARIABLE, load_key_fil
 
 
 class _Section(Frozen):
-    """Serve ignores a key that it does not know. Its own keys that we do not write are left to it, as `Any`."""
+    """A section refuses unknown keys, which Serve would ignore. Serve's keys that we do not check are typed `Any`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -64,7 +64,7 @@ class _ServeConfig(_Section):
 
 
 def check_config(path: Path, rig_file: Path | None, model: str | None) -> list[str]:
-    """Raises `UserError` at the first mistake. Returns a note on each thing that could not be checked, or is risky."""
+    """Raise `UserError` at the first mistake. Return a note on each thing that is risky or could not be checked."""
     config, notes = load_yaml(path, _ServeConfig), []
     if rig_file is None and (beside := path.parent / HOSTS_FOLDER / "rig.yaml").is_file():
         rig_file = beside
@@ -102,6 +102,7 @@ def _check_router(router: RouterSettings, config: _ServeConfig) -> list[str]:
 
 
 def _check_together(service: Service, rig: Rig) -> None:
+    """Check that the rig holds the minimum replicas of all the models at once."""
     free = {host.name: set(range(host.gpu_count)) for host in rig.hosts}
     for model in service.models:
         for _ in range(model.replicas.min):
@@ -113,46 +114,47 @@ def _check_together(service: Service, rig: Rig) -> None:
                 free[placement.host] -= set(placement.gpus)
 
 
-def _check_model(service: Model, rig: Rig | None, named: str | None, fix: str) -> list[str]:
-    here = (each for each in (service.model, *service.model_paths.values()) if Path(each, "config.json").is_file())
-    known = named or next(here, None)
-    guess = service.served_name if not known and is_preset(service.served_name) else None
-    shape = read_shape(model) if (model := known or guess) else None
+def _check_model(model: Model, rig: Rig | None, given: str | None, hint: str) -> list[str]:
+    """Check one model, and return notes. `given` is the value of --model, and `hint` tells the user to pass it."""
+    here = (each for each in (model.model, *model.model_paths.values()) if Path(each, "config.json").is_file())
+    known = given or next(here, None)
+    guess = model.served_name if not known and is_preset(model.served_name) else None
+    shape = read_shape(source) if (source := known or guess) else None
     try:
-        _check_service(service, rig, shape)
+        _check_layout(model, rig, shape)
     except ValidationError as invalid:
         value = InvalidValue(invalid)
         raise UserError(f"layout.{value.key} {value.problem}") from None
     except UserError as error:
-        doubt = f". This takes the model to be the preset {guess}, by its served_name{fix} if it is not"
-        raise UserError(f"{error}{doubt if guess and fix else ''}") from None
+        doubt = f". This takes the model to be the preset {guess}, by its served_name{hint} if it is not"
+        raise UserError(f"{error}{doubt if guess and hint else ''}") from None
     if shape is None:
-        return [f"Layers and memory were not checked, as {service.served_name} is not here{fix}."]
-    if service.layout.max_batched_tokens > (usual := EngineSettings.batched_tokens):
+        return [f"Layers and memory were not checked, as {model.served_name} is not here{hint}."]
+    if model.layout.max_batched_tokens > (usual := EngineSettings.batched_tokens):
         return [f"Memory was checked for steps of {usual:,} tokens; a larger max_batched_tokens needs more."]
     return []
 
 
-def _check_service(service: Model, rig: Rig | None, shape: ModelShape | None) -> None:
-    layout = service.layout
+def _check_layout(model: Model, rig: Rig | None, shape: ModelShape | None) -> None:
+    layout = model.layout
     if shape and shape.exl3:
-        refuse_beside_exl3(service.vllm_args)
+        refuse_beside_exl3(model.vllm_args)
     if shape and sum(layout.split) != shape.layers:
         raise UserError(f"the stages hold {sum(layout.split)} layers, and the model has {shape.layers}")
     if rig is None:
         return
-    if strangers := set(service.model_paths) - {host.name for host in rig.hosts}:
-        raise UserError(f"model_paths names {min(strangers)!r}, which is not a host of the rig")
+    if unknown := set(model.model_paths) - {host.name for host in rig.hosts}:
+        raise UserError(f"model_paths names {min(unknown)!r}, which is not a host of the rig")
     placements = assign(layout, rig.hosts).placements
-    if (fit := replicas_that_fit(layout, rig.hosts)) < service.replicas.min:
-        raise UserError(f"replicas.min is {service.replicas.min}, and the rig holds {fit}")
+    if (fit := replicas_that_fit(layout, rig.hosts)) < model.replicas.min:
+        raise UserError(f"replicas.min is {model.replicas.min}, and the rig holds {fit}")
     if shape:
         caches, kernels = {stage.kv_cache for stage in layout.stages}, {stage.kernels for stage in layout.stages}
         options = PlanOptions(
             tp=layout.tp,
             layers=layout.split,
             hosts=tuple(placement.host for placement in placements),
-            kv_cache=caches.pop() if len(caches) == 1 else "fp8",  # The two that can mix have one size.
+            kv_cache=caches.pop() if len(caches) == 1 else "fp8",  # The 8-bit caches can mix, at one size.
             kernels=kernels.pop() if len(kernels) == 1 else None,
             dcp=layout.dcp,
             mtp=layout.mtp,
@@ -161,7 +163,7 @@ def _check_service(service: Model, rig: Rig | None, shape: ModelShape | None) ->
             max_seqs=layout.max_seqs,
         )
         planner.plan(rig, shape, options)
-        # The planner mixes no kernels, so it has left out the buffers that a stage on vLLM's own needs.
+        # The planner never mixes kernels, so it has left out the buffers that a stage on vLLM's own kernels needs.
         pipeline = pipeline_of(Plan(layout=layout, assignment=Assignment(placements=placements)), rig, shape)
         if pipeline and (pool := pipeline.pool_tokens(layout.context)) < layout.context:
             raise UserError(f"the KV cache would hold {pool:,} tokens, and the context is {layout.context:,}")

@@ -1,4 +1,8 @@
-"""nftables rules for a rig. vLLM, Gloo and NCCL take no secret and let the kernel pick their ports, so all are shut."""
+"""Write the nftables rules for a rig.
+
+vLLM, Gloo and NCCL take no secret and let the kernel pick their ports, so the rules shut every TCP port to other
+machines, except for SSH and the API.
+"""
 
 from collections.abc import Sequence
 
@@ -6,7 +10,7 @@ from rigserve.serve_apps.protocol.service import RouterSettings, is_loopback
 
 
 def firewall_rules(addresses: Sequence[str], router: RouterSettings) -> str:
-    """The same file serves every host."""
+    """Return the rules, which are the same for every host."""
     api = "" if is_loopback(router.host) else f'        tcp dport {router.port} accept comment "the API"\n'
     return f"""\
 # For `nft -f` on every host. Written by `rigserve configs`.

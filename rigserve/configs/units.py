@@ -1,4 +1,4 @@
-"""The systemd units that bring a cluster back after a reboot, in any order."""
+"""Write the systemd units that bring a cluster back after a reboot, whatever order its hosts boot in."""
 
 import re
 
@@ -31,6 +31,7 @@ WantedBy=multi-user.target
 
 
 def units(user: str, node_start: str, head: str) -> dict[str, bytes]:
+    """Return the head's and the workers' unit by file name. `node_start` is the command, and `head` is HOST:PORT."""
     if not re.fullmatch(r"[A-Za-z_][\w.@-]{0,63}", user, re.ASCII):
         raise UserError(f"--ssh-user takes a user's name, not {user[:80]!r}")
     flags = {"head": "--head", "worker": f"--address {head}"}

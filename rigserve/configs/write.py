@@ -1,4 +1,4 @@
-"""`cluster.yaml`, the Serve config, the firewall rules, and the folder that `ray up` copies to every host."""
+"""Write `cluster.yaml`, the Serve config, the firewall rules, and the folder that `ray up` copies to every host."""
 
 import re
 from importlib.resources import files
@@ -22,8 +22,8 @@ _ON_HOST = "~/.rigserve/incoming"
 _NODE_START = f"~/.rigserve/current/bin/rigserve node start --rig {_ON_HOST}/rig.yaml"
 
 
-class Access(NamedTuple):
-    """How `ray up` reaches the hosts, and what it installs there."""
+class HostAccess(NamedTuple):
+    """These settings say how `ray up` reaches the hosts, and which Python version it installs there."""
 
     ssh_user: str
     ssh_key: str
@@ -47,7 +47,8 @@ def _addresses(rig: Rig) -> list[str]:
     return addresses
 
 
-def cluster_config(rig: Rig, access: Access, folder: Path) -> dict[str, Any]:
+def cluster_config(rig: Rig, access: HostAccess, folder: Path) -> dict[str, Any]:
+    """Return the config for `ray up`. The rig's first host becomes the head."""
     head, *workers = _addresses(rig)
     return {
         # Ray keeps a cluster's state under its name, so two rigs must not share one.
@@ -69,6 +70,7 @@ def cluster_config(rig: Rig, access: Access, folder: Path) -> dict[str, Any]:
 
 
 def serve_config(service: Service) -> dict[str, Any]:
+    """Return the config for `serve deploy`."""
     args = {"version": service.version} | service.model_dump(mode="json", exclude_none=True)
     return {
         "proxy_location": "Disabled",  # The router has its own port.
@@ -78,13 +80,16 @@ def serve_config(service: Service) -> dict[str, Any]:
 
 
 def serve_config_name(served_name: str) -> str:
-    """`glm-5.3` gives `glm53.yaml`."""
+    """Name the Serve config after the model: `glm-5.3` gives `glm53.yaml`."""
     stem = re.sub(r"[^a-z0-9]", "", Path(served_name).name.lower())[:60]
     return f"{stem if stem not in ('', 'cluster') else 'serve'}.yaml"
 
 
-def write_configs(folder: Path, rig: Rig, service: Service, access: Access, pool_tokens: int | None) -> list[Path]:
-    """Returns the two configs. One that was there and differs is kept beside the new one, as `NAME.old`."""
+def write_configs(folder: Path, rig: Rig, service: Service, access: HostAccess, pool_tokens: int | None) -> list[Path]:
+    """Write every file, and return the paths of the cluster config and the Serve config.
+
+    An existing .yaml or .nft file that differs is kept beside the new one, as `NAME.old`.
+    """
     pool = f"# The planner predicts a KV cache of {pool_tokens:,} tokens for each replica.\n" if pool_tokens else ""
     configs = {
         folder / "cluster.yaml": _text("ray up", cluster_config(rig, access, folder)),
@@ -99,13 +104,10 @@ def write_configs(folder: Path, rig: Rig, service: Service, access: Access, pool
         WHEEL_NAME: pack_wheel(),
         **units(access.ssh_user, _NODE_START, f"{_addresses(rig)[0]}:6379"),
     }
+    others = {folder / "firewall.nft": firewall} | {folder / HOSTS_FOLDER / n: data for n, data in for_hosts.items()}
     try:
         (folder / HOSTS_FOLDER).mkdir(parents=True, exist_ok=True)
-        for path, data in (
-            configs
-            | {folder / "firewall.nft": firewall}
-            | {folder / HOSTS_FOLDER / name: data for name, data in for_hosts.items()}
-        ).items():
+        for path, data in (configs | others).items():
             if path.suffix in (".yaml", ".nft") and path.is_file() and path.read_bytes() != data:
                 path.replace(f"{path}.old")
             path.write_bytes(data)

@@ -1,1 +1,4 @@
-"""What an operator runs on a host: the doctor, the status, the logs, and the keeper behind the systemd units."""
+"""This package holds the operator's tools: the doctor, the status, the logs, and the systemd units' supervisor.
+
+It may import `serve_apps`, `cluster`, `placement` and the other layers below it, but not `cli` or `configs`.
+"""

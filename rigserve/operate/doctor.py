@@ -1,4 +1,4 @@
-"""Every check of every host."""
+"""Run the checks of `rigserve doctor`, on this host or on every host of the cluster."""
 
 import socket
 import time
@@ -10,7 +10,7 @@ from rigserve.cluster.checks.peer_settings import peer_settings
 from rigserve.cluster.checks.preflight import INFINIBAND, Preflight, preflight, version_differences
 from rigserve.cluster.checks.self_checks import LIMIT_S, SelfCheck, distinct_cards, peer_checks
 from rigserve.cluster.host.node import Node
-from rigserve.cluster.host.quarantine import host_cards
+from rigserve.cluster.host.quarantine import open_quarantine
 from rigserve.cluster.runtime.local import on_loopback
 from rigserve.common.errors import UserError
 from rigserve.placement.launch.settings import DEFAULT_ENV, HostSettings, Launch
@@ -20,7 +20,7 @@ from rigserve.placement.plan import Assignment, Layout, Plan, Stage, StagePlacem
 
 _CONNECT_S = 5
 _LISTEN_S = 15
-"""An idle replica still sends a probe through its stages every 10 s."""
+"""The RDMA check waits this long for traffic. Even an idle replica sends a probe through its stages every 10 s."""
 
 
 def _weights(model_path: str | None) -> Finding:
@@ -41,32 +41,32 @@ def _weights(model_path: str | None) -> Finding:
 
 
 def examine(node: Node, quick: bool) -> Preflight:
-    """Run on the host itself."""
+    """Check this host, which `node` describes. `quick` leaves out the slow checks, which run on the cards."""
     report, host = preflight(node), node.host
     report.findings.append(_weights(host.model_path))
     if report.unusable:
         return report
     cards = {} if node.on_cpu else distinct_cards(range(len(host.uuids)), host.uuids)
     if cards:
-        with host_cards() as known:
-            report.findings.extend(peer_settings([known.place_of(uuid) for uuid in cards.values()], host.p2p))
+        with open_quarantine() as record:
+            report.findings.extend(peer_settings([record.place_of(uuid) for uuid in cards.values()], host.p2p))
     if quick:
         return report
     cards = {gpu: uuid for gpu, uuid in cards.items() if gpu not in report.barred}
-    env, checks = (
-        DEFAULT_ENV | host.env,
-        [SelfCheck("kernels", cards, {"gpus": list(cards)}), SelfCheck("pynccl", cards)],
-    )
+    checks = [SelfCheck("kernels", cards, {"gpus": list(cards)}), SelfCheck("pynccl", cards)]
     if host.p2p and len(cards) > 1:
         checks += peer_checks(_in_pairs(node, cards))
     else:
         report.findings.append(Finding("peers", "skipped", "this host does not use P2P"))
-    report.findings.extend(finding for check in checks for finding in check.run(env))
+    report.findings.extend(finding for check in checks for finding in check.run(DEFAULT_ENV | host.env))
     return report
 
 
 def _in_pairs(node: Node, cards: dict[int, str]) -> Launch:
-    """The doctor has no plan, so neighbouring cards pair up as stages. An odd number form stages of one card."""
+    """Make up a launch for the peer checks, since the doctor has no plan.
+
+    Each pair of neighbouring cards becomes a stage. With an odd number of cards, each card becomes one.
+    """
     tp, host = 1 if len(cards) % 2 else 2, on_loopback(node.host, node.on_cpu).host
     groups = [list(cards)[first : first + tp] for first in range(0, len(cards), tp)]
     placements = [
@@ -86,7 +86,10 @@ def _unreachable(others: Mapping[str, tuple[str, int]]) -> Iterator[str]:
 
 
 def rdma(expected: bool, spanning: bool, listen_s: float = _LISTEN_S, root: Path = INFINIBAND) -> Finding:
-    """NCCL falls back to TCP without a word, so only a port's counter shows that RDMA is in use."""
+    """Check that RDMA works if it is `expected`, and that it carries data if a replica is `spanning` hosts.
+
+    NCCL falls back to TCP silently, so only a port's counters show that RDMA is in use.
+    """
     if not expected:
         return Finding("rdma", "skipped", "no deployment or rig file asks for it")
     ports = [port for port in root.glob("*/ports/*") if "ACTIVE" in (port / "state").read_text()]
@@ -116,7 +119,7 @@ def _examine_member(quick: bool, others: Mapping[str, tuple[str, int]], uses_rdm
 
 
 def examine_cluster(quick: bool, wanted: list[str], uses_rdma: bool) -> dict[str, list[Finding]]:
-    """`wanted` names the hosts that should have joined."""
+    """Check every joined host, and return the findings by host name. `wanted` names those that should have joined."""
     import ray
 
     from rigserve.cluster.runtime.survey import ask_each, joined_nodes

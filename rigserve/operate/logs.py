@@ -1,4 +1,4 @@
-"""Every host's logs as one, and a bundle of them that is safe to hand over."""
+"""Merge every host's logs, and write a bundle of them without prompts or keys for a bug report."""
 
 import io
 import json
@@ -10,7 +10,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from rigserve.cluster.host.logs import Line, read_logs
+from rigserve.cluster.host.logs import LogLine, read_logs
 from rigserve.common.errors import UserError
 
 _SECRETS = re.compile(
@@ -22,28 +22,33 @@ _HARMLESS = re.compile(
 )
 
 
-def _read_here() -> list[Line]:
+def _read_here() -> list[LogLine]:
     import ray
 
     return read_logs(Path(ray._private.worker._global_node.get_logs_dir_path()))
 
 
-def cluster_logs() -> dict[str, list[Line]]:
+def cluster_logs() -> dict[str, list[LogLine]]:
+    """Return the log lines of every joined host, by its name."""
     from rigserve.cluster.runtime.survey import ask_each, joined_nodes
 
     asked = {node.host.name: (node,) for node in joined_nodes()}
     answers = ask_each(_read_here, asked)
-    return {name: answers.get(name, [Line(time.time(), "rigserve", "This host did not answer.")]) for name in asked}
+    return {name: answers.get(name, [LogLine(time.time(), "rigserve", "This host did not answer.")]) for name in asked}
 
 
-def last_session_logs() -> dict[str, list[Line]]:
+def last_session_logs() -> dict[str, list[LogLine]]:
+    """Return the log lines of this host's last Ray session, for use when no cluster is up."""
     from ray._common.utils import get_default_ray_temp_dir
 
     return {"here": read_logs(Path(get_default_ray_temp_dir()) / "session_latest/logs")}
 
 
-def withheld(line: Line) -> Line:
-    """Only the engine's own processes see a request's text, and any message of theirs may quote it."""
+def _redacted(line: LogLine) -> LogLine:
+    """Reduce a line of the engine or the router to its prefix, and any traceback frame or error name.
+
+    Only those processes see a request's text, and any of their messages may quote it.
+    """
     if line.source.startswith(("engine", "router")):
         prefix = _PREFIX.match(line.text)
         assert prefix
@@ -52,17 +57,19 @@ def withheld(line: Line) -> Line:
     return line
 
 
-def merged(logs: Mapping[str, Iterable[Line]]) -> Iterator[str]:
+def merged(logs: Mapping[str, Iterable[LogLine]]) -> Iterator[str]:
+    """Yield the lines of all hosts in order of time, formatted for a terminal."""
     lines = sorted(((line, host) for host, own in logs.items() for line in own), key=lambda pair: pair[0].time_s)
     for line, host in lines:
-        # A log may quote a client's words, which must not steer the terminal.
+        # A log may quote a client's words, whose control characters must not reach the terminal.
         if text := "".join(each if each.isprintable() else " " for each in line.text):
             yield f"{datetime.fromtimestamp(line.time_s):%m-%d %H:%M:%S} {host} {line.source} | {text}"
 
 
-def write_bundle(path: Path, logs: Mapping[str, Iterable[Line]], facts: Mapping[str, Any]) -> None:
+def write_bundle(path: Path, logs: Mapping[str, Iterable[LogLine]], facts: Mapping[str, Any]) -> None:
+    """Write a new .tar.gz with the redacted logs, and one JSON file for each entry of `facts`."""
     files = {f"{name}.json": json.dumps(_scrubbed(value), indent=2) for name, value in facts.items()}
-    files["logs.txt"] = _scrubbed("\n".join(merged({host: map(withheld, own) for host, own in logs.items()})))
+    files["logs.txt"] = _scrubbed("\n".join(merged({host: map(_redacted, own) for host, own in logs.items()})))
     try:
         with tarfile.open(path, "x:gz") as archive:
             for name, text in files.items():

@@ -1,4 +1,4 @@
-"""What runs on the cluster, read from Ray alone, so that it needs no key and works while the API is down."""
+"""Report what runs on the cluster. The status comes from Ray, so it needs no key and works while the API is down."""
 
 import asyncio
 from collections.abc import Iterator
@@ -19,6 +19,7 @@ from rigserve.serve_apps.router.queueing.sensors import Sensors
 
 
 def read_status() -> dict[str, Any]:
+    """Return the data that `rigserve status --json` prints."""
     nodes, progress, (live, crashed) = joined_nodes(), read_progress(), read_records()
     checks = ask_each(preflight_here, {node.host.name: (node,) for node in nodes}, 20)
     readings = {(card.host, card.gpu): card.readings for card in asyncio.run(Sensors().read())}
@@ -58,11 +59,12 @@ def _reading(card: dict[str, Any], name: str, scale: float = 1) -> str:
 
 
 def status_report(status: dict[str, Any]) -> Iterator[RenderableType]:
+    """Render the result of `read_status` for a terminal."""
     yield Text(
         ", ".join(f"{name} is {state}" for name, state in status["applications"].items()) or "Nothing is deployed"
     )
     for replica in status["replicas"]:
-        load = f"{replica['requests']} request(s), {replica['kv_use']:.0%} of the KV pool"
+        load = f"{replica['requests']} request(s), {replica['kv_use']:.0%} of the KV cache"
         title = f"\n{replica['model']}, replica {replica['name']}: {replica['state']}, context {replica['context']:,}"
         title += f", DCP{replica['dcp']}" if replica["dcp"] > 1 else ""
         detail = load if replica["state"] == "serving" else replica["phase"]

@@ -1,4 +1,4 @@
-"""Two hosts that run the units' own commands, and what goes wrong on them. The tests share one cluster, in order."""
+"""Inject faults into two hosts that run the units' own commands. The tests share one cluster, and run in order."""
 
 import json
 import re
@@ -28,7 +28,7 @@ NOTICE_S, RETURN_S = 60, 420
 
 
 def boot(host, folder, role):
-    """In place of systemd. It ends no process between starts, so the command must clear up after itself."""
+    """Run the unit's command in a loop, as systemd would. The loop ends no process, so the command must clean up."""
     command = re.search(r"^ExecStart=(.*)", (folder / f"hosts/rigserve-{role}.service").read_text(), re.MULTILINE)[1]
     (host.home / "unit.sh").write_text(f"while true; do {command}; sleep 5; done")
     host.run("setsid sh unit.sh >>unit.log 2>&1 &")
@@ -123,10 +123,10 @@ def assert_back(rig, ranks=2):
     assert [group["state"] for group in groups] == ["CREATED"]
 
 
-def strike(rig, fault, busy):
+def inject(rig, fault, busy):
     if busy:
-        ask = {"model": "glm", "prompt": "Hi", "max_tokens": 4000, "extra_body": {"ignore_eos": True}}
-        next(stream := rig.api.client.completions.create(**ask, stream=True))
+        request = {"model": "glm", "prompt": "Hi", "max_tokens": 4000, "extra_body": {"ignore_eos": True}}
+        next(stream := rig.api.client.completions.create(**request, stream=True))
     fault()
     await_health(rig, 503, NOTICE_S)
     if busy:
@@ -162,12 +162,12 @@ def test_above_the_power_limit_a_request_waits(rig):
 
 @pytest.mark.parametrize(("side", "name", "busy"), [("worker", "KILL", True), ("head", "STOP", False)])
 def test_a_dead_or_frozen_stage_is_replaced(rig, side, name, busy):
-    strike(rig, signal_rank(getattr(rig, side), name), busy)
+    inject(rig, signal_rank(getattr(rig, side), name), busy)
     assert_back(rig)
 
 
 def test_the_third_crash_stops_the_restarts_until_the_owner_resumes(rig):
-    strike(rig, signal_rank(rig.head, "KILL"), busy=False)
+    inject(rig, signal_rank(rig.head, "KILL"), busy=False)
     reason = wait_for(lambda: [each for each in status(rig)["waiting"] if "3 crashes" in each], 240, "the refusal")[0]
     assert (reason.count("a rank or the engine died"), reason.count("no step within")) == (2, 1)
     wait_for(lambda: len(status(rig)["crashes"]) == 3, 120, "its cards to be freed")
@@ -180,13 +180,13 @@ def test_the_third_crash_stops_the_restarts_until_the_owner_resumes(rig):
 
 
 def test_a_frozen_first_stage_ends_open_streams(rig):
-    strike(rig, signal_rank(rig.worker, "STOP"), busy=True)
+    inject(rig, signal_rank(rig.worker, "STOP"), busy=True)
     assert_back(rig)
 
 
 def test_a_killed_replica_is_replaced(rig):
     host = replica_host(rig)
-    strike(rig, lambda: host.run(f"kill -KILL {pids(host, 'ServeReplica:rigserve:Engine')[0]}"), busy=True)
+    inject(rig, lambda: host.run(f"kill -KILL {pids(host, 'ServeReplica:rigserve:Engine')[0]}"), busy=True)
     assert_back(rig)
 
 
@@ -199,7 +199,7 @@ def test_after_the_loss_of_the_head_what_ran_is_deployed_again(rig):
 
 
 def test_a_cut_link_is_survived(rig):
-    strike(rig, lambda: rig.head.run("ip link set to-b down"), busy=True)
+    inject(rig, lambda: rig.head.run("ip link set to-b down"), busy=True)
     wait_for(lambda: "b" not in {card["host"] for card in status(rig)["cards"]}, 180, "Ray to lose the worker")
     rig.head.run("ip link set to-b up")
     assert_back(rig)
@@ -207,7 +207,7 @@ def test_a_cut_link_is_survived(rig):
 
 def test_a_card_with_a_fatal_xid_is_left_out_of_a_new_plan(rig):
     rig.worker.run("rigserve resume; echo '[9.5] NVRM: Xid (PCI:0000:01:00): 79, fallen off the bus' >>kern.log")
-    strike(rig, signal_rank(rig.worker, "KILL"), busy=False)
+    inject(rig, signal_rank(rig.worker, "KILL"), busy=False)
     assert_back(rig, ranks=1)
     now = status(rig)
     assert [(stage["host"], stage["layers"]) for stage in now["replicas"][0]["stages"]] == [("a", 2)]

@@ -1,4 +1,4 @@
-"""The checks of one host, on a fake driver."""
+"""Test the checks of one host, on a fake driver."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from rigserve.cluster.checks.preflight import preflight, version_differences
 from rigserve.cluster.host import this_host
 from rigserve.cluster.host.node import Node
 from rigserve.cluster.host.probe import probe_host
-from rigserve.cluster.host.quarantine import host_cards
+from rigserve.cluster.host.quarantine import open_quarantine
 from rigserve.cluster.host.xids import parse_xids
 from rigserve.common.errors import UserError
 from rigserve.operate.doctor import examine, rdma
@@ -33,7 +33,7 @@ FELL = "[ 1000.500000] NVRM: Xid (PCI:0000:02:00): 79, pid='<unknown>', name=<un
 
 @pytest.fixture
 def machine(monkeypatch, tmp_path):
-    """Two cards are probed. The call then checks whatever cards and kernel log it is given against them."""
+    """Probe two cards, and return a function that checks any cards and kernel log against that probe."""
     monkeypatch.setenv("RIGSERVE_STATE_DIR", str(tmp_path))
     monkeypatch.setenv("RIGSERVE_KERNEL_LOG", str(tmp_path / "log"))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
@@ -115,7 +115,7 @@ def test_a_quarantine_stored_with_a_release_still_holds(machine, tmp_path):
 def test_a_damaged_record_stops_the_host_and_is_kept(machine, tmp_path):
     (tmp_path / "cards.json").write_text("{")
     assert "is damaged" in machine().unusable
-    with pytest.raises(UserError), host_cards():
+    with pytest.raises(UserError), open_quarantine():
         pass
     assert (tmp_path / "cards.json").read_text() == "{"
 

@@ -1,3 +1,5 @@
+"""Test the merged logs, the bundle for bug reports, and the systemd units."""
+
 import os
 import shutil
 import subprocess

@@ -1,4 +1,4 @@
-"""The command as a user meets it: mistakes, the base install, and commands that start no engine."""
+"""Test the command as a user meets it: mistakes, the base install, and commands that start no engine."""
 
 import json
 import socket

@@ -1,3 +1,5 @@
+"""Test the firewall rules with real nftables, between three network namespaces."""
+
 import shutil
 import sys
 from contextlib import ExitStack, closing

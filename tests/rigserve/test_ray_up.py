@@ -1,4 +1,4 @@
-"""From bare hosts to answers with the real `ray up` and `serve deploy`. The tests share one cluster, in order."""
+"""Bring up bare hosts with the real `ray up` and `serve deploy`. The tests share one cluster, and run in order."""
 
 import random
 import re
@@ -112,17 +112,17 @@ def test_a_pipeline_spans_both_hosts_wherever_its_replica_is(rig, tiny_glm, side
 
 
 class Clients:
-    """Streams answers from a changing number of threads, and keeps every one."""
+    """This streams answers from a changing number of threads, and keeps every answer."""
 
     def __init__(self, api, pool):
         self.api, self.wanted, self.answers = api, 0, []
         self.threads = [pool.submit(self._ask, number) for number in range(4)]
 
     def _ask(self, number):
-        ask = {"model": "fleet", "prompt": "Once upon a time", "max_tokens": 80, "temperature": 0, "stream": True}
+        request = {"model": "fleet", "prompt": "Once upon a time", "max_tokens": 80, "temperature": 0, "stream": True}
         while self.wanted >= 0:
             if number < self.wanted:
-                chunks = self.api.client.completions.create(**ask, extra_body={"ignore_eos": True})
+                chunks = self.api.client.completions.create(**request, extra_body={"ignore_eos": True})
                 self.answers.append("".join(chunk.choices[0].text for chunk in chunks))
             else:
                 time.sleep(0.2)

@@ -1,4 +1,4 @@
-"""The check that runs a host's all-reduces and hops for real: over gloo on the CPU, and over NCCL on a card."""
+"""Test the check that runs a host's all-reduces and hops for real: over gloo on the CPU, and over NCCL on a card."""
 
 import os
 
@@ -31,16 +31,16 @@ wrapt.register_post_import_hook(install, "vllm.distributed.parallel_state")
 
 
 def run(stages, uuid=None, env=None, **arguments):
-    """Stages of two cards each, from GPU 4 on."""
+    """Run the check on stages of two cards each, from GPU 4 on."""
     placements = [
         StagePlacement(host="a", gpus=(4 + 2 * n, 5 + 2 * n), uuids=[uuid] * 2 * bool(uuid), link="PIX")
         for n in range(stages)
     ]
     layout = Layout(tp=2, stages=[Stage(gpu="any", layers=1)] * stages, context=1)
-    site = HostSettings(address="127.0.0.1", interface="lo", model_path="", memory_utilization=1)
+    settings = HostSettings(address="127.0.0.1", interface="lo", model_path="", memory_utilization=1)
     launch = Launch(
         plan=Plan(layout=layout, assignment=Assignment(placements=placements)),
-        host_settings={"a": site},
+        host_settings={"a": settings},
         on_cpu=not uuid,
     )
     check = SelfCheck("collectives", {4: uuid} if uuid else {}, {"launch": launch.model_dump(mode="json"), **arguments})

@@ -1,4 +1,4 @@
-"""The IOMMU, ACS and HMM settings, read from a stand-in for /sys."""
+"""Test the IOMMU, ACS and HMM checks on a stand-in for /sys."""
 
 import pytest
 
@@ -6,7 +6,7 @@ from rigserve.cluster.checks.peer_settings import peer_settings
 
 
 def config_space(acs_control):
-    """An error-reporting capability, which links to an ACS one."""
+    """Build a PCI configuration space whose error-reporting capability links to an ACS capability."""
     space = bytearray(4096)
     space[0x100:0x104] = (0x0001 | 0x148 << 20).to_bytes(4, "little")
     space[0x148:0x150] = (0x000D).to_bytes(4, "little") + b"\x5f\x00" + acs_control.to_bytes(2, "little")

@@ -1,4 +1,4 @@
-"""What a host does before its first load, on a fake driver. A script stands in for the processes that need a card."""
+"""Test what a host does before its first load, with a fake driver and fake plugin processes."""
 
 import json
 import shutil
@@ -27,7 +27,7 @@ BLACKWELL = {"name": "NVIDIA RTX PRO 6000 Blackwell", "capability": (12, 0), "to
 
 
 class Machine:
-    """A host of four cards, whose plugin processes are recorded and answered from `outcomes`."""
+    """This fakes a host of four cards. It records each plugin process, and answers it from `outcomes`."""
 
     def __init__(self, monkeypatch, folder):
         self.monkeypatch, self.folder = monkeypatch, folder

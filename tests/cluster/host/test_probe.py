@@ -1,3 +1,5 @@
+"""Test the probe on a fake driver."""
+
 import pynvml
 import pytest
 

@@ -1,3 +1,5 @@
+"""Test how a host is described from its cards, CUDA_VISIBLE_DEVICES and the rig file."""
+
 import shutil
 import socket
 

@@ -1,4 +1,4 @@
-"""Claiming cards on a real Ray cluster of four oddly wired hosts, with logical GPUs."""
+"""Test claims on a real Ray cluster of four oddly wired hosts, with logical GPUs."""
 
 import random
 import time
@@ -63,7 +63,7 @@ def live_groups():
 
 
 def other_job(name, count=1):
-    """Takes a host's lowest free cards, as any Ray job does."""
+    """Take a host's lowest free cards, as any Ray job does."""
     group = placement_group([{"GPU": count}], bundle_label_selector=[{"rigserve/host": name}])
     assert group.wait(30)
     return group
@@ -75,7 +75,7 @@ def whereabouts():
 
 
 def cards_by_rank(claimed):
-    """Asked of Ray afresh, and checked against the plan and the wiring."""
+    """Ask Ray again for each rank's card, and check the answers against the plan and the wiring."""
     bundles = (PlacementGroupSchedulingStrategy(claimed.group, bundle) for bundle in claimed.bundles)
     cards = [ray.get(whereabouts.options(scheduling_strategy=bundle).remote(), timeout=60) for bundle in bundles]
     assert cards == [
