@@ -1,4 +1,4 @@
-"""What a Serve config's `import_path` names."""
+"""Provides `build`, which a Serve config names as its `import_path`."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ __all__ = ["build"]
 
 
 def build(args: dict[str, Any]) -> Any:
-    """The Serve application for a config's `args`."""
+    """Return the Serve application for a config's `args`."""
     from rigserve.serve_apps.application import application
 
     return application(Service.model_validate(args))

@@ -1,4 +1,4 @@
-"""The router and an engine for each model, with the settings that slow loads and long streams need."""
+"""Builds the router and an engine deployment for each model, with time-outs that suit slow loads and long streams."""
 
 from typing import Any
 
@@ -9,11 +9,12 @@ from rigserve.serve_apps.protocol.service import Replicas, Service
 from rigserve.serve_apps.replica.engine import PROBE_S, Engine
 from rigserve.serve_apps.router.deployment import Router
 
-_HEAD_RESOURCE = "node:__internal_head__"  # Clients know the head's address.
+_HEAD_RESOURCE = "node:__internal_head__"  # The router runs on the head, whose address clients know.
 _LONGEST_AVERAGE_S = 30.0
 
 
 def _scaling(replicas: Replicas) -> dict[str, Any]:
+    """Return Serve's options for a fixed number of replicas, or for autoscaling within a range."""
     if replicas.min == replicas.max:
         return {"num_replicas": replicas.min}
     window_s = min(max(replicas.upscale_delay_s, 2), _LONGEST_AVERAGE_S)
@@ -30,6 +31,7 @@ def _scaling(replicas: Replicas) -> dict[str, Any]:
 
 
 def application(service: Service, engine_class: type[Engine] = Engine) -> serve.Application:
+    """Bind the deployments, which are named `Router`, `Engine`, `Engine2` and so on."""
     engines = {}
     for number, model in enumerate(service.models, 1):
         engine = serve.deployment(

@@ -1,6 +1,6 @@
-"""A replica for timing the router. It is a real one, and can also repeat a chunk of vLLM's at a fixed rate.
+"""Provides the replica for timing the router. It runs vLLM, and can also repeat one of vLLM's chunks at a fixed rate.
 
-No engine without a GPU writes 3,200 chunks a second, and its own jitter would hide what the router adds.
+No engine without a GPU writes 3,200 chunks per second, and an engine's own jitter would hide what the router adds.
 """
 
 import asyncio
@@ -13,6 +13,8 @@ from rigserve.serve_apps.replica.meter import METER
 
 
 class PacedEngine(Engine):
+    """Answers a request that has a `pace` field with repeated chunks, and passes any other to vLLM."""
+
     async def _open_link(self, app: Any) -> None:
         async def paced(scope: Any, receive: Any, send: Any) -> None:
             unread = [await receive()]
@@ -29,12 +31,12 @@ class PacedEngine(Engine):
 
 
 async def _repeat(send: Any, event: str, count: int, rate: float) -> None:
-    """Each copy says when it was due, on a clock that all of a host's processes share."""
+    """Send `event` `count` times. Each copy says when it was due, on a clock that all of a host's processes share."""
     meter, start_s = METER.get(), time.monotonic()
     meter.prompt, meter.started = 1, True
     meter.on_prompt()
     await send({"type": "http.response.start", "status": 200})
-    for number in range(0 if meter.rehearsal else count):
+    for number in range(0 if meter.dry_run else count):
         due_s = start_s + number / rate
         await asyncio.sleep(due_s - time.monotonic())
         meter.generated += 1

@@ -1,4 +1,4 @@
-"""Time the router beside a direct connection to the same replica. The two take turns, so both meet the same noise."""
+"""Times the router against a direct link to the same replica. The two take turns, so both meet the same noise."""
 
 import asyncio
 import json
@@ -25,12 +25,13 @@ from rigserve.serve_apps.protocol.service import Service
 from rigserve.serve_apps.router.requests.keys import KEYS_VARIABLE
 
 RATE = 50
+"""Each paced stream sends this many chunks per second."""
 
 _PATH = "/v1/chat/completions"
 _DUE = re.compile(rb'"due":(\d+\.\d{6})')
 _DEADLINE_S = 900
 
-Way = Callable[[bytes], AsyncIterator[bytes]]
+Client = Callable[[bytes], AsyncIterator[bytes]]
 
 
 class RouterTiming(NamedTuple):
@@ -49,6 +50,7 @@ class _Stream(NamedTuple):
 
 
 def measure(console: Console) -> list[RouterTiming]:
+    """Serve a small model on the CPU engine, and return the timings of each workload."""
     os.environ[KEYS_VARIABLE] = key = secrets.token_hex(16)
     layout = Layout(tp=1, stages=(Stage(gpu="cpu", layers=2, kernels="portable"),), context=1024, max_seqs=64)
     with tempfile.TemporaryDirectory() as folder:
@@ -89,10 +91,10 @@ async def _compare(address: link.Address, url: str, key: str) -> list[RouterTimi
                     yield data
 
         async def both(rounds: int, streams: int, body: bytes, chunks: int = 0) -> list[list[_Stream]]:
-            results: dict[Way, list[_Stream]] = {direct: [], routed: []}
+            results: dict[Client, list[_Stream]] = {direct: [], routed: []}
             for number in range(rounds):
-                for way in list(results)[:: -1 if number % 2 else 1]:
-                    results[way] += await asyncio.gather(*(_time(way, body, chunks) for _ in range(streams)))
+                for client in list(results)[:: -1 if number % 2 else 1]:
+                    results[client] += await asyncio.gather(*(_time(client, body, chunks) for _ in range(streams)))
             return list(results.values())
 
         answer = await link.fetch(address, _PATH, _body(max_tokens=4, ignore_eos=True))
@@ -110,9 +112,10 @@ async def _compare(address: link.Address, url: str, key: str) -> list[RouterTimi
         ]
 
 
-async def _time(way: Way, body: bytes, chunks: int) -> _Stream:
+async def _time(client: Client, body: bytes, chunks: int) -> _Stream:
+    """Time one stream's first byte, and how long after it was due each chunk arrived."""
     start_s, arrivals, rest = time.monotonic(), [], b""
-    async for data in way(body):
+    async for data in client(body):
         arrivals.append((time.monotonic(), data))
     delays_s = []
     for at_s, data in arrivals:
@@ -123,19 +126,19 @@ async def _time(way: Way, body: bytes, chunks: int) -> _Stream:
     return _Stream(arrivals[0][0] - start_s, delays_s)
 
 
-def _first_byte(work: str, ways: list[list[_Stream]]) -> RouterTiming:
+def _first_byte(work: str, results: list[list[_Stream]]) -> RouterTiming:
     return RouterTiming(
-        f"{work}: first byte, median", *(1e3 * median(each.first_byte_s for each in way) for way in ways)
+        f"{work}: first byte, median", *(1e3 * median(each.first_byte_s for each in streams) for streams in results)
     )
 
 
-def _rows(work: str, ways: list[list[_Stream]]) -> Iterator[RouterTiming]:
-    """A path that falls behind shows it in the last second."""
+def _rows(work: str, results: list[list[_Stream]]) -> Iterator[RouterTiming]:
+    """Yield one workload's timings. The last second has its own row, which shows a client that falls behind."""
 
     def delays_ms(start: int) -> list[list[float]]:
-        return [[1e3 * delay for stream in way for delay in stream.delays_s[start:]] for way in ways]
+        return [[1e3 * delay for stream in streams for delay in stream.delays_s[start:]] for streams in results]
 
-    yield _first_byte(work, ways)
+    yield _first_byte(work, results)
     yield RouterTiming(f"{work}: chunk delay, median", *map(median, delays_ms(0)))
     yield RouterTiming(f"{work}: chunk delay, 99th percentile", *(quantiles(each, n=100)[-1] for each in delays_ms(0)))
     yield RouterTiming(f"{work}: chunk delay in the last second, median", *map(median, delays_ms(-RATE)))

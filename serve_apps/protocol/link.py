@@ -1,7 +1,10 @@
-"""The link from the router to a replica: one TCP connection a call, opened with the replica's secret.
+"""Defines the link from the router to a replica: each call is one TCP connection, opened with the replica's secret.
 
-Serve's handles cost a millisecond or more a chunk, and cannot be aimed at a replica. An HTTP port would be a way around
-the router. Closing the connection aborts the call.
+The router sends the secret, a frame with the path and a frame with the body. The replica answers with BODY frames and
+then END or ERROR. Closing the connection aborts the call.
+
+Serve's handles are not used because they cost a millisecond or more per chunk and cannot address a given replica. An
+HTTP port is not used because it would let clients bypass the router.
 """
 
 import asyncio
@@ -16,13 +19,13 @@ from rigserve.serve_apps.protocol.errors import APIError
 SECRET_BYTES = 32
 OPEN_S = 10
 REPORT, METRICS, PROVENANCE = "report", "metrics", "provenance"
-"""Calls that the replica answers itself. Every other is a path of vLLM's app."""
+"""The replica answers these paths itself, and passes every other to vLLM's app."""
 
 _HEADER = struct.Struct("!BIIII")
 
 
 class Address(NamedTuple):
-    """It reaches the router through Ray, whose token so guards the secret."""
+    """Says how to reach a replica. The router gets it through Ray, so Ray's token protects the secret."""
 
     replica: str
     model: str
@@ -32,7 +35,7 @@ class Address(NamedTuple):
 
 
 class Usage(NamedTuple):
-    """A call's tokens so far."""
+    """Counts the tokens of a call so far."""
 
     prompt: int = 0
     cached: int = 0
@@ -41,12 +44,13 @@ class Usage(NamedTuple):
 
 class Kind(IntEnum):
     CALL = 0
-    REHEARSAL = 1
-    """A call that is checked and tokenised, and never reaches the engine."""
+    DRY_RUN = 1
+    """vLLM validates and tokenises the call, but its engine never runs it."""
     BODY = 2
-    """In a stream, whole events. It may be empty, and carry only the usage."""
+    """In a stream, this frame holds whole server-sent events. It may be empty and carry only the usage."""
     END = 3
-    REFUSAL = 4
+    ERROR = 4
+    """This frame holds an `APIError`'s status, message and param as a JSON list."""
 
 
 class Frame(NamedTuple):
@@ -59,15 +63,18 @@ class Frame(NamedTuple):
 
 
 class ReplicaReport(NamedTuple):
+    """Describes a replica's health, size and load. The router polls for it."""
+
     can_generate: bool
     draining: bool
     max_seqs: int
     pool_tokens: int
+    """The KV cache holds this many tokens."""
     context: int
     requests: int
     kv_use: float
     stages: list[dict[str, Any]]
-    """Each has `host`, `gpu`, `gpus` and `layers`."""
+    """Each entry has the keys `host`, `gpu`, `gpus` and `layers`."""
 
 
 class LinkError(Exception):
@@ -80,7 +87,10 @@ async def read_frame(reader: asyncio.StreamReader) -> Frame:
 
 
 async def call(address: Address, path: str, body: bytes = b"", kind: Kind = Kind.CALL) -> AsyncGenerator[Frame]:
-    """Yields a successful answer, and raises `APIError` for any other. No data comes before the first token."""
+    """Yield the frames of a successful answer. Frames before the first token carry usage but no data.
+
+    Raises `APIError` if the replica answers with an error, and `LinkError` if the connection fails.
+    """
     try:
         async with asyncio.timeout(OPEN_S):
             reader, writer = await asyncio.open_connection(address.host, address.port)
@@ -92,9 +102,10 @@ async def call(address: Address, path: str, body: bytes = b"", kind: Kind = Kind
             writer.transport.abort()
     except (OSError, EOFError) as error:
         raise LinkError(f"replica {address.replica}: {error!r}") from None
-    if frame.kind == Kind.REFUSAL:
+    if frame.kind == Kind.ERROR:
         raise APIError(*json.loads(frame.data))
 
 
 async def fetch(address: Address, path: str, body: bytes = b"") -> bytes:
+    """Make a call and return its whole answer."""
     return b"".join([frame.data async for frame in call(address, path, body)])

@@ -1,4 +1,4 @@
-"""The addresses that the router and the replicas listen on."""
+"""Controls which addresses the router and the replicas listen on."""
 
 import socket
 
@@ -8,9 +8,10 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def bind_to_node_address() -> None:
-    """Call in a deployment's constructor.
+    """Make Serve bind this replica's gRPC port to the node's address. Call it in a deployment's constructor.
 
-    Serve then opens a gRPC port for calls between replicas, on every interface and with no setting to narrow it.
+    After the constructor, Serve opens that port for calls between replicas. It would listen on every interface, and has
+    no setting to prevent that.
     """
     import ray  # Ray reads its settings on import, and `listen` is called before they are made.
     from ray.serve._private import replica

@@ -1,4 +1,4 @@
-"""The `args` of a Serve config. Users store these, so a field may be added with a default but never renamed."""
+"""Defines the `args` of a Serve config. Users store these, so a field may be added with a default but never renamed."""
 
 import shlex
 from contextlib import suppress
@@ -16,7 +16,7 @@ from rigserve.placement.plan import Frozen, Layout
 class Replicas(Frozen):
     min: PositiveInt = 1
     max: PositiveInt = 1
-    """The hardware caps it further."""
+    """The autoscaler also stops at the number of replicas that the hardware can hold."""
     # A load takes many minutes, so a replica is added only for lasting demand, and then kept through lulls.
     upscale_delay_s: float = Field(120, ge=0)
     downscale_delay_s: float = Field(1800, ge=0)
@@ -38,16 +38,16 @@ class RouterSettings(Frozen):
     host: str = Field("127.0.0.1", min_length=1)
     port: int = Field(8000, ge=1, le=65535)
     key_file: str | None = Field(None, min_length=1)
-    """On the head."""
+    """This is a path on the head node."""
     allow_no_keys: bool = False
     separate_caches: bool = False
     max_queued: int = Field(256, ge=1, le=4096)
-    """For each model."""
+    """Each model's queue holds this many requests."""
     queue_timeout_s: PositiveFloat = 1800
     heartbeat_s: float = Field(10, ge=0.1, le=15)
     power_limit_w: float | None = Field(None, ge=1, le=1e6)
     power_meter: str | None = None
-    """A command on the head that prints the draw in watts. Without one, the limit is on the cards' total."""
+    """This command prints the draw in watts on the head node. Without one, the limit applies to the cards' total."""
 
     @field_validator("power_meter")
     @classmethod
@@ -57,6 +57,7 @@ class RouterSettings(Frozen):
         return command
 
     def require_keys(self, has_keys: bool) -> None:
+        """Raise `UserError` if the router would listen beyond loopback without keys, unless `allow_no_keys` is set."""
         if not (has_keys or self.allow_no_keys or is_loopback(self.host)):
             raise UserError(
                 f"anyone who reaches {self.host} could use the model; give --key-file, or else --allow-no-keys "
@@ -65,28 +66,28 @@ class RouterSettings(Frozen):
 
 
 class Model(Frozen):
-    """One engine deployment."""
+    """Holds the settings of one model's engine deployment."""
 
     served_name: str = Field(min_length=1)
     model: str = Field(min_length=1)
-    """A folder or a Hugging Face id, for every host that `model_paths` does not name."""
+    """Every host that `model_paths` does not name loads this folder or Hugging Face id."""
     model_paths: dict[str, str] = Field(default_factory=dict)
     layout: Layout
     rdma: bool = False
     network_gbit_s: float = Field(10, ge=0.01, le=1e5)
-    """Only for the predictions in a validation report."""
+    """Replanning and the predictions in a validation report use this. It does not configure the network."""
     vllm_args: tuple[str, ...] = ()
     replicas: Replicas = Replicas()
     start_deadline_s: PositiveFloat = 7200
-    """From checked and tuned cards to a working API. The slowest published load, over NFS, took 77 minutes."""
+    """This limits the time from tuned cards to a working API. The slowest published load took 77 minutes, on NFS."""
     connect_deadline_s: PositiveFloat = 120
-    """For the ranks to connect, and again for them to check their links. A broken peer path hangs in one of these."""
+    """The ranks get this long to connect, and as long to check their links. A broken peer path hangs in either."""
     tune: bool = True
-    """Whether a host tunes its kernels where it has not yet. A tuning that it has is used either way."""
+    """If true, a host that has not tuned its kernels does so. An existing tuning is used either way."""
     drain_s: PositiveFloat = 900
-    """How long a stopping replica may finish its requests."""
+    """A stopping replica has this long to finish its requests."""
     replan: bool = False
-    """Whether a replica may take another layout when a card has died."""
+    """If true, a replica may take another layout when a card has died."""
 
     @field_validator("vllm_args")
     @classmethod
@@ -104,7 +105,7 @@ class Model(Frozen):
 
 
 class Service(Model):
-    """The first model, and what all share."""
+    """Holds the first model's settings, the router's settings and any further models."""
 
     version: int = Field(1, ge=1, le=1)
     router: RouterSettings = RouterSettings()
@@ -117,6 +118,6 @@ class Service(Model):
     @model_validator(mode="after")
     def _names_differ(self) -> Self:
         names = [model.served_name for model in self.models]
-        if twins := {name for name in names if names.count(name) > 1}:
-            raise ValueError(f"two models have the served_name {min(twins)!r}")
+        if repeated := {name for name in names if names.count(name) > 1}:
+            raise ValueError(f"two models have the served_name {min(repeated)!r}")
         return self

@@ -1,13 +1,13 @@
-"""Race coroutines."""
+"""Runs coroutines until the first one ends."""
 
 import asyncio
 from collections.abc import Coroutine
 from typing import Any
 
 
-async def first_of(*racers: Coroutine[Any, Any, Any]) -> Any:
-    """The result or the error of whichever ends first. The others are cancelled, and have ended on return."""
-    tasks = [asyncio.create_task(racer) for racer in racers]
+async def first_of(*coroutines: Coroutine[Any, Any, Any]) -> Any:
+    """Return or raise the outcome of the coroutine that ends first, after cancelling the others and awaiting them."""
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         return next(task for task in tasks if task in done).result()

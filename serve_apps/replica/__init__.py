@@ -1,5 +1,11 @@
-"""This package is the engine deployment. A replica claims cards, starts vLLM on them, serves the link and supervises
-both.
+"""This package is the engine deployment. Each replica claims cards, runs vLLM on them and answers the router's calls.
+
+`engine` is the entry point. To start, it finds usable hosts (`launching`), claims cards (with `replanning` if one has
+died), checks and tunes them (`preparing`) and loads vLLM (`vllm_server`), under the deadlines in `start_watch`.
+`supervision` records crashes, and `autoscaling` decides how many replicas run.
+
+A request arrives at `link_server`, which calls vLLM's HTTP app through `asgi`. The app generates with `metered_llm`,
+which counts tokens in the call's `meter`, and `link_server` sends each chunk back with those counts.
 
 It may import `protocol` and vLLM's server, but not `router`.
 """

@@ -1,4 +1,4 @@
-"""Call an ASGI app with no server around it."""
+"""Calls an ASGI app in this process, without an HTTP server."""
 
 import asyncio
 from collections.abc import AsyncGenerator

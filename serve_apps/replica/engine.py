@@ -1,4 +1,4 @@
-"""The engine deployment. A replica claims its cards, runs vLLM on them, and answers with vLLM's own HTTP app."""
+"""Defines the engine deployment. A replica claims its cards, runs vLLM on them, and answers with vLLM's HTTP app."""
 
 import asyncio
 import json
@@ -35,39 +35,42 @@ if TYPE_CHECKING:
     from rigserve.serve_apps.replica.vllm_server import VllmServer
 
 PROBE_S = 30
-"""The longest that the engine may take over one step before it counts as stuck."""
-_AGAIN_S = 5
-_TELL_ROUTER_S = 1
+"""An engine that takes longer than this over one step counts as stuck."""
+_REPROBE_S = 5
+_DRAIN_POLL_S = 1
 _WATCH_S = 0.5
 _log = logging.getLogger("ray.serve")
 
 
 class Engine:
+    """Runs one replica. Serve calls `check_health`, `record_autoscaling_stats` and `__del__` by name."""
+
     claim: Claim | None = None
     server: "VllmServer"
 
-    async def __init__(self, service: Model) -> None:  # type: ignore[misc]
+    async def __init__(self, settings: Model) -> None:  # type: ignore[misc]
         bind_to_node_address()
-        self.service, self.stuck = service, False
+        self.settings, self.stuck = settings, False
         self.draining, self.queued = False, 0.0
         self.name = serve.get_replica_context().replica_id.unique_id
-        self.progress, self.supervision = Reporter(self.name), Supervision(self.name, service)
+        self.progress, self.supervision = Reporter(self.name), Supervision(self.name, settings)
         self._notes: list[str] = []
         self._survey = Survey([], [], [])
         self._watch = StartWatch(
-            Node.here().host.name, service.start_deadline_s, service.connect_deadline_s, time.monotonic()
+            Node.here().host.name, settings.start_deadline_s, settings.connect_deadline_s, time.monotonic()
         )
         try:
             await self._start_under_watch()
         except Exception as error:
             failure = self.progress.fail(error)
-            self.supervision.failed(failure.message)
+            self.supervision.record_failure(failure.message)
             self._release()
             # `serve status` shows this whole, so the message should not sit under a chain of tracebacks.
             raise StartError(failure.message) from (None if failure.users else error)
         self.progress.clear()
 
     async def _start_under_watch(self) -> None:
+        """Run `_start`, time its phases, and raise `TimeoutError` if it passes a deadline."""
         self.progress.phase("claiming cards")
         starting = asyncio.create_task(self._start())
         try:
@@ -78,86 +81,87 @@ class Engine:
         finally:
             starting.cancel()
         kernels = starting.result()
-        self.supervision.started(kernels, self._notes, self._watch.phases_s)
+        self.supervision.record_start(kernels, self._notes, self._watch.phases_s)
         for line in start_summary(kernels, self._watch.phases_s):
             _log.info(line)
 
     async def _start(self) -> list[dict[str, Any]]:
-        """Returns the kernels of each stage."""
+        """Claim cards, load vLLM and open the link. Return a description of each stage's kernels."""
         await self.supervision.wait_until_allowed(self.progress.phase)
         self.progress.phase("claiming cards")
-        self.claim = cards = await asyncio.to_thread(self._claim)
+        self.claim = claimed = await asyncio.to_thread(self._claim)
         self.progress.phase("checking the model")
-        here, launch = Node.here(), launch_for(self.service, cards, self.progress.key)
-        self._set_environment(here, launch, cards)
-        await asyncio.to_thread(require_shards, launch, cards.nodes, self.service.vllm_args)
-        model = str(Path(self.service.model_on(here.host.name)).expanduser())
+        here, launch = Node.here(), launch_for(self.settings, claimed, self.progress.key)
+        self._set_environment(here, launch, claimed)
+        await asyncio.to_thread(require_shards, launch, claimed.nodes, self.settings.vllm_args)
+        model = str(Path(self.settings.model_on(here.host.name)).expanduser())
         config = await asyncio.to_thread(read_model_config, model, here.host.name)
-        self.supervision.claimed(cards, self.service.rdma, self._notes)
+        self.supervision.record_claim(claimed, self.settings.rdma, self._notes)
         forget_failures()
-        self._installed = await asyncio.to_thread(installed_on, launch, cards.nodes)
-        untuned = await asyncio.to_thread(self._prepare_hosts, launch, cards, config)
+        self._installed = await asyncio.to_thread(installed_on, launch, claimed.nodes)
+        untuned = await asyncio.to_thread(self._prepare_hosts, launch, claimed, config)
 
         self.progress.phase("starting the engine")
         self._watch.begin_load(launch, time.monotonic())
-        self.server = await asyncio.to_thread(self._load, launch, model, config, cards)
+        self.server = await asyncio.to_thread(self._load, launch, model, config, claimed)
         await self.server.open()
         kernels = await self.server.kernels_by_stage()
         await self._open_link(self.server.app)
-        return [with_tuning(own, why_not) for own, why_not in zip(kernels, untuned, strict=True)]
+        return [with_tuning(stage, why_not) for stage, why_not in zip(kernels, untuned, strict=True)]
 
-    def _prepare_hosts(self, launch: Launch, cards: Claim, config: dict[str, Any]) -> list[str | None]:
-        """For each stage, returns None if it is tuned, and otherwise why not."""
+    def _prepare_hosts(self, launch: Launch, claimed: Claim, config: dict[str, Any]) -> list[str | None]:
+        """Check and tune the hosts. For each stage, return None if it is tuned, and otherwise the reason."""
         if launch.on_cpu:
             return ["it runs on the CPU"] * len(launch.plan.layout.stages)
-        require_ready_hosts(launch, cards.nodes, config, self.progress.phase)
-        return tune_hosts(launch, cards.nodes, config, self.service.tune, self.progress.phase)
+        require_ready_hosts(launch, claimed.nodes, config, self.progress.phase)
+        return tune_hosts(launch, claimed.nodes, config, self.settings.tune, self.progress.phase)
 
     def _find_nodes(self) -> list[Node]:
-        self._survey = survey(self.service)
-        return self._survey.holding(self.service.layout)
+        self._survey = survey(self.settings)
+        return self._survey.nodes_for(self.settings.layout)
 
     def _claim_layout(self) -> Claim:
         return claim(
-            self.service.layout,
+            self.settings.layout,
             self._find_nodes,
-            self.service.drain_s,
+            self.settings.drain_s,
             lambda reason: self.progress.phase(f"waiting for cards: {reason}"),
         )
 
     def _claim(self) -> Claim:
+        """Claim cards for the configured layout, or for a new one if a card has died and `replan` is set."""
         try:
-            cards = self._claim_layout()
+            claimed = self._claim_layout()
         except PlacementError:
-            # Only for a dead card. A host that is still booting must not leave us on a worse layout.
-            nodes = self._survey.nodes if self.service.replan else []
-            if not (any(node.barred for node in nodes) and (layout := replan(self.service, nodes))):
+            # Replan only for a dead card. A host that is still booting must not leave us on a worse layout.
+            nodes = self._survey.nodes if self.settings.replan else []
+            if not (any(node.barred for node in nodes) and (layout := replan(self.settings, nodes))):
                 raise
-            self.service = self.service.model_copy(update={"layout": layout})
+            self.settings = self.settings.model_copy(update={"layout": layout})
             self._notes.append(f"Planned again without a card: TP{layout.tp}, context {layout.context:,}.")
-            cards = self._claim_layout()
+            claimed = self._claim_layout()
         self._notes += self._survey.warnings
         for note in self._notes:
             _log.warning(note)
-        return cards
+        return claimed
 
-    def _set_environment(self, here: Node, launch: Launch, cards: Claim) -> None:
-        """vLLM and the hub's client read theirs when they are imported."""
+    def _set_environment(self, here: Node, launch: Launch, claimed: Claim) -> None:
+        """Set this process's environment. vLLM and huggingface_hub read it on import, so call this first."""
         os.environ.update(
             launch.engine_env(here.host.env),
             RAY_ADDRESS=ray.get_runtime_context().gcs_address,
             VLLM_HOST_IP=str(here.host.address),
-            VLLM_ENGINE_READY_TIMEOUT_S=str(int(self.service.start_deadline_s) + 60),
-            VLLM_ENABLE_RESPONSES_API_STORE="0",  # It never evicts, and any key could read it.
+            VLLM_ENGINE_READY_TIMEOUT_S=str(int(self.settings.start_deadline_s) + 60),
+            VLLM_ENABLE_RESPONSES_API_STORE="0",  # That store never evicts, and any key could read it.
             VLLM_API_KEY="",  # The router checks keys, and passes none on.
         )
-        if not launch.on_cpu and (uuids := cards_for_api(here, cards, self._survey)):
+        if not launch.on_cpu and (uuids := cards_for_api(here, claimed, self._survey)):
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(uuids)
 
-    def _load(self, launch: Launch, model: str, config: dict[str, Any], cards: Claim) -> "VllmServer":
+    def _load(self, launch: Launch, model: str, config: dict[str, Any], claimed: Claim) -> "VllmServer":
         from rigserve.serve_apps.replica.vllm_server import VllmServer
 
-        return VllmServer(self.service, launch, model, config, cards.group)
+        return VllmServer(self.settings, launch, model, config, claimed.group)
 
     def _release(self) -> None:
         if self.claim:
@@ -165,23 +169,25 @@ class Engine:
             self.claim = None
 
     async def _open_link(self, app: Any) -> None:
-        own = {
+        handlers = {
             link.REPORT: self._report,
             link.METRICS: lambda body: self.server.metrics().encode(),
             link.PROVENANCE: lambda body: self._provenance(),
         }
-        self._link = LinkServer(app, own, lambda: self.server.llm.errored)
+        self._link = LinkServer(app, handlers, lambda: self.server.llm.errored)
         host = ray.util.get_node_ip_address()
         port = await self._link.listen(host)
-        self._address = link.Address(self.name, self.service.served_name, host, port, self._link.secret)
+        self._address = link.Address(self.name, self.settings.served_name, host, port, self._link.secret)
 
     async def address(self) -> link.Address:
+        """Return the link's address. The router's `Pool` calls this method by name, through Serve."""
         return self._address
 
     def _report(self, queued: bytes) -> bytes:
+        """Take this replica's share of the router's queue, and return a `ReplicaReport` as JSON."""
         assert self.claim
         self.queued = json.loads(queued)
-        layout, load = self.service.layout, self.server.load()
+        layout, load = self.settings.layout, self.server.load()
         report = link.ReplicaReport(
             can_generate=self._can_generate,
             draining=self.draining,
@@ -195,8 +201,9 @@ class Engine:
         return json.dumps(report).encode()
 
     def _provenance(self) -> bytes:
+        """Return the deployed plan and each host's installed versions as JSON, for `rigserve validate`."""
         assert self.claim
-        network = Network(gbit_s=self.service.network_gbit_s, rdma=self.service.rdma)
+        network = Network(gbit_s=self.settings.network_gbit_s, rdma=self.settings.rdma)
         rig = Rig(hosts=tuple(node.host for node in self.claim.nodes.values()), network=network)
         deployed = Deployed.of(self.claim.plan, rig, self.server.config, self.server.pool_tokens)
         return json.dumps({"deployed": deployed.model_dump(mode="json"), "hosts": self._installed}).encode()
@@ -206,34 +213,38 @@ class Engine:
         return not (self.stuck or self.server.llm.errored)
 
     async def _drain(self) -> None:
-        """Serve waits only for calls through its handles. It ends this process after `drain_s`."""
+        """Wait until the router has seen `draining` and the open calls have ended.
+
+        Serve itself waits only for calls made through its handles. It kills this process after `drain_s`.
+        """
         self.draining = True
-        await asyncio.sleep(_TELL_ROUTER_S)
+        await asyncio.sleep(_DRAIN_POLL_S)
         while self._link.open_calls and self._can_generate:
-            await asyncio.sleep(_TELL_ROUTER_S)
+            await asyncio.sleep(_DRAIN_POLL_S)
         self._link.close()
 
     async def check_health(self) -> None:
-        """vLLM's plain check reads only an error flag, and passes with a frozen rank."""
+        """Require the engine to take a step. vLLM's plain check reads only an error flag, and misses a frozen rank."""
         try:
-            await self.server.llm.check_health_generate(_AGAIN_S if self.stuck else PROBE_S)
+            await self.server.llm.check_health_generate(_REPROBE_S if self.stuck else PROBE_S)
         except Exception:
             self.stuck = True
             dead = self.server.llm.errored
-            self.supervision.failed("a rank or the engine died" if dead else f"no step within {PROBE_S} s")
+            self.supervision.record_failure("a rank or the engine died" if dead else f"no step within {PROBE_S} s")
             raise
         self.stuck = False
-        self.supervision.healthy(self.server.load())
+        self.supervision.record_health(self.server.load())
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        stats = {"demand": self.server.load().with_queue(self.queued).demand(self.service.layout.max_seqs)}
-        found = await asyncio.to_thread(survey, self.service)
-        if fit := replicas_that_fit(self.service.layout, *found.cards):
+        """Return the statistics that `autoscaling.policy` reads."""
+        stats = {"demand": self.server.load().with_queue(self.queued).demand(self.settings.layout.max_seqs)}
+        found = await asyncio.to_thread(survey, self.settings)
+        if fit := replicas_that_fit(self.settings.layout, *found.hosts_and_gpus):
             stats["replicas_that_fit"] = fit
         return stats
 
     async def __del__(self) -> None:
-        self.supervision.ended()  # First, as Serve may end a long drain by force.
+        self.supervision.record_stop()  # This comes first, because Serve may kill a long drain.
         self.progress.stopped()
         try:
             if hasattr(self, "_address"):

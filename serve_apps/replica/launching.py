@@ -1,4 +1,4 @@
-"""From a service to a Launch: which hosts may take a replica, and what each rank is told of its own."""
+"""Finds the hosts that can run a replica, and builds the `Launch` that gives each rank its host's settings."""
 
 from ipaddress import ip_address
 from typing import NamedTuple
@@ -18,34 +18,36 @@ from rigserve.serve_apps.protocol.service import Model
 
 class Survey(NamedTuple):
     nodes: list[Node]
-    """Those that have the model, run what this one runs, and passed their preflight."""
+    """These nodes have the model, run the same versions as this one, and passed their preflight checks."""
     faults: list[str]
-    """Why other hosts, and some cards, cannot be used."""
+    """Each sentence says why a host or a card cannot be used."""
     warnings: list[str]
 
     @property
-    def cards(self) -> tuple[list[Host], dict[str, list[int]]]:
+    def hosts_and_gpus(self) -> tuple[list[Host], dict[str, list[int]]]:
+        """Return the hosts and their usable GPUs by host name, as `assign` takes them."""
         return [node.host for node in self.nodes], {node.host.name: node.usable_gpus for node in self.nodes}
 
-    def holding(self, layout: Layout) -> list[Node]:
-        """The nodes. Raises `PlacementError` if they could not hold the layout even when idle."""
+    def nodes_for(self, layout: Layout) -> list[Node]:
+        """Return the nodes, or raise `PlacementError` if they could not hold the layout even when idle."""
         try:
-            assign(layout, *self.cards)
+            assign(layout, *self.hosts_and_gpus)
         except PlacementError as shortage:
             raise PlacementError(" ".join([f"{shortage}.", *self.faults])) from None
         return self.nodes
 
 
-def survey(service: Model) -> Survey:
+def survey(settings: Model) -> Survey:
+    """Check every host in the cluster, and return those that can run this model and the faults of the rest."""
     here, nodes, found = Node.here(), joined_nodes(), Survey([], [], [])
-    stocked = holding_model(nodes, {node.host.name: service.model_on(node.host.name) for node in nodes})
-    same = {node.host.name: (node,) for node in stocked if node.release == here.release}
-    checks: dict[str, Preflight] = ask_each(preflight_here, same)
+    with_model = holding_model(nodes, {node.host.name: settings.model_on(node.host.name) for node in nodes})
+    same_release = {node.host.name: (node,) for node in with_model if node.release == here.release}
+    checks: dict[str, Preflight] = ask_each(preflight_here, same_release)
     for node in nodes:
         name = node.host.name
-        if node not in stocked:
-            found.faults.append(f"Host {name} has no config.json in {service.model_on(name)}.")
-        elif name not in same:
+        if node not in with_model:
+            found.faults.append(f"Host {name} has no config.json in {settings.model_on(name)}.")
+        elif name not in same_release:
             found.faults.append(f"Host {name} runs rigserve {node.release} and not {here.release}.")
         elif node.on_cpu != here.on_cpu:
             found.faults.append(f"Host {name} and this replica's host do not both have real GPUs.")
@@ -61,7 +63,10 @@ def survey(service: Model) -> Survey:
 
 
 def cards_for_api(here: Node, claim: Claim, found: Survey) -> list[str]:
-    """The UUIDs that the replica's own process may see. vLLM asks NVML about the first, so none may be a lost card."""
+    """Return the UUIDs that the replica's own process may see: its claimed cards here, or else any usable ones.
+
+    vLLM asks NVML about the first visible card, so none of them may be a lost card.
+    """
     claimed = [
         uuid
         for placement in claim.plan.assignment.placements
@@ -72,7 +77,8 @@ def cards_for_api(here: Node, claim: Claim, found: Survey) -> list[str]:
     return list(dict.fromkeys(claimed or (node.host.uuids[gpu] for node in nodes for gpu in node.usable_gpus)))
 
 
-def launch_for(service: Model, claim: Claim, progress_key: str) -> Launch:
+def launch_for(settings: Model, claim: Claim, progress_key: str) -> Launch:
+    """Build the `Launch` for the claimed cards. Raises `UserError` if one of several hosts is on loopback."""
     host_settings = {}
     for name, node in claim.nodes.items():
         host = node.host
@@ -81,12 +87,12 @@ def launch_for(service: Model, claim: Claim, progress_key: str) -> Launch:
             raise UserError(
                 f"host {name} is on loopback, which other hosts cannot reach; correct its address or interface"
             )
-        host_settings[name] = HostSettings.of(host, service.model_on(name))
+        host_settings[name] = HostSettings.of(host, settings.model_on(name))
     return Launch(
         plan=claim.plan,
         host_settings=host_settings,
         on_cpu=Node.here().on_cpu,
         bundles=claim.bundles,
-        rdma=service.rdma,
+        rdma=settings.rdma,
         progress_key=progress_key,
     )

@@ -1,4 +1,4 @@
-"""A replica's end of the link."""
+"""Serves the replica's end of the link, and passes the router's calls to vLLM's HTTP app."""
 
 import asyncio
 import hmac
@@ -21,13 +21,14 @@ _log = logging.getLogger("ray.serve")
 
 
 class LinkServer:
-    def __init__(self, app: Any, own: Mapping[str, Callable[[bytes], bytes]], is_dead: Callable[[], bool]) -> None:
-        """`own` answers the calls that are not for `app`."""
-        self.app, self.own, self.is_dead = app, own, is_dead
+    def __init__(self, app: Any, handlers: Mapping[str, Callable[[bytes], bytes]], is_dead: Callable[[], bool]) -> None:
+        """`handlers` maps the paths that the replica answers itself to their functions. Other paths go to `app`."""
+        self.app, self.handlers, self.is_dead = app, handlers, is_dead
         self.secret = secrets.token_bytes(SECRET_BYTES)
         self.open_calls = 0
 
     async def listen(self, host: str) -> int:
+        """Listen on a free port, and return its number."""
         self._server = await asyncio.start_server(self._serve, host, 0, backlog=_BACKLOG)
         return int(self._server.sockets[0].getsockname()[1])
 
@@ -35,6 +36,7 @@ class LinkServer:
         self._server.close()
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """Answer one connection. A wrong secret gets no reply, and a disconnect cancels the call."""
         with suppress(OSError, EOFError):
             try:
                 async with asyncio.timeout(OPEN_S):
@@ -42,40 +44,44 @@ class LinkServer:
                         return
                 async with asyncio.timeout(_BODY_S):
                     head, body = await read_frame(reader), (await read_frame(reader)).data
-                if answer := self.own.get(path := head.data.decode()):
-                    writer.write(Frame(Kind.BODY, answer(body)).packed() + Frame(Kind.END, b"").packed())
+                if handler := self.handlers.get(path := head.data.decode()):
+                    writer.write(Frame(Kind.BODY, handler(body)).packed() + Frame(Kind.END, b"").packed())
                 else:
-                    await first_of(self._answer(path, body, head.kind == Kind.REHEARSAL, writer), reader.read(1))
+                    await first_of(self._answer(path, body, head.kind == Kind.DRY_RUN, writer), reader.read(1))
             finally:
                 writer.close()
 
-    async def _answer(self, path: str, body: bytes, rehearsal: bool, writer: asyncio.StreamWriter) -> None:
+    async def _answer(self, path: str, body: bytes, dry_run: bool, writer: asyncio.StreamWriter) -> None:
         def write(kind: Kind, data: bytes = b"") -> None:
             if not writer.is_closing():
                 writer.write(Frame(kind, data, meter.usage).packed())
 
-        # A moment later, so that every prompt of a batch is counted.
-        meter = Meter(rehearsal, lambda: asyncio.get_running_loop().call_soon(write, Kind.BODY))
+        # The prompt's size is sent on the loop's next turn, so that every prompt of a batch has been counted.
+        meter = Meter(dry_run, lambda: asyncio.get_running_loop().call_soon(write, Kind.BODY))
         METER.set(meter)
-        refusal = None
+        failure = None
         self.open_calls += 1
         try:
             await self._relay(path, body, meter, write)
         except APIError as error:
-            refusal = error
+            failure = error
         except Exception as error:
-            if not (refusal := meter.refusal):
+            if not (failure := meter.error):
                 _log.exception("vLLM failed on a request to %s", path)
-                refusal = APIError(500, f"The engine failed on this request ({type(error).__name__}).")
+                failure = APIError(500, f"The engine failed on this request ({type(error).__name__}).")
         finally:
             self.open_calls -= 1
-        if not refusal:
+        if not failure:
             write(Kind.END)
         elif not self.is_dead():  # Otherwise the link just breaks, and the router may try another replica.
-            write(Kind.REFUSAL, json.dumps([refusal.status, refusal.message, refusal.param]).encode())
+            write(Kind.ERROR, json.dumps([failure.status, failure.message, failure.param]).encode())
 
     async def _relay(self, path: str, body: bytes, meter: Meter, write: Callable[[Kind, bytes], None]) -> None:
-        """vLLM opens a stream before it has a token. That is held back, so until then the call can be made again."""
+        """Call vLLM's app and write its answer to the link.
+
+        vLLM opens a stream before it has a token. That opening is held back, so that the router can retry the call on
+        another replica until the first token.
+        """
         scope = {
             "type": "http",
             "method": "POST",
@@ -86,8 +92,8 @@ class LinkServer:
         status, held = 200, b""
         async with aclosing(call_app(self.app, scope, body)) as parts:
             async for part in parts:
-                if meter.refusal:
-                    raise meter.refusal
+                if meter.error:
+                    raise meter.error
                 if isinstance(part, Head):
                     status = part.status
                     continue
@@ -96,13 +102,13 @@ class LinkServer:
                     write(Kind.BODY, held)
                     held = b""
         if status != 200:
-            raise _refusal(status, held)
+            raise _parse_error(status, held)
         if held:
             write(Kind.BODY, held)
 
 
-def _refusal(status: int, body: bytes) -> APIError:
-    """vLLM's errors have OpenAI's shape or Anthropic's, and not always that of the route."""
+def _parse_error(status: int, body: bytes) -> APIError:
+    """Read an error from vLLM. It has OpenAI's shape or Anthropic's, and not always the one that fits the route."""
     try:
         error = json.loads(body)["error"]
         return APIError(status, error["message"], error.get("param"))

@@ -1,4 +1,4 @@
-"""vLLM's engine client, keeping the meter of the call that it works for."""
+"""Extends vLLM's engine client to count each call's tokens in its `Meter`, and to stop a dry run before the engine."""
 
 import asyncio
 from collections.abc import AsyncGenerator
@@ -18,7 +18,7 @@ class MeteredLLM(AsyncLLM):
         meter, counted = METER.get(), False
         meter.prompt += extract_prompt_len(self.model_config, prompt)
         meter.on_prompt()
-        if meter.rehearsal:
+        if meter.dry_run:
             await asyncio.Future()  # The router hangs up once it has the count.
         try:
             async with aclosing(super().generate(prompt, *args, **kwargs)) as outputs:
@@ -32,5 +32,5 @@ class MeteredLLM(AsyncLLM):
         except Exception as error:
             # In a stream, vLLM would report this under status 200.
             info = create_error_response(error).error
-            meter.refusal = APIError(info.code, info.message, info.param)
+            meter.error = APIError(info.code, info.message, info.param)
             raise

@@ -1,4 +1,4 @@
-"""The stages' own counts, which they leave in Ray's key-value store, as Prometheus metrics."""
+"""Exports the counters that the stages write to Ray's key-value store as Prometheus metrics."""
 
 import json
 from collections.abc import Iterator
@@ -18,17 +18,18 @@ class PipelineCollector(Collector):
         stages = [json.loads(internal_kv._internal_kv_get(key) or "{}") for key in self.keys]
         busy = CounterMetricFamily(
             "rigserve_stage_busy_seconds",
-            "Time that a stage has computed. Its rate is the busy share.",
+            "Time that a stage has computed. Its rate is the fraction of time that the stage is busy.",
             labels=["stage"],
         )
         for index, totals in enumerate(stages):
             busy.add_metric([str(index)], totals.get("busy_s", 0))
         yield busy
-        chunks = CounterMetricFamily("rigserve_pipespec_chunks", "Chunks sent behind another.", labels=["outcome"])
+        chunks = CounterMetricFamily("rigserve_pipespec_chunks", "PipeSpec's second chunks.", labels=["outcome"])
         for outcome in ("stood", "dropped"):
             chunks.add_metric([outcome], stages[-1].get(outcome, 0))
         yield chunks
 
     def forget(self) -> None:
+        """Delete this replica's counters from the store."""
         for key in self.keys:
             internal_kv._internal_kv_del(key)

@@ -1,4 +1,4 @@
-"""Has a replica's hosts check and tune their cards, all at the same time, before any weights load."""
+"""Checks and tunes the cards on all of a replica's hosts in parallel, before any weights load."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -19,21 +19,22 @@ from rigserve.placement.tuning.workload import KernelShapes, workload_of
 
 _ANSWER_S = 60
 PREPARING_LIMIT_S = LIMIT_S + TUNING_LIMIT_S + 2 * _ANSWER_S
-"""The longest that the checks and the tuning of one workload take together."""
+"""The checks and the tuning of one workload take at most this long together."""
 
 
 def read_model_config(model: str, host: str) -> dict[str, Any]:
-    """`model` is a folder on this host, or else a Hugging Face id."""
+    """Return the config of `model`, which is a folder on this host or a Hugging Face id."""
     if Path(model).is_absolute() and not Path(model, "config.json").is_file():
         raise UserError(f"host {host} runs this replica's API, and needs the config and tokenizer in {model}")
     if Path(model).is_dir():
         return config_from_folder(Path(model))
-    from huggingface_hub import snapshot_download  # Late, so that it sees the host's `env`.
+    from huggingface_hub import snapshot_download  # Imported late, so that it sees the host's `env`.
 
     return config_from_folder(Path(snapshot_download(model, allow_patterns=["config.json", "hf_quant_config.json"])))
 
 
 def needs_of(config: Mapping[str, Any], layout: Layout) -> ModelNeeds:
+    """Return the kinds of kernel that the model needs, so that the hosts can check them."""
     quantised = bool(config.get("quantization_config")) and KEY not in config
     quantised_drafter = bool(layout.mtp) and layout.draft_weights != "bf16"
     return ModelNeeds(sparse="index_topk" in config, exl3=KEY in config, marlin=quantised or quantised_drafter)
@@ -42,7 +43,7 @@ def needs_of(config: Mapping[str, Any], layout: Layout) -> ModelNeeds:
 def require_ready_hosts(
     launch: Launch, nodes: Mapping[str, Node], config: Mapping[str, Any], announce: Announce
 ) -> None:
-    """Raises `UserError` naming each host that cannot run its stages."""
+    """Run each host's checks, and raise `UserError` naming every host that cannot run its stages."""
     needs = needs_of(config, launch.plan.layout)
     asked = {host: (node, node.host, launch.on_host(host), needs, announce) for host, node in nodes.items()}
     answers = ask_each(readiness.problems, asked, LIMIT_S + _ANSWER_S)
@@ -54,7 +55,10 @@ def require_ready_hosts(
 def tune_hosts(
     launch: Launch, nodes: Mapping[str, Node], config: Mapping[str, Any], allowed: bool, announce: Announce
 ) -> list[str | None]:
-    """For each stage, returns None if it is tuned, and otherwise why not. A failure here never stops the start."""
+    """Tune the kernels. For each stage, return None if it is tuned, and otherwise the reason.
+
+    A failure to tune never stops the start.
+    """
     layout, placements = launch.plan.layout, launch.plan.assignment.placements
     workloads = [KernelShapes()] * len(placements)
     with suppress(UserError):  # vLLM serves more models than the planner can read.

@@ -1,11 +1,11 @@
-"""What a replica says of its start: the kernels that each stage runs, and how long each phase took."""
+"""Describes a replica's start: the kernels that each stage runs, and how long each phase took."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 
 def with_tuning(kernels: Mapping[str, Any], why_not: str | None) -> dict[str, Any]:
-    """Add the host's word on its tuning to a rank's description of its kernels.
+    """Add the host's tuning result to a rank's description of its kernels. `why_not` is None if the host has tuned.
 
     A host that has not tuned for this release may still hold an earlier tuning, which its ranks then use.
     """

@@ -1,4 +1,4 @@
-"""Follows a replica's start: how long each phase takes, and whether one has outlasted its deadline."""
+"""Times the phases of a replica's start, and enforces their deadlines."""
 
 import math
 
@@ -16,14 +16,14 @@ class StartWatch:
         self._launch: Launch | None = None
         self._give_up_s = math.inf
         self.phases_s: dict[str, float] = {}
-        """The seconds spent in each phase so far. Once there are ranks, the phase is the slowest one's."""
+        """This holds the seconds spent in each phase so far. Once ranks exist, the slowest one sets the phase."""
 
     def begin_load(self, launch: Launch, now_s: float) -> None:
-        """The start's deadline runs from here. The checks and the tuning before it have their own."""
+        """Begin counting `start_deadline_s`. The checks and the tuning before the load have their own limits."""
         self._launch, self._give_up_s = launch, now_s + self._start_deadline_s
 
     def observe(self, progress: Progress, now_s: float) -> None:
-        """Raises TimeoutError past a deadline."""
+        """Record the current phase, and raise `TimeoutError` if a deadline has passed."""
         phase = progress.phase.partition(":")[0]  # A wait for cards adds its reason.
         spent_in = self._phase or phase
         self.phases_s[spent_in] = self.phases_s.get(spent_in, 0) + now_s - self._seen_s
@@ -42,6 +42,7 @@ class StartWatch:
             )
 
     def _stuck_links(self, launch: Launch, progress: Progress) -> str:
+        """Return a message that names the cards whose links hang, and says what to try."""
         stuck: dict[str, list[str]] = {}
         for rank in sorted(rank for rank, phase in progress.ranks.items() if phase in _LINK_PHASES):
             stuck.setdefault(launch.plan.placement_of(rank).host, []).append(str(launch.plan.gpu_of(rank)))

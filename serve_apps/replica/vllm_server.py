@@ -1,4 +1,4 @@
-"""vLLM's engine and its own HTTP app, built as `vllm serve` builds them but with no socket.
+"""Builds vLLM's engine and its HTTP app as `vllm serve` does, but without a socket.
 
 vLLM reads its environment on import, so import this module only once that is set.
 """
@@ -35,6 +35,8 @@ class _Parser(FlexibleArgumentParser):
 
 
 class _LatestStats(StatLoggerBase):
+    """Keeps the latest queue length and KV cache use that vLLM's scheduler has reported."""
+
     def __init__(self) -> None:
         self.waiting, self.kv_use = 0, 0.0
 
@@ -43,18 +45,19 @@ class _LatestStats(StatLoggerBase):
             self.waiting, self.kv_use = scheduler_stats.num_waiting_reqs, scheduler_stats.kv_cache_usage
 
     def log_engine_initialized(self) -> None:
-        """There is nothing to say."""
+        """Do nothing. vLLM's base class requires this method."""
 
 
-def parse_args(service: Model, launch: Launch, model: str, config: dict[str, Any]) -> argparse.Namespace:
+def parse_args(settings: Model, launch: Launch, model: str, config: dict[str, Any]) -> argparse.Namespace:
+    """Parse the plan's flags and then the user's with vLLM's parser. Raises `UserError` for a bad one."""
     ours = [f"--model={model}", *launch.vllm_args(config)]
-    args: argparse.Namespace = make_arg_parser(_Parser()).parse_args([*ours, *service.vllm_args])
+    args: argparse.Namespace = make_arg_parser(_Parser()).parse_args([*ours, *settings.vllm_args])
     if args.model_tag:
         raise UserError(f"vLLM refuses its arguments: {args.model_tag!r} belongs to no flag")
     if args.api_key:
         raise UserError("the router checks keys, so vLLM takes no --api-key; use RIGSERVE_API_KEYS or a key file")
     # Set after parsing, where vLLM would read a name that holds a dot or an underscore as part of the flag.
-    args.served_model_name, args.additional_config = [service.served_name], launch.additional_config()
+    args.served_model_name, args.additional_config = [settings.served_name], launch.additional_config()
     return args
 
 
@@ -68,17 +71,17 @@ def engine_config(args: argparse.Namespace, launch: Launch) -> Any:
 
 class VllmServer:
     def __init__(
-        self, service: Model, launch: Launch, model: str, model_config: dict[str, Any], group: PlacementGroup
+        self, settings: Model, launch: Launch, model: str, model_config: dict[str, Any], group: PlacementGroup
     ) -> None:
-        """Blocks until the ranks have loaded."""
-        self.config, self.args = model_config, parse_args(service, launch, model, model_config)
+        """Start the engine, and block until the ranks have loaded."""
+        self.config, self.args = model_config, parse_args(settings, launch, model, model_config)
         try:
             validate_parsed_serve_args(self.args)
             init_parser_plugin(self.args)
             config = engine_config(self.args, launch)
         except (ValueError, TypeError) as error:
             raise UserError(f"vLLM refuses its settings: {error}") from error
-        config.parallel_config.placement_group = group  # vLLM finds a group only by running inside it.
+        config.parallel_config.placement_group = group  # By itself, vLLM finds only a group that it runs in.
         self._stats, self._lifespan = _LatestStats(), AsyncExitStack()
         self.llm = MeteredLLM(
             config,
@@ -91,6 +94,7 @@ class VllmServer:
         self._lifespan.callback(stages.forget)
 
     async def open(self) -> None:
+        """Build and start the HTTP app, `self.app`."""
         tasks = await self.llm.get_supported_tasks()
         self.app = build_app(self.args, tasks, self.llm.model_config)
         await init_app_state(self.llm, self.app.state, self.args, tasks)
@@ -98,7 +102,7 @@ class VllmServer:
         await self._lifespan.enter_async_context(self.app.router.lifespan_context(self.app))
 
     async def kernels_by_stage(self) -> list[dict[str, Any]]:
-        """What the first rank of each stage runs. Ask before serving, because the call drains the pipeline."""
+        """Return the kernels of each stage's first rank. Call this before serving, because it drains the pipeline."""
         return list(await self.llm.collective_rpc("describe_kernels"))[:: self.args.tensor_parallel_size]
 
     async def close(self) -> None:
@@ -107,11 +111,12 @@ class VllmServer:
 
     @property
     def pool_tokens(self) -> int:
+        """Return how many tokens the KV cache holds."""
         cache, ranks = self.llm.vllm_config.cache_config, self.args.decode_context_parallel_size
         return int((cache.num_gpu_blocks - 1) * cache.block_size * ranks)  # vLLM keeps one page back.
 
     def load(self) -> ReplicaLoad:
-        # The scheduler reports only when it steps, so its last word outlives the last request.
+        # The scheduler reports only when it steps, so its figures are stale once the last request has ended.
         requests = self.llm.output_processor.get_num_unfinished_requests()
         return ReplicaLoad(requests, min(self._stats.waiting, requests), self._stats.kv_use if requests else 0)
 

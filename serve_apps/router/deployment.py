@@ -1,7 +1,7 @@
-"""The router as a Serve deployment.
+"""Runs the router as a Serve deployment.
 
-It has a port of its own. Serve's proxy takes in a whole body before anyone has checked its key or its size, and costs
-milliseconds a chunk; Serve's faster modes listen on every interface.
+The router listens on its own port. Serve's proxy reads a whole body before anyone has checked its key or its size, and
+costs milliseconds per chunk; Serve's faster modes listen on every interface.
 """
 
 import asyncio
@@ -25,10 +25,12 @@ from rigserve.serve_apps.router.requests.keys import Keyring
 _RELOAD_S = 1
 _PORT_S = 30
 _KEEP_ALIVE_S = 120
-"""Longer than clients and proxies keep an idle connection, or they would send on one that we are closing."""
+"""This is longer than clients and proxies keep an idle connection, so they never send on one that is closing."""
 
 
 class Router:
+    """Owns the HTTP server and the background tasks. Serve calls `check_health` and `__del__` by name."""
+
     async def __init__(self, settings: RouterSettings, engines: dict[str, DeploymentHandle]) -> None:  # type: ignore[misc]
         bind_to_node_address()
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
@@ -45,7 +47,7 @@ class Router:
         if settings.power_limit_w:
             queues = [pool.admission for pool in pools.values()]
             power_limiter = PowerLimiter(settings.power_limit_w, settings.power_meter, self.gateway.sensors, queues)
-            self.gateway.figures.power_limiter = power_limiter
+            self.gateway.metrics.power_limiter = power_limiter
             self._tasks.append(asyncio.create_task(power_limiter.watch()))
         config = uvicorn.Config(
             self.gateway,
@@ -75,7 +77,7 @@ class Router:
                 raise RuntimeError("a task of the router has ended") from task.exception()
 
     async def __del__(self) -> None:
-        """Frees the port for the next router at once, and then lets open requests finish."""
+        """Free the port for the next router at once, and then let open requests finish."""
         if hasattr(self, "_serving"):
             for pool in self.gateway.pools.values():
                 pool.close()
@@ -84,7 +86,7 @@ class Router:
 
 
 async def _take_port(host: str, port: int) -> socket.socket:
-    """The router that this one replaces may have it for a few seconds more."""
+    """Listen on the port, and retry while it is in use. The previous router may hold it for a few more seconds."""
     deadline = time.monotonic() + _PORT_S
     while True:
         try:

@@ -1,4 +1,4 @@
-"""One request that generates, from the queue to its last chunk."""
+"""Carries one generation request from the queue to its last chunk."""
 
 import asyncio
 import time
@@ -15,57 +15,65 @@ from rigserve.serve_apps.router.requests.keys import Key
 from rigserve.serve_apps.router.requests.parsing import ParsedRequest
 from rigserve.serve_apps.router.requests.reply import Reply
 
-_TRIES = 2
-"""A request that kills its replica must not go on to kill them all."""
+_MAX_ATTEMPTS = 2
+"""Retries are limited so that a request that kills its replica cannot go on to kill them all."""
 
 
 class Exchange:
     def __init__(
-        self, pool: Pool, figures: RouterMetrics, key: Key, path: str, ask: ParsedRequest, reply: Reply
+        self, pool: Pool, metrics: RouterMetrics, key: Key, path: str, parsed: ParsedRequest, reply: Reply
     ) -> None:
-        self.pool, self.figures, self.path, self.ask, self.reply = pool, figures, path, ask, reply
+        self.pool, self.metrics, self.path, self.parsed, self.reply = pool, metrics, path, parsed, reply
         self._decided, self._counted = asyncio.Event(), False
-        self.ticket = QueuedRequest(
-            key, Usage(ask.prompt_bound), ask.sequences, ask.max_tokens, ask.marks, self._decided.set
+        self.request = QueuedRequest(
+            key, Usage(parsed.prompt_bound), parsed.sequences, parsed.max_tokens, parsed.hashes, self._decided.set
         )
 
     async def run(self) -> bytes:
-        """Streams the answer, or else returns it. Raises `APIError`. Cancelling it aborts the work."""
+        """Stream the answer to the client, or return it if the request is not streamed.
+
+        If the replica dies before the client has had a chunk, the request is queued again. Raises `APIError` on
+        failure. Cancelling this call aborts the request.
+        """
         try:
-            for attempt in range(_TRIES):
+            for attempt in range(_MAX_ATTEMPTS):
                 replica = await self._wait_for_turn()
-                self.figures.admitted(self.pool.model, self.ticket, attempt)
+                self.metrics.admitted(self.pool.model, self.request, attempt)
                 try:
                     return await replica.unless_down(self._relay(replica))
                 except LinkError:
-                    self.pool.suspect(replica)
+                    self.pool.mark_suspect(replica)
                     if self.reply.last_chunk:
                         break
             raise APIError(503, "The replica stopped while it worked on this request.", retry_after_s=1)
         finally:
-            if self.ticket.room:
-                if not self._counted:  # vLLM refused it, so it pays nothing.
-                    self.pool.admission.update(self.ticket, Usage())
-                self.figures.served(self.pool.model, self.ticket)
-            self.pool.admission.leave(self.ticket)
+            if self.request.replica:
+                if not self._counted:  # No replica counted its prompt, so its key pays nothing.
+                    self.pool.admission.update(self.request, Usage())
+                self.metrics.served(self.pool.model, self.request)
+            self.pool.admission.leave(self.request)
 
     async def _wait_for_turn(self) -> Replica:
+        """Join the queue and return the replica that it assigns, or raise the error with which it refuses."""
         self._decided.clear()
-        self.pool.admission.join(self.ticket)
+        self.pool.admission.join(self.request)
         while True:
             if not self._decided.is_set():
-                await first_of(self._decided.wait(), self._count())
-            if self.ticket.refusal:
-                raise self.ticket.refusal
-            if self.ticket.room and (replica := self.pool.replicas.get(self.ticket.room.name)):
+                await first_of(self._decided.wait(), self._count_while_waiting())
+            if self.request.error:
+                raise self.request.error
+            if self.request.replica and (replica := self.pool.replicas.get(self.request.replica.name)):
                 return replica
-            self._decided.clear()  # Its replica went in the moment since it was chosen.
-            self.pool.admission.join(self.ticket)
+            self._decided.clear()  # The chosen replica has gone since, so queue again.
+            self.pool.admission.join(self.request)
 
-    async def _count(self) -> None:
-        """A request that has to wait does so at its true size, and one that vLLM would refuse is told now."""
+    async def _count_while_waiting(self) -> None:
+        """Have a replica count the prompt's tokens, and then wait for the queue's decision.
+
+        The request then waits at its true size, and one that vLLM would reject fails now.
+        """
         while not self._counted:
-            if usage := await self.pool.count(self.path, self.ask.body):
+            if usage := await self.pool.count_tokens(self.path, self.parsed.body):
                 self._update(usage)
             else:
                 await asyncio.sleep(POLL_S)
@@ -73,17 +81,17 @@ class Exchange:
 
     def _update(self, usage: Usage) -> None:
         self._counted = True
-        self.pool.admission.update(self.ticket, usage)
+        self.pool.admission.update(self.request, usage)
 
     async def _relay(self, replica: Replica) -> bytes:
         parts = []
-        async with aclosing(link.call(replica.address, self.path, self.ask.body)) as frames:
+        async with aclosing(link.call(replica.address, self.path, self.parsed.body)) as frames:
             async for frame in frames:
                 self._update(frame.usage)
-                if not self.ask.stream:
+                if not self.parsed.stream:
                     parts.append(frame.data)
                 elif frame.data:
                     if not self.reply.last_chunk:
-                        self.figures.first_token(self.pool.model, time.monotonic() - self.ticket.arrived_s)
+                        self.metrics.first_token(self.pool.model, time.monotonic() - self.request.arrived_s)
                     await self.reply.chunk(frame.data)
         return b"".join(parts)

@@ -1,4 +1,4 @@
-"""The router's ASGI app: its routes, and who may use them."""
+"""Defines the router's ASGI app, which checks API keys and dispatches each route."""
 
 import asyncio
 from contextlib import suppress
@@ -18,7 +18,7 @@ from rigserve.serve_apps.router.monitoring.status import status
 from rigserve.serve_apps.router.queueing.pool import Pool
 from rigserve.serve_apps.router.queueing.sensors import Sensors
 from rigserve.serve_apps.router.requests.apis import ROUTES, Dialect, model_card, model_list
-from rigserve.serve_apps.router.requests.bodies import Bodies, Receive, disconnect
+from rigserve.serve_apps.router.requests.bodies import Bodies, Receive, raise_on_disconnect
 from rigserve.serve_apps.router.requests.keys import Key, Keyring
 from rigserve.serve_apps.router.requests.parsing import parse_request
 from rigserve.serve_apps.router.requests.reply import JSON, ClientGone, Reply, Send
@@ -35,7 +35,7 @@ class _Call:
     headers: dict[bytes, bytes]
     receive: Receive
     reply: Reply
-    # For the metrics. Each is empty or a name from our own config, so no client can add a series.
+    # These label the metrics. Each is empty or a name from our own config, so no client can add a series.
     key: str = ""
     model: str = ""
 
@@ -43,7 +43,7 @@ class _Call:
 class Gateway:
     def __init__(self, settings: RouterSettings, keyring: Keyring, pools: dict[str, Pool]) -> None:
         self.settings, self.keyring, self.pools = settings, keyring, pools
-        self.bodies, self.sensors, self.figures = Bodies(), Sensors(), RouterMetrics(pools, keyring)
+        self.bodies, self.sensors, self.metrics = Bodies(), Sensors(), RouterMetrics(pools, keyring)
         self._large_bodies = asyncio.Lock()
 
     async def __call__(self, scope: Any, receive: Receive, send: Send) -> None:
@@ -55,12 +55,12 @@ class Gateway:
                 try:
                     await self._route(call)
                     outcome = 200
-                except APIError as refusal:
-                    outcome = refusal.status
-                    await call.reply.refuse(refusal)
+                except APIError as error:
+                    outcome = error.status
+                    await call.reply.refuse(error)
         finally:
             if route := ROUTES.get(path):
-                self.figures.answered(call.model, call.key, route.name, outcome)
+                self.metrics.answered(call.model, call.key, route.name, outcome)
 
     async def _route(self, call: _Call) -> None:
         reading = call.method in ("GET", "HEAD")
@@ -82,11 +82,11 @@ class Gateway:
         elif reading and (call.path == _MODELS or call.path.startswith(f"{_MODELS}/")):
             await call.reply.json(self._models(call.reply.dialect, call.path[len(_MODELS) + 1 :]))
         elif reading and call.path == "/metrics":
-            pages, cards = await self._survey()
-            own = self.figures.collect(cards)
+            pages, cards = await self._scrape()
+            own = self.metrics.collect(cards)
             await call.reply.whole(await asyncio.to_thread(join_metrics, pages, own), CONTENT_TYPE_PLAIN_0_0_4)
         elif reading and call.path == "/status.json":
-            await call.reply.json(status(self.pools, *await self._survey()))
+            await call.reply.json(status(self.pools, *await self._scrape()))
         elif reading and call.path == "/provenance.json":
             models = {name: await pool.provenance() for name, pool in self.pools.items() if pool.ready}
             await call.reply.json({"models": models})
@@ -95,28 +95,30 @@ class Gateway:
         return None
 
     async def _forward(self, call: _Call, key: Key) -> None:
+        """Read and parse the body, have a replica answer it, and send heartbeats while a stream is silent."""
         route, reply = ROUTES[call.path], call.reply
         async with self.bodies.read(int(call.headers.get(b"content-length", 0)), call.receive) as body:
-            # A web page can post any other type to loopback without asking.
+            # Browsers let any web page post some other content types to loopback without a CORS preflight.
             if call.headers.get(b"content-type", b"").partition(b";")[0].strip().lower() != JSON.encode():
                 raise APIError(400, f"Send `Content-Type: {JSON}`.")
             owner = key.name if self.settings.separate_caches else None
             if len(body) < _READ_IN_THREAD_BYTES:
-                ask = parse_request(route, body, owner)
+                parsed = parse_request(route, body, owner)
             else:
-                async with self._large_bodies:  # Parsed, one can take ten times its size.
-                    ask = await asyncio.to_thread(parse_request, route, body, owner)
-            pool = self._pool(ask.model)
+                async with self._large_bodies:  # A parsed body can take ten times its size in memory.
+                    parsed = await asyncio.to_thread(parse_request, route, body, owner)
+            pool = self._pool(parsed.model)
             call.model = pool.model
             if route.prompt_fields:
-                work = Exchange(pool, self.figures, key, call.path, ask, reply).run()
+                work = Exchange(pool, self.metrics, key, call.path, parsed, reply).run()
             else:
-                work = pool.side_call(call.path, ask.body)
-            beats = [reply.keep_alive(self.settings.heartbeat_s)] if ask.stream else []
-            answer = await first_of(work, disconnect(call.receive), *beats)
-        await (reply.end() if ask.stream else reply.whole(answer))
+                work = pool.call_tokenizer(call.path, parsed.body)
+            heartbeats = [reply.keep_alive(self.settings.heartbeat_s)] if parsed.stream else []
+            answer = await first_of(work, raise_on_disconnect(call.receive), *heartbeats)
+        await (reply.end() if parsed.stream else reply.whole(answer))
 
     def _pool(self, model: str | None) -> Pool:
+        """Return the named model's pool. A request may leave the name out if there is only one model."""
         if not model and len(self.pools) == 1:
             return next(iter(self.pools.values()))
         if model not in self.pools:
@@ -131,7 +133,8 @@ class Gateway:
             raise unavailable()
         return cards[0] if name else model_list(dialect, cards)
 
-    async def _survey(self) -> tuple[dict[str, str], Any]:
+    async def _scrape(self) -> tuple[dict[str, str], Any]:
+        """Return each replica's Prometheus text by its name, and the readings of all cards."""
         cards, *pages = await asyncio.gather(self.sensors.read(), *(pool.scrape() for pool in self.pools.values()))
         return {name: text for each in pages for name, text in each.items()}, cards  # type: ignore[attr-defined]
 

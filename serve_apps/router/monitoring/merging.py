@@ -1,4 +1,4 @@
-"""The router's Prometheus metrics and every replica's, on one page."""
+"""Merges the router's Prometheus metrics and those of every replica into one page."""
 
 from collections.abc import Iterable, Mapping
 from types import SimpleNamespace
@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 
 def join_metrics(pages: Mapping[str, str], own: Iterable[Metric] = ()) -> bytes:
-    """`pages` holds each replica's text by its name, which becomes the label `replica`."""
+    """Merge `own` with `pages`, which maps each replica's name to its text. The name becomes the label `replica`."""
     count = GaugeMetricFamily("rigserve_replicas", "Replicas that answered this scrape.", len(pages))
     families: dict[str, Metric] = {family.name: family for family in (count, *own)}
     for replica, page in pages.items():

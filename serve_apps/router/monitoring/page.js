@@ -1,3 +1,4 @@
+// Draws the status page from status.json, and refreshes it every two seconds.
 "use strict";
 
 const PERIOD_MS = 2000;
@@ -51,13 +52,13 @@ function drawReplica(replica, seconds) {
   });
   return make("section", "panel replica",
     make("div", "title", make("h3", "", `Replica ${replica.name}`), make("span", replica.state, replica.state),
-      make("span", "soft", `${whole(rate(tokens.generated, before?.tokens.generated, seconds))} tokens a second`)),
+      make("span", "soft", `${whole(rate(tokens.generated, before?.tokens.generated, seconds))} tokens per second`)),
     make("div", "gauges",
       gauge("Sequences", replica.sequences / replica.max_seqs, `${replica.sequences} of ${replica.max_seqs}`),
-      gauge("KV use", replica.kv_use, `${percent(replica.kv_use)} of ${whole(replica.pool_tokens)}`),
+      gauge("KV cache", replica.kv_use, `${percent(replica.kv_use)} of ${whole(replica.pool_tokens)}`),
       gauge("Prefix hits", tokens.cached / tokens.prompt),
-      tokens.drafted ? gauge("Drafts accepted", tokens.accepted / tokens.drafted) : null,
-      chunks.stood ? gauge("PipeSpec stood", chunks.stood / (chunks.stood + chunks.dropped)) : null),
+      tokens.drafted ? gauge("Draft tokens accepted", tokens.accepted / tokens.drafted) : null,
+      chunks.stood ? gauge("PipeSpec chunks kept", chunks.stood / (chunks.stood + chunks.dropped)) : null),
     make("ol", "stages", ...stages));
 }
 

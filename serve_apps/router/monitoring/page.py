@@ -1,4 +1,4 @@
-"""The status page as one document, with a policy that lets it run its own script and load nothing."""
+"""Builds the status page as one document, whose security policy allows only its own script, style and requests."""
 
 import base64
 import hashlib

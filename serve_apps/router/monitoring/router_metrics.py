@@ -1,4 +1,4 @@
-"""The router's own Prometheus metrics, and the cards'."""
+"""Defines the Prometheus metrics for the router and for the cards."""
 
 import math
 import time
@@ -35,8 +35,8 @@ class RouterMetrics:
         self._tokens = counter("tokens", "Tokens: prompt (computed), cached and generated.", "key", "kind")
         self._retries = counter("retries", "Requests that were sent again because their replica died.")
         self._turns = counter("conversation_turns", "Later turns, by whether they kept their replica.", "outcome")
-        self._queue_wait = waits("queue_wait_seconds", "From arrival to a replica.")
-        self._first_token = waits("first_token_seconds", "From arrival to a stream's first token.")
+        self._queue_wait = waits("queue_wait_seconds", "Time from arrival to admission.")
+        self._first_token = waits("first_token_seconds", "Time from arrival to a stream's first token.")
         for model in pools:  # Prometheus sees no increase in a series that starts above zero.
             self._retries.labels(model)
             self._queue_wait.labels(model)
@@ -45,23 +45,26 @@ class RouterMetrics:
                 self._turns.labels(model, outcome)
 
     def answered(self, model: str, key: str, api: str, status: int) -> None:
+        """Count a finished request by its HTTP status."""
         self._requests.labels(model, key, api, status).inc()
 
-    def admitted(self, model: str, ticket: QueuedRequest, attempt: int) -> None:
+    def admitted(self, model: str, request: QueuedRequest, attempt: int) -> None:
+        """Record the wait and the choice of replica on a first attempt, and count a later attempt as a retry."""
         if attempt:
             self._retries.labels(model).inc()
             return
-        self._queue_wait.labels(model).observe(time.monotonic() - ticket.arrived_s)
-        if ticket.home:
-            self._turns.labels(model, "stayed" if ticket.room is ticket.home else "moved").inc()
+        self._queue_wait.labels(model).observe(time.monotonic() - request.arrived_s)
+        if request.home:
+            self._turns.labels(model, "stayed" if request.replica is request.home else "moved").inc()
 
     def first_token(self, model: str, seconds: float) -> None:
         self._first_token.labels(model).observe(seconds)
 
-    def served(self, model: str, ticket: QueuedRequest) -> None:
-        prompt, cached, generated = ticket.usage
+    def served(self, model: str, request: QueuedRequest) -> None:
+        """Count the tokens of a request that has left its replica."""
+        prompt, cached, generated = request.usage
         for kind, tokens in {"prompt": max(prompt - cached, 0), "cached": cached, "generated": generated}.items():
-            self._tokens.labels(model, ticket.key.name, kind).inc(tokens)
+            self._tokens.labels(model, request.key.name, kind).inc(tokens)
 
     def collect(self, cards: Sequence[GpuReading]) -> list[Metric]:
         return [*self._registry.collect(), *self._state(), *_card_gauges(cards)]
@@ -70,20 +73,20 @@ class RouterMetrics:
         valid = self._keyring.file_is_valid
         yield GaugeMetricFamily("rigserve_key_file_valid", "0 while the key file cannot be read.", valid)
         if power_limiter := self.power_limiter:
-            yield GaugeMetricFamily("rigserve_power_limit_watts", "The owner's limit.", power_limiter.limit_w)
+            yield GaugeMetricFamily("rigserve_power_limit_watts", "The configured power limit.", power_limiter.limit_w)
             draw_w = math.nan if power_limiter.draw_w is None else power_limiter.draw_w
-            yield GaugeMetricFamily("rigserve_power_watts", "What is held against the limit.", draw_w)
+            yield GaugeMetricFamily("rigserve_power_watts", "The draw that is compared with the limit.", draw_w)
         ready = GaugeMetricFamily("rigserve_ready_replicas", "Replicas that take requests.", labels=["model"])
         queued = GaugeMetricFamily("rigserve_queued_requests", "Requests in the router's queue.", labels=["model"])
         labels = ["model", "replica"]
-        running = GaugeMetricFamily("rigserve_running_sequences", "Sequences given out.", labels=labels)
-        reserved = GaugeMetricFamily("rigserve_kv_reserved_ratio", "The share of the pool set aside.", labels=labels)
+        running = GaugeMetricFamily("rigserve_running_sequences", "Sequences given to a replica.", labels=labels)
+        reserved = GaugeMetricFamily("rigserve_kv_reserved_ratio", "Fraction of KV cache reserved.", labels=labels)
         for model, pool in self._pools.items():
             ready.add_metric([model], len(pool.ready))
             queued.add_metric([model], len(pool.admission.waiting))
             for name, replica in pool.replicas.items():
-                running.add_metric([model, name], replica.room.sequences)
-                reserved.add_metric([model, name], min(replica.room.tokens / replica.room.pool_tokens, 1))
+                running.add_metric([model, name], replica.capacity.sequences)
+                reserved.add_metric([model, name], min(replica.capacity.tokens / replica.capacity.pool_tokens, 1))
         yield from (ready, queued, running, reserved)
 
 

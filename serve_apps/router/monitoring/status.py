@@ -1,4 +1,4 @@
-"""What the status page draws."""
+"""Builds `/status.json`, which the status page draws."""
 
 import time
 from collections import Counter
@@ -22,12 +22,12 @@ _COUNTERS = {
 
 
 def status(pools: Mapping[str, Pool], pages: Mapping[str, str], cards: Sequence[GpuReading]) -> dict[str, Any]:
-    """Counters are totals. The page works out rates from two readings and their `clock_s`."""
+    """Describe each model's queue and replicas. Counters are totals, so a rate needs two readings and `clock_s`."""
     readings = {(card.host, card.gpu): card.readings for card in cards}
     models = []
     for model, pool in pools.items():
-        waiting = Counter(ticket.key.name for ticket in pool.admission.waiting)
-        running = Counter(ticket.key.name for replica in pool.replicas.values() for ticket in replica.room.running)
+        waiting = Counter(request.key.name for request in pool.admission.waiting)
+        running = Counter(request.key.name for each in pool.replicas.values() for request in each.capacity.running)
         keys = [{"name": name, "running": running[name], "queued": waiting[name]} for name in sorted(waiting | running)]
         models.append(
             {
@@ -42,6 +42,7 @@ def status(pools: Mapping[str, Pool], pages: Mapping[str, str], cards: Sequence[
 
 
 def _totals(page: str) -> dict[tuple[str, str], float]:
+    """Return the counters that the page needs from a replica's Prometheus text, by name and by stage or outcome."""
     names = (_BUSY, _CHUNKS, *_COUNTERS.values())
     wanted = "\n".join(line for line in page.split("\n") if line.startswith(names))
     return {
@@ -64,7 +65,7 @@ def _replica(replica: Replica, page: str, readings: Mapping[tuple[str, int], dic
     return {
         "name": replica.address.replica,
         "state": "ready" if replica.ready else "draining" if report.draining else "down",
-        "sequences": replica.room.sequences,
+        "sequences": replica.capacity.sequences,
         "max_seqs": report.max_seqs,
         "in_engine": report.requests,
         "kv_use": report.kv_use,

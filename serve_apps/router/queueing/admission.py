@@ -1,7 +1,7 @@
-"""One model's queue: who goes next, and to which replica. It has no I/O and no clock of its own.
+"""Decides which of a model's requests runs next, and on which replica. It does no I/O, and is given its clock.
 
-Keys of one priority take turns by the tokens that they have been served, as in the virtual token counter of Sheng et
-al., "Fairness in Serving Large Language Models".
+API keys of the same priority take turns by the tokens that they have been served, as in the virtual token counter of
+Sheng et al., "Fairness in Serving Large Language Models".
 """
 
 import time
@@ -15,24 +15,26 @@ from rigserve.serve_apps.protocol.link import Usage
 from rigserve.serve_apps.router.queueing.capacity import QueuedRequest, ReplicaCapacity
 from rigserve.serve_apps.router.requests.keys import Key
 
-PATIENCE_S = 120
-"""This often, one request that has waited this long goes first, whatever its priority and size."""
-STAY_S = (2, 30)
-"""The least and the most that a conversation waits for its own replica while another has room."""
+OVERDUE_S = 120
+"""Once in each such period, one request that has waited this long goes first, whatever its priority and size."""
+HOME_WAIT_S = (2, 30)
+"""These bound how long a conversation waits for its home replica while another replica has room."""
 
 _PREFILL_BYTES_S = 6000
-"""About 1,600 tokens a second, as published for eight CMP 170HX."""
+"""This is about 1,600 tokens per second, as published for eight CMP 170HX."""
 _RETRY_AFTER_S = 5
 
 
 @dataclass
 class _Account:
+    """Tracks what one API key has used."""
+
     served: int = 0
     running: int = 0
     last_turn_s: float = float("-inf")
-    rescued_s: float = float("-inf")
+    promoted_s: float = float("-inf")
     debt: float = 0
-    """Tokens that count against `tokens_per_minute`, as of `debt_at_s`."""
+    """These tokens count against `tokens_per_minute`, as of `debt_at_s`."""
     debt_at_s: float = 0
 
 
@@ -41,90 +43,101 @@ def _too_many(message: str, retry_after_s: float = _RETRY_AFTER_S) -> APIError:
 
 
 class Admission:
+    """Queues one model's requests. The model's `Pool` keeps `replicas` up to date."""
+
     def __init__(self, max_queued: int, timeout_s: float, clock: Callable[[], float] = time.monotonic) -> None:
         self.max_queued, self.timeout_s, self._clock = max_queued, timeout_s, clock
-        self.rooms: list[ReplicaCapacity] = []
+        self.replicas: list[ReplicaCapacity] = []
         self.waiting: list[QueuedRequest] = []
         self.headroom = 1.0
-        """The share of the sequences that the power limit allows."""
+        """The power limit allows this fraction of the sequences to run."""
         self._accounts: dict[str, _Account] = defaultdict(_Account)
         self._events = count(1)
         self._overdue: QueuedRequest | None = None
-        self._rescued_s = float("-inf")
+        self._promoted_s = float("-inf")
 
     @property
     def demand(self) -> int:
-        """The waiting requests that another replica would help."""
+        """Return how many of the waiting requests another replica would help."""
         return sum(map(self._may_run, self.waiting)) if self.headroom == 1 else 0
 
-    def join(self, ticket: QueuedRequest) -> None:
-        """Call `leave` afterwards, whatever comes of it. If its replica dies, a ticket joins again in its old place."""
-        if ticket.room:
-            self._vacate(ticket)
-        else:
-            ticket.arrived_s, ticket.joined = self._clock(), next(self._events)
-            self._catch_up(ticket.key)
-            if refusal := self._over_rate(ticket.key):
-                self._refuse(ticket, refusal)
-                return
-        self._find_home(ticket)
-        self.waiting.append(ticket)
-        self._dispatch()
-        if ticket in self.waiting:
-            self._trim(ticket)
+    def join(self, request: QueuedRequest) -> None:
+        """Queue a request, which is woken once it is admitted or refused. Always call `leave` afterwards.
 
-    def update(self, ticket: QueuedRequest, usage: Usage) -> None:
-        counted, ticket.usage = usage.prompt != ticket.usage.prompt, usage
-        if ticket.room and usage.generated:
-            self._charge(ticket)
-        if counted:
+        A request whose replica has died joins again, and keeps its old place.
+        """
+        if request.replica:
+            self._vacate(request)
+        else:
+            request.arrived_s, request.joined = self._clock(), next(self._events)
+            self._catch_up(request.key)
+            if error := self._rate_limit_error(request.key):
+                self._refuse(request, error)
+                return
+        self._find_home(request)
+        self.waiting.append(request)
+        self._dispatch()
+        if request in self.waiting:
+            self._trim(request)
+
+    def update(self, request: QueuedRequest, usage: Usage) -> None:
+        """Record a request's latest token counts. A corrected prompt size may let a waiting request in."""
+        recounted, request.usage = usage.prompt != request.usage.prompt, usage
+        if request.replica and usage.generated:
+            self._charge(request)
+        if recounted:
             self._dispatch()
 
-    def leave(self, ticket: QueuedRequest) -> None:
-        if ticket.room:
-            self._charge(ticket)
-            if ticket.usage.generated:
-                ticket.room.prefixes.record(ticket.marks, ticket.charged)
-            self._vacate(ticket)
-        elif ticket in self.waiting:
-            self.waiting.remove(ticket)
+    def leave(self, request: QueuedRequest) -> None:
+        """Remove a waiting or running request, charge its key, and admit whatever now fits."""
+        if request.replica:
+            self._charge(request)
+            if request.usage.generated:
+                request.replica.prefixes.record(request.hashes, request.charged)
+            self._vacate(request)
+        elif request in self.waiting:
+            self.waiting.remove(request)
         else:
             return
         self._dispatch()
 
     def tick(self) -> None:
-        """Call about once a second, and when `rooms` has changed."""
+        """Expire late requests and admit what fits. Call this about once a second, and when `replicas` changes."""
         late = self._clock() - self.timeout_s
-        for ticket in [each for each in self.waiting if each.arrived_s < late]:
-            self._refuse(ticket, _too_many(f"The request waited for the limit of {self.timeout_s:g} s."))
+        for request in [each for each in self.waiting if each.arrived_s < late]:
+            self._refuse(request, _too_many(f"The request waited for the limit of {self.timeout_s:g} s."))
         self._dispatch()
 
-    def _refuse(self, ticket: QueuedRequest, refusal: APIError) -> None:
-        if ticket in self.waiting:
-            self.waiting.remove(ticket)
-        ticket.refusal = refusal
-        ticket.wake()
+    def _refuse(self, request: QueuedRequest, error: APIError) -> None:
+        if request in self.waiting:
+            self.waiting.remove(request)
+        request.error = error
+        request.wake()
 
     def _trim(self, newest: QueuedRequest) -> None:
-        """A full queue drops from the longest line of the lowest priority, so one key's flood shuts out no other."""
-        lines = Counter(ticket.key.name for ticket in self.waiting)
-        if (limit := newest.key.max_queued) and lines[newest.key.name] > limit:
+        """Refuse one request if the key's queue limit or the model's is exceeded.
+
+        A full queue drops the newest request of the lowest-priority key with the most waiting, so that one key's flood
+        shuts out no other. But a key that fills over half the queue while its own limits hold it back loses first.
+        """
+        lengths = Counter(request.key.name for request in self.waiting)
+        if (limit := newest.key.max_queued) and lengths[newest.key.name] > limit:
             self._refuse(newest, _too_many(f"This key already has its limit of {limit} requests waiting."))
         elif len(self.waiting) > self.max_queued:
 
-            def dispensable(ticket: QueuedRequest) -> tuple[int, ...]:
-                line = lines[ticket.key.name]
-                hogs = 2 * line > self.max_queued and not self._may_run(ticket)
-                return hogs, -ticket.key.priority, line, ticket.joined
+            def drop_order(request: QueuedRequest) -> tuple[int, ...]:
+                length = lengths[request.key.name]
+                hogs = 2 * length > self.max_queued and not self._may_run(request)
+                return hogs, -request.key.priority, length, request.joined
 
-            last = max(self.waiting, key=dispensable)
+            last = max(self.waiting, key=drop_order)
             self._refuse(last, _too_many(f"The queue is at its limit of {self.max_queued} requests."))
 
     def _catch_up(self, key: Key) -> None:
-        """A key earns no credit while it asks for nothing."""
-        running = [ticket for room in self.rooms for ticket in room.running]
-        for tickets in (self.waiting, running):
-            if peers := {ticket.key.name for ticket in tickets if ticket.key.priority == key.priority}:
+        """Raise the key's served count to that of its active peers, so that it earns no credit while it is idle."""
+        running = [request for replica in self.replicas for request in replica.running]
+        for requests in (self.waiting, running):
+            if peers := {request.key.name for request in requests if request.key.priority == key.priority}:
                 level = min(self._accounts[name].served for name in peers)
                 break
         else:
@@ -132,109 +145,121 @@ class Admission:
         account = self._accounts[key.name]
         account.served = max(account.served, level)
 
-    def _over_rate(self, key: Key) -> APIError | None:
+    def _rate_limit_error(self, key: Key) -> APIError | None:
+        """Pay off the key's debt for the time that has passed, and return a 429 if it is still over its rate."""
         if not (limit := key.tokens_per_minute):
             return None
         account, now = self._accounts[key.name], self._clock()
         account.debt, account.debt_at_s = max(account.debt - (now - account.debt_at_s) * limit / 60, 0), now
         if account.debt <= limit:
             return None
-        return _too_many(f"This key is over its {limit:,} tokens a minute.", (account.debt - limit) / limit * 60)
+        return _too_many(f"This key is over its {limit:,} tokens per minute.", (account.debt - limit) / limit * 60)
 
-    def _charge(self, ticket: QueuedRequest) -> None:
-        """A cached token costs the engine nothing, so it is free. How many are cached is known with the first token."""
-        account, cost = self._accounts[ticket.key.name], ticket.usage.prompt - ticket.usage.cached
-        cost += ticket.usage.generated
-        account.served += cost - ticket.charged
-        account.debt += cost - ticket.charged if ticket.key.tokens_per_minute else 0
-        ticket.charged = cost
+    def _charge(self, request: QueuedRequest) -> None:
+        """Charge the key for the request's new tokens.
 
-    def _find_home(self, ticket: QueuedRequest) -> None:
-        matches = {room: room.prefixes.match(ticket.marks) for room in self.rooms} if len(self.rooms) > 1 else {}
-        ticket.matches, ticket.home = {room: match.size for room, match in matches.items()}, None
+        Cached tokens cost the engine nothing, so they are free. Their number is known only with the first token.
+        """
+        account, cost = self._accounts[request.key.name], request.usage.prompt - request.usage.cached
+        cost += request.usage.generated
+        account.served += cost - request.charged
+        account.debt += cost - request.charged if request.key.tokens_per_minute else 0
+        request.charged = cost
+
+    def _find_home(self, request: QueuedRequest) -> None:
+        """Record how much of the prompt each replica has cached, and which one holds the conversation's last turn."""
+        matches = {each: each.prefixes.match(request.hashes) for each in self.replicas if len(self.replicas) > 1}
+        request.matches, request.home = {replica: match.size for replica, match in matches.items()}, None
         if matches:
             best, second, *_ = sorted(matches, key=matches.__getitem__, reverse=True)
-            if matches[best].continues and (at_stake := matches[best].size - matches[second].size):
-                # It waits about as long as another replica would take to catch up.
-                stay_s = min(max(at_stake / _PREFILL_BYTES_S, STAY_S[0]), STAY_S[1])
-                ticket.home, ticket.stay_until_s = best, ticket.arrived_s + stay_s
+            if matches[best].continues and (lead_bytes := matches[best].size - matches[second].size):
+                # The request waits about as long as the next best replica would take to prefill the difference.
+                wait_s = min(max(lead_bytes / _PREFILL_BYTES_S, HOME_WAIT_S[0]), HOME_WAIT_S[1])
+                request.home, request.home_until_s = best, request.arrived_s + wait_s
 
-    def _may_run(self, ticket: QueuedRequest) -> bool:
-        key = ticket.key
+    def _may_run(self, request: QueuedRequest) -> bool:
+        """Return whether the key's own limits allow another request to run."""
+        key = request.key
         at_limit = key.max_running and self._accounts[key.name].running >= key.max_running
-        return not (at_limit or self._over_rate(key))
+        return not (at_limit or self._rate_limit_error(key))
 
     def _dispatch(self) -> None:
-        if not self.rooms:
-            for ticket in list(self.waiting):
-                self._refuse(ticket, unavailable())
+        """Start as many requests as fit, or refuse them all if there is no replica."""
+        if not self.replicas:
+            for request in list(self.waiting):
+                self._refuse(request, unavailable())
         while self._has_free_sequence() and (chosen := self._choose()):
             self._start(*chosen)
 
     def _has_free_sequence(self) -> bool:
-        running = sum(min(room.sequences, room.max_seqs) for room in self.rooms)
-        return running < self.headroom * sum(room.max_seqs for room in self.rooms)
+        running = sum(min(replica.sequences, replica.max_seqs) for replica in self.replicas)
+        return running < self.headroom * sum(replica.max_seqs for replica in self.replicas)
 
-    def _in_turn(self, now: float) -> list[QueuedRequest]:
+    def _in_turn_order(self, now: float) -> list[QueuedRequest]:
+        """Sort the requests that may run: the overdue one first, then by priority, tokens served and arrival."""
         ready = list(filter(self._may_run, self.waiting))
-        late = [ticket for ticket in ready if now - ticket.arrived_s > PATIENCE_S]
-        if late and self._overdue not in ready and now - self._rescued_s > PATIENCE_S:
-            self._overdue = min(late, key=lambda ticket: (self._accounts[ticket.key.name].rescued_s, ticket.joined))
-            self._rescued_s = self._accounts[self._overdue.key.name].rescued_s = now
+        late = [request for request in ready if now - request.arrived_s > OVERDUE_S]
+        if late and self._overdue not in ready and now - self._promoted_s > OVERDUE_S:
+            self._overdue = min(late, key=lambda request: (self._accounts[request.key.name].promoted_s, request.joined))
+            self._promoted_s = self._accounts[self._overdue.key.name].promoted_s = now
         # A prompt that is not charged yet still counts for the order, or one key would take every free sequence.
-        unpaid = Counter[str]()
-        for running in (ticket for room in self.rooms for ticket in room.running if not ticket.charged):
-            unpaid[running.key.name] += running.usage.prompt
+        uncharged = Counter[str]()
+        for running in (request for replica in self.replicas for request in replica.running if not request.charged):
+            uncharged[running.key.name] += running.usage.prompt
 
-        def rank(ticket: QueuedRequest) -> tuple[float, ...]:
-            account = self._accounts[ticket.key.name]
-            served = account.served + unpaid[ticket.key.name]
-            return ticket is not self._overdue, -ticket.key.priority, served, account.last_turn_s, ticket.joined
+        def turn_order(request: QueuedRequest) -> tuple[float, ...]:
+            account = self._accounts[request.key.name]
+            served = account.served + uncharged[request.key.name]
+            return request is not self._overdue, -request.key.priority, served, account.last_turn_s, request.joined
 
-        return sorted(ready, key=rank)
+        return sorted(ready, key=turn_order)
 
     def _choose(self) -> tuple[QueuedRequest, ReplicaCapacity] | None:
-        """A request that does not fit is promised a replica, where those behind it may take only what it can spare."""
+        """Return the next request to start and its replica, or None if none can start.
+
+        A request that does not fit is promised a replica. Requests behind it may use only the room there that it does
+        not need.
+        """
         now, promises = self._clock(), dict[ReplicaCapacity, QueuedRequest]()
-        for ticket in self._in_turn(now):
-            rooms = [ticket.home] if ticket.home in self.rooms and now < ticket.stay_until_s else self.rooms
-            fitting = [room for room in rooms if room.fits(ticket)]
-            if free := [room for room in fitting if room not in promises or room.lets_past(ticket, promises[room])]:
-                return ticket, _best(ticket, free)
-            if unpromised := [room for room in rooms if room not in promises]:
-                if ticket.promised not in unpromised:
-                    ticket.promised = min(unpromised, key=lambda room: room.tokens)
-                promises[ticket.promised] = ticket
+        for request in self._in_turn_order(now):
+            replicas = [request.home] if request.home in self.replicas and now < request.home_until_s else self.replicas
+            fitting = [replica for replica in replicas if replica.fits(request)]
+            if free := [each for each in fitting if each not in promises or each.can_backfill(request, promises[each])]:
+                return request, _best_replica(request, free)
+            if unpromised := [replica for replica in replicas if replica not in promises]:
+                if request.promised not in unpromised:
+                    request.promised = min(unpromised, key=lambda replica: replica.tokens)
+                promises[request.promised] = request
         return None
 
-    def _start(self, ticket: QueuedRequest, room: ReplicaCapacity) -> None:
-        account = self._accounts[ticket.key.name]
-        self.waiting.remove(ticket)
-        room.running.append(ticket)
-        room.prefixes.record(ticket.marks)
-        ticket.room, account.last_turn_s = room, self._clock()
-        ticket.started = room.last_started = next(self._events)
+    def _start(self, request: QueuedRequest, replica: ReplicaCapacity) -> None:
+        account = self._accounts[request.key.name]
+        self.waiting.remove(request)
+        replica.running.append(request)
+        replica.prefixes.record(request.hashes)
+        request.replica, account.last_turn_s = replica, self._clock()
+        request.started = replica.last_started = next(self._events)
         account.running += 1
-        ticket.wake()
+        request.wake()
 
-    def _vacate(self, ticket: QueuedRequest) -> None:
-        assert ticket.room
-        ticket.room.running.remove(ticket)
-        ticket.room = None
-        self._accounts[ticket.key.name].running -= 1
+    def _vacate(self, request: QueuedRequest) -> None:
+        assert request.replica
+        request.replica.running.remove(request)
+        request.replica = None
+        self._accounts[request.key.name].running -= 1
 
 
-def _best(ticket: QueuedRequest, rooms: list[ReplicaCapacity]) -> ReplicaCapacity:
-    """A new conversation follows a shared prefix only to a replica that is not much busier than the rest."""
-    if ticket.home in rooms:
-        return ticket.home
-    least = min(room.sequences for room in rooms)
-    calm = [room for room in rooms if room.sequences <= least + room.max_seqs // 4]
+def _best_replica(request: QueuedRequest, replicas: list[ReplicaCapacity]) -> ReplicaCapacity:
+    """Choose the request's home, or else a lightly loaded replica, preferring one that has its prefix cached."""
+    if request.home in replicas:
+        return request.home
+    least = min(replica.sequences for replica in replicas)
+    lightly_loaded = [replica for replica in replicas if replica.sequences <= least + replica.max_seqs // 4]
     # A few shared bytes are not worth crowding one replica's cache for.
-    worthwhile = ticket.marks[-1].size / 2 if ticket.marks else 0
+    worthwhile = request.hashes[-1].size / 2 if request.hashes else 0
 
-    def merit(room: ReplicaCapacity) -> tuple[int, ...]:
-        match = ticket.matches.get(room, 0)
-        return match * (match >= worthwhile), -room.sequences, -room.last_started
+    def preference(replica: ReplicaCapacity) -> tuple[int, ...]:
+        match = request.matches.get(replica, 0)
+        return match * (match >= worthwhile), -replica.sequences, -replica.last_started
 
-    return max(calm, key=merit)
+    return max(lightly_loaded, key=preference)

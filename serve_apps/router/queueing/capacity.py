@@ -1,11 +1,11 @@
-"""A request's claim on a replica, and what a replica has room for."""
+"""Tracks the sequences and KV cache that each request needs, and what each replica has free."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from rigserve.serve_apps.protocol.errors import APIError
 from rigserve.serve_apps.protocol.link import Usage
-from rigserve.serve_apps.router.requests.affinity import Prefixes, PrefixHash
+from rigserve.serve_apps.router.requests.affinity import PrefixHash, PrefixIndex
 from rigserve.serve_apps.router.requests.keys import Key
 
 _ANSWER_TOKENS = 4096
@@ -13,68 +13,84 @@ _ANSWER_TOKENS = 4096
 
 @dataclass(eq=False)
 class QueuedRequest:
+    """Holds a request's state from the time that it joins the queue until it leaves its replica."""
+
     key: Key
     usage: Usage
-    """Its prompt is an upper bound until a replica has counted it."""
+    """`usage.prompt` is an upper bound until a replica has counted the tokens."""
     sequences: int = 1
     max_tokens: int | None = None
-    marks: Sequence[PrefixHash] = ()
+    hashes: Sequence[PrefixHash] = ()
     wake: Callable[[], object] = lambda: None
-    """Called once it has a `room` or a `refusal`."""
-    room: "ReplicaCapacity | None" = None
-    refusal: APIError | None = None
+    """The queue calls this once it has set `replica` or `error`."""
+    replica: "ReplicaCapacity | None" = None
+    error: APIError | None = None
 
-    # The rest is the queue's own. `joined` and `started` are places in one order of events.
+    # Only the queue sets the rest. `joined` and `started` come from one counter, so they can be compared.
     arrived_s: float = 0
     joined: int = 0
     started: int = 0
     charged: int = 0
     matches: dict["ReplicaCapacity", int] = field(default_factory=dict)
+    """Each replica has cached this many bytes of the prompt."""
     home: "ReplicaCapacity | None" = None
-    stay_until_s: float = 0
+    """This replica holds the conversation's earlier turns. Until `home_until_s`, no other is considered."""
+    home_until_s: float = 0
     promised: "ReplicaCapacity | None" = None
+    """This replica is keeping room for the request, which does not fit yet."""
 
 
 @dataclass(eq=False)
 class ReplicaCapacity:
+    """Represents a replica in the queue: its limits, and the requests that it has been given."""
+
     name: str
     max_seqs: int
     pool_tokens: int
     kv_use: float = 0
-    """As the replica last reported it. An unstreamed answer shows its growth only here."""
+    """The replica last reported this KV cache use. An unstreamed answer's growth shows only here."""
     running: list[QueuedRequest] = field(default_factory=list)
     last_started: int = 0
 
     def __post_init__(self) -> None:
-        self.prefixes = Prefixes(self.pool_tokens)
+        self.prefixes = PrefixIndex(self.pool_tokens)
 
-    def tokens_for(self, ticket: QueuedRequest) -> int:
-        """Agents ask for far more than they write, so an answer gets room for its start, and then what it uses."""
+    def tokens_for(self, request: QueuedRequest) -> int:
+        """Return the KV cache tokens to reserve for a request.
+
+        Agents ask for far more tokens than they generate, so only the start of an answer is reserved in advance. After
+        that, the reservation follows what the answer uses.
+        """
         answer = min(_ANSWER_TOKENS, self.pool_tokens // (4 * self.max_seqs))
-        if ticket.max_tokens is not None:
-            answer = min(answer, ticket.max_tokens)
-        return ticket.usage.prompt + max(answer * ticket.sequences, ticket.usage.generated)
+        if request.max_tokens is not None:
+            answer = min(answer, request.max_tokens)
+        return request.usage.prompt + max(answer * request.sequences, request.usage.generated)
 
     @property
     def sequences(self) -> int:
-        return sum(ticket.sequences for ticket in self.running)
+        return sum(request.sequences for request in self.running)
 
     @property
     def tokens(self) -> int:
         return sum(map(self.tokens_for, self.running))
 
-    def holds(self, tickets: Iterable[QueuedRequest]) -> bool:
-        tickets = list(tickets)
-        sequences = sum(ticket.sequences for ticket in tickets)
-        return sequences <= self.max_seqs and sum(map(self.tokens_for, tickets)) <= self.pool_tokens
+    def holds(self, requests: Iterable[QueuedRequest]) -> bool:
+        """Return whether these requests would fit together on the empty replica."""
+        requests = list(requests)
+        sequences = sum(request.sequences for request in requests)
+        return sequences <= self.max_seqs and sum(map(self.tokens_for, requests)) <= self.pool_tokens
 
-    def fits(self, ticket: QueuedRequest) -> bool:
-        """An idle replica takes anything, and vLLM refuses what is too long."""
+    def fits(self, request: QueuedRequest) -> bool:
+        """Return whether the request can start now. An idle replica takes any; vLLM rejects what is too long."""
         if not self.running:
             return True
-        return self.holds([*self.running, ticket]) and self.tokens_for(ticket) <= (1 - self.kv_use) * self.pool_tokens
+        return self.holds([*self.running, request]) and self.tokens_for(request) <= (1 - self.kv_use) * self.pool_tokens
 
-    def lets_past(self, ticket: QueuedRequest, blocked: QueuedRequest) -> bool:
-        """Whether `blocked` would still fit once the requests that it found running have ended."""
+    def can_backfill(self, request: QueuedRequest, blocked: QueuedRequest) -> bool:
+        """Return whether `request` may start ahead of `blocked`.
+
+        It may if its priority is no lower, and `blocked` would still fit once the requests that were running when it
+        arrived have ended.
+        """
         later = [each for each in self.running if each.started > blocked.joined]
-        return ticket.key.priority >= blocked.key.priority and self.holds([*later, ticket, blocked])
+        return request.key.priority >= blocked.key.priority and self.holds([*later, request, blocked])

@@ -1,4 +1,4 @@
-"""One model's replicas as the router sees them. Serve says which exist, and each says how it is."""
+"""Tracks one model's replicas for the router. Serve says which exist, and each reports its state over the link."""
 
 import asyncio
 import json
@@ -20,12 +20,12 @@ from rigserve.serve_apps.router.queueing.capacity import ReplicaCapacity
 
 POLL_S = 0.5
 SILENT_S = 30
-"""A replica that answers nothing for this long counts as dead. Its host may have lost power."""
+"""A replica that sends no report for this long counts as dead. Its host may have lost power."""
 
 _DISCOVER_S = 1
 _ANSWER_S = 5
-_TOKENISING_CALLS = 2
-_TOKENISE_S = 120
+_TOKENIZER_SLOTS = 2
+_TOKENIZE_S = 120
 _log = logging.getLogger("ray.serve")
 
 Result = TypeVar("Result")
@@ -35,17 +35,21 @@ Result = TypeVar("Result")
 class Replica:
     address: Address
     report: ReplicaReport
-    room: ReplicaCapacity
+    capacity: ReplicaCapacity
     down: asyncio.Event = field(default_factory=asyncio.Event)
+    """This is set while the replica cannot generate, and once it has gone."""
     suspect: bool = False
-    """A call to it has broken since its last report."""
+    """A call to the replica has failed since its last report."""
 
     @property
     def ready(self) -> bool:
         return not (self.suspect or self.down.is_set() or self.report.draining)
 
     async def unless_down(self, work: Coroutine[Any, Any, Result]) -> Result:
-        """A frozen replica keeps its connections open, so only its reports can end a call."""
+        """Await `work`, but raise `LinkError` as soon as the replica goes down.
+
+        A frozen replica keeps its connections open, so the call would not fail by itself.
+        """
 
         async def fail() -> None:
             await self.down.wait()
@@ -56,18 +60,21 @@ class Replica:
 
 
 class Pool:
+    """Keeps the queue's list of replicas current, and makes the calls that need no place in the queue."""
+
     def __init__(self, model: str, handle: Any, admission: Admission) -> None:
         self.model, self.handle, self.admission = model, handle, admission
         self.replicas: dict[str, Replica] = {}
         self._followers: dict[str, asyncio.Task[None]] = {}
-        self._tokenisers = asyncio.Semaphore(_TOKENISING_CALLS)
-        self._side_calls, self._closed = 0, False
+        self._tokenizer_slots = asyncio.Semaphore(_TOKENIZER_SLOTS)
+        self._tokenizer_calls, self._closed = 0, False
 
     @property
     def ready(self) -> list[Replica]:
         return [replica for replica in self.replicas.values() if replica.ready and not self._closed]
 
     async def watch(self) -> None:
+        """Ask Serve for the replicas' addresses every second and follow each new one, until cancelled."""
         while True:
             # Until there has been a replica, a broadcast waits for one, and outlives its time-out.
             if not self.handle.is_initialized or self.handle.running_replicas_populated():
@@ -84,14 +91,15 @@ class Pool:
             self._followers[address.replica] = asyncio.create_task(self._follow(address))
 
     async def _follow(self, address: Address) -> None:
+        """Poll one replica for reports, and remove it when it stops answering."""
         name = address.replica
         try:
             while True:
-                # The queue is here, and Serve's autoscaler hears only from replicas.
+                # Serve's autoscaler hears only from replicas, so each is told its share of the router's queue.
                 share = json.dumps(self.admission.demand / max(len(self.ready), 1)).encode()
                 async with asyncio.timeout(SILENT_S):
                     report = ReplicaReport(*json.loads(await link.fetch(address, link.REPORT, share)))
-                self._heard(address, report)
+                self._on_report(address, report)
                 await asyncio.sleep(POLL_S)
         except (LinkError, TimeoutError) as error:
             _log.info("Replica %s has gone: %r", name, error)
@@ -101,12 +109,12 @@ class Pool:
                 replica.down.set()
             self._refresh()
 
-    def _heard(self, address: Address, report: ReplicaReport) -> None:
+    def _on_report(self, address: Address, report: ReplicaReport) -> None:
         if address.replica not in self.replicas:
-            room = ReplicaCapacity(address.replica, report.max_seqs, report.pool_tokens)
-            self.replicas[address.replica] = Replica(address, report, room)
+            capacity = ReplicaCapacity(address.replica, report.max_seqs, report.pool_tokens)
+            self.replicas[address.replica] = Replica(address, report, capacity)
         replica = self.replicas[address.replica]
-        replica.report, replica.room.kv_use, replica.suspect = report, report.kv_use, False
+        replica.report, replica.capacity.kv_use, replica.suspect = report, report.kv_use, False
         if report.can_generate:
             replica.down.clear()
         else:
@@ -114,50 +122,54 @@ class Pool:
         self._refresh()
 
     def _refresh(self) -> None:
-        self.admission.rooms = [replica.room for replica in self.ready]
+        self.admission.replicas = [replica.capacity for replica in self.ready]
         self.admission.tick()
 
     def close(self) -> None:
-        """Turn away those who wait. The next router knows nothing of what this one would go on to admit."""
+        """Refuse waiting and new requests, because the next router would not know of any that this one admitted."""
         self._closed = True
         self._refresh()
 
-    def suspect(self, replica: Replica) -> None:
+    def mark_suspect(self, replica: Replica) -> None:
+        """Send the replica no requests until its next report."""
         replica.suspect = True
         self._refresh()
 
-    async def count(self, path: str, body: bytes) -> Usage | None:
-        """Have a replica check and tokenise a request without running it. None if no replica could."""
+    async def count_tokens(self, path: str, body: bytes) -> Usage | None:
+        """Have a replica validate and tokenise a request without running it. Return None if the call fails.
 
-        async def rehearse(replica: Replica) -> Usage | None:
-            async with aclosing(link.call(replica.address, path, body, link.Kind.REHEARSAL)) as frames:
+        Raises `APIError` if vLLM rejects the request or no replica is ready.
+        """
+
+        async def dry_run(replica: Replica) -> Usage | None:
+            async with aclosing(link.call(replica.address, path, body, link.Kind.DRY_RUN)) as frames:
                 async for frame in frames:
                     return frame.usage
             return None
 
-        async with self._tokenisers:
+        async with self._tokenizer_slots:
             with suppress(LinkError, TimeoutError):
-                async with asyncio.timeout(_TOKENISE_S):
+                async with asyncio.timeout(_TOKENIZE_S):
                     replica = self._least_loaded()
-                    return await replica.unless_down(rehearse(replica))
+                    return await replica.unless_down(dry_run(replica))
         return None
 
-    async def side_call(self, path: str, body: bytes) -> bytes:
-        """For the routes that need a tokenizer and no sequence."""
-        if self._side_calls >= self.admission.max_queued + _TOKENISING_CALLS:
+    async def call_tokenizer(self, path: str, body: bytes) -> bytes:
+        """Forward a request that needs only the tokenizer, such as `/tokenize`, without queueing it for a sequence."""
+        if self._tokenizer_calls >= self.admission.max_queued + _TOKENIZER_SLOTS:
             raise APIError(429, "Too many requests are waiting for the tokenizer.", retry_after_s=1)
-        self._side_calls += 1
+        self._tokenizer_calls += 1
         try:
-            async with asyncio.timeout(_TOKENISE_S), self._tokenisers:
+            async with asyncio.timeout(_TOKENIZE_S), self._tokenizer_slots:
                 replica = self._least_loaded()
                 return await replica.unless_down(link.fetch(replica.address, path, body))
         except (LinkError, TimeoutError):
             raise unavailable() from None
         finally:
-            self._side_calls -= 1
+            self._tokenizer_calls -= 1
 
     async def provenance(self) -> dict[str, Any]:
-        """One replica's. All have the same layout."""
+        """Return the layout and versions of any ready replica, which all share, and the number of ready replicas."""
         try:
             async with asyncio.timeout(_ANSWER_S):
                 described = json.loads(await link.fetch(self._least_loaded().address, link.PROVENANCE))
@@ -168,10 +180,10 @@ class Pool:
     def _least_loaded(self) -> Replica:
         if not self.ready:
             raise unavailable()
-        return min(self.ready, key=lambda replica: replica.room.sequences)
+        return min(self.ready, key=lambda replica: replica.capacity.sequences)
 
     async def scrape(self) -> dict[str, str]:
-        """Each replica's Prometheus page, by its name. One that does not answer is left out."""
+        """Return each replica's Prometheus text by its name. A replica that does not answer is left out."""
         pages = {}
 
         async def read(name: str, replica: Replica) -> None:

@@ -1,4 +1,4 @@
-"""Every host's cards, as NVML reads them now."""
+"""Reads the cards of every host through NVML, with one Ray task for each host."""
 
 import asyncio
 import time
@@ -23,10 +23,11 @@ def _read_here() -> list[GpuReading]:
 class Sensors:
     def __init__(self) -> None:
         self._cards: dict[str, list[GpuReading]] = {}
-        self._asked: dict[str, asyncio.Future[list[GpuReading]]] = {}
+        self._pending: dict[str, asyncio.Future[list[GpuReading]]] = {}
         self._read_at_s, self._lock = float("-inf"), asyncio.Lock()
 
     async def read(self) -> list[GpuReading]:
+        """Return a reading for every card. Readings are reused for `_FRESH_S` seconds."""
         async with self._lock:
             if time.monotonic() - self._read_at_s > _FRESH_S:
                 nodes = await asyncio.to_thread(ray.nodes)
@@ -36,12 +37,15 @@ class Sensors:
         return [card for cards in self._cards.values() for card in cards]
 
     async def _read_node(self, node_id: str) -> list[GpuReading]:
-        """A broken driver can hang NVML, so a host is not asked again until it has answered."""
-        if not (asked := self._asked.pop(node_id, None)) or asked.done():
+        """Read one host's cards, or return them with empty readings if it does not answer.
+
+        A broken driver can hang NVML, so a host is not asked again until it has answered.
+        """
+        if not (pending := self._pending.pop(node_id, None)) or pending.done():
             there = NodeAffinitySchedulingStrategy(node_id, soft=False)
-            asked = asyncio.wrap_future(_read_here.options(scheduling_strategy=there).remote().future())
-        self._asked[node_id] = asked
+            pending = asyncio.wrap_future(_read_here.options(scheduling_strategy=there).remote().future())
+        self._pending[node_id] = pending
         try:
-            return await asyncio.wait_for(asyncio.shield(asked), _ANSWER_S)
+            return await asyncio.wait_for(asyncio.shield(pending), _ANSWER_S)
         except (TimeoutError, RayError):
             return [card._replace(readings={}) for card in self._cards.get(node_id, [])]

@@ -1,4 +1,7 @@
-"""This package reads a client's request and follows its reply: API keys, bodies, prompt prefixes and token counts.
+"""This package reads a client's request and writes its reply.
+
+`keys` identifies the client, `bodies` reads the body, `parsing` extracts what the queue needs, and `affinity` hashes
+the prompt's prefixes. `reply` writes the answer, with errors and heartbeats in the format that `apis` gives.
 
 It may import `protocol`.
 """

@@ -1,4 +1,4 @@
-"""The routes that are forwarded, and how each API words an error and a heartbeat."""
+"""Lists the routes that are forwarded to vLLM, and formats errors, heartbeats and model lists for each API."""
 
 import json
 import re
@@ -13,7 +13,7 @@ class Route(NamedTuple):
     name: str
     dialect: Dialect
     prompt_fields: tuple[str, ...] = ()
-    """In the order in which a chat template lays them out. A route that generates nothing has none."""
+    """These hold the prompt, in the order that a chat template uses. A route that generates nothing has none."""
 
 
 ROUTES = {
@@ -37,23 +37,23 @@ _ANTHROPIC_TYPES = {
 _OPENAI_CODES = {401: "invalid_api_key", 413: "request_too_large", 429: "rate_limit_exceeded"}
 
 
-def error_body(dialect: Dialect, refusal: APIError) -> dict[str, Any]:
-    status, message = refusal.status, refusal.message
+def error_body(dialect: Dialect, error: APIError) -> dict[str, Any]:
+    status, message = error.status, error.message
     if dialect == "anthropic":
         kind = _ANTHROPIC_TYPES.get(status, "api_error" if status >= 500 else "invalid_request_error")
         return {"type": "error", "error": {"type": kind, "message": message}}
     kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
     code = _OPENAI_CODES.get(status)
-    if status == 404 and refusal.param == "model":
+    if status == 404 and error.param == "model":
         code = "model_not_found"
     elif status == 400 and re.search("maximum (context|model) length", message):
         code = "context_length_exceeded"  # Agents shorten their history when they see it.
-    return {"error": {"message": message, "type": kind, "param": refusal.param, "code": code}}
+    return {"error": {"message": message, "type": kind, "param": error.param, "code": code}}
 
 
-def error_event(dialect: Dialect, refusal: APIError, last_chunk: bytes) -> bytes:
-    """Ends a stream whose status has been sent. The official clients raise on it."""
-    body = error_body(dialect, refusal)
+def error_event(dialect: Dialect, error: APIError, last_chunk: bytes) -> bytes:
+    """Return the event that ends a stream whose status has already been sent. The official clients raise on it."""
+    body = error_body(dialect, error)
     if dialect == "openai":
         return f"data: {json.dumps(body)}\n\ndata: [DONE]\n\n".encode()
     if dialect == "responses":

@@ -1,4 +1,4 @@
-"""Read request bodies within limits on their size, their sum and the time that they take."""
+"""Reads request bodies, with limits on the size of each, their total size and the time that they take to arrive."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -25,7 +25,7 @@ class Bodies:
 
     @asynccontextmanager
     async def read(self, declared: int, receive: Receive) -> AsyncIterator[bytes]:
-        """The body counts against the sum until the block ends."""
+        """Yield the body, whose Content-Length is `declared`. It counts towards the total until the block ends."""
         if declared > MAX_BODY_BYTES:
             raise _too_large()
         chunks, size, more = [], 0, True
@@ -51,8 +51,8 @@ class Bodies:
             self.held -= size
 
 
-async def disconnect(receive: Receive) -> None:
-    """Raises `ClientGone` when the client has. Call once the body is read."""
+async def raise_on_disconnect(receive: Receive) -> None:
+    """Wait until the client disconnects, and then raise `ClientGone`. Call this only after reading the body."""
     while (await receive())["type"] != "http.disconnect":
         pass
     raise ClientGone

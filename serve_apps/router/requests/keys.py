@@ -1,4 +1,4 @@
-"""API keys, from the environment and from a key file. No message here may hold a secret."""
+"""Loads API keys from the environment and from a key file. No message from this module may contain a secret."""
 
 import hashlib
 import hmac
@@ -32,7 +32,7 @@ class _Strict(Frozen):
 
 
 class Key(_Strict):
-    """An entry of a key file. Users store these, so a field may be added with a default but never renamed."""
+    """Describes a key file's entry. Users store these, so a field may be added with a default but never renamed."""
 
     name: str = Field(min_length=1, max_length=64)
     key: SecretStr
@@ -54,7 +54,7 @@ class _KeyFile(_Strict):
     keys: tuple[Key, ...] = Field(max_length=MAX_KEYS)
 
     @model_validator(mode="after")
-    def _no_twins(self) -> Self:
+    def _no_duplicates(self) -> Self:
         seen: dict[object, int] = {}
         for number, entry in enumerate(self.keys, 1):
             for field in ("name", "key"):
@@ -64,10 +64,11 @@ class _KeyFile(_Strict):
 
 
 ANYONE = Key(name="anyone", key=SecretStr("-"))
-"""The caller of a router that has no keys."""
+"""A router that has no keys treats every client as this one."""
 
 
 def load_key_file(path: Path) -> tuple[Key, ...]:
+    """Return the file's keys, or raise a `UserError` from which any quoted text has been removed."""
     try:
         return load_yaml(path, _KeyFile).keys
     except UserError as error:
@@ -92,7 +93,7 @@ def _digest(secret: bytes) -> bytes:
 
 class Keyring:
     def __init__(self, file: str | None) -> None:
-        """Raises `UserError` for keys that cannot be read."""
+        """Load the keys, or raise `UserError` if they cannot be read."""
         self.path = Path(file).expanduser() if file else None
         self._from_environment = keys_from_environment()
         self.required = bool(self.path or self._from_environment)
@@ -111,7 +112,7 @@ class Keyring:
         self._keys = [(_digest(key.key.get_secret_value().encode()), key) for key in keys]
 
     def reload(self) -> None:
-        """A file that has become unreadable leaves the last good keys in force."""
+        """Read the key file again if it has changed. If it is now invalid, the last good keys stay in force."""
         if (stamp := self._file_stamp()) == self._stamp:
             return
         self._stamp = stamp
@@ -124,7 +125,10 @@ class Keyring:
             self.file_is_valid = True
 
     def find(self, offered: Iterable[bytes]) -> Key | None:
-        """Every key is compared, by digest, so the time taken shows neither a key's length nor a near miss."""
+        """Return the key that matches an offered secret, or None.
+
+        Every key is compared, by digest, so the time taken reveals neither a key's length nor a near miss.
+        """
         if not self.required:
             return ANYONE
         found = None

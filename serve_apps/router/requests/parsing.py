@@ -1,4 +1,4 @@
-"""What the router needs to know of a request's body. vLLM checks the rest."""
+"""Extracts what the router needs from a request's body. vLLM validates the rest."""
 
 import hashlib
 import json
@@ -22,15 +22,15 @@ class ParsedRequest(NamedTuple):
     stream: bool
     sequences: int
     prompt_bound: int
-    """Stands for the prompt's tokens until a replica has counted them. A token takes at least a byte."""
+    """This bounds the prompt's tokens until a replica has counted them, since a token takes at least a byte."""
     max_tokens: int | None
-    marks: list[PrefixHash]
+    hashes: list[PrefixHash]
     body: bytes
-    """To forward."""
+    """The router forwards these bytes to the replica."""
 
 
 def parse_request(route: Route, body: bytes, cache_owner: str | None = None) -> ParsedRequest:
-    """Raises `APIError`. Requests with different `cache_owner`s share no prefix cache."""
+    """Parse a body, or raise `APIError`. Requests with different `cache_owner`s share no prefix cache."""
     data = _parse(body)
     model = _field(data, "model", str)
     if not route.prompt_fields:
@@ -48,18 +48,18 @@ def parse_request(route: Route, body: bytes, cache_owner: str | None = None) -> 
         body = json.dumps(data | {"cache_salt": salt}).encode()
     limits = [limit for name in _OUTPUT_LIMITS if (limit := _field(data, name, int)) is not None]
     try:
-        marks = prefix_hashes(salt, [data.get(name) for name in route.prompt_fields])
+        hashes = prefix_hashes(salt, [data.get(name) for name in route.prompt_fields])
     except UnicodeEncodeError:
         raise APIError(400, "The prompt holds half of a surrogate pair, which is not text.") from None
     stream = bool(_field(data, "stream", bool))
     return ParsedRequest(
-        model, stream, _sequences(route, data), bound, max(limits[0], 0) if limits else None, marks, body
+        model, stream, _sequences(route, data), bound, max(limits[0], 0) if limits else None, hashes, body
     )
 
 
 def _parse(body: bytes) -> dict[str, Any]:
     too_deep = APIError(400, f"The body is nested deeper than the limit of {MAX_DEPTH} levels.")
-    # Counted on the bytes, since parsing that many values would hold up every stream for seconds.
+    # Values are counted in the raw bytes, since parsing that many values would hold up every stream for seconds.
     if len(body) > MAX_VALUES and sum(map(body.count, (b",", b"[", b"{"))) > MAX_VALUES:
         raise APIError(400, f"The body has more than the limit of {MAX_VALUES:,} commas and opening brackets.")
     try:
@@ -88,6 +88,7 @@ def _field(data: dict[str, Any], name: str, kind: type) -> Any:
 
 
 def _sequences(route: Route, data: dict[str, Any]) -> int:
+    """Return how many sequences the request needs: `n` for each of its prompts."""
     prompt = data.get("prompt") if "prompt" in route.prompt_fields else None
     prompts = len(prompt) if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else 1
     if (count := prompts * max(_field(data, "n", int) or 1, 1)) > MAX_SEQUENCES:

@@ -1,4 +1,4 @@
-"""The answer to one client. Its status is held back for as long as it can be, so that an error can still be one."""
+"""Writes the answer to one client. The HTTP status is sent as late as possible, so that an error can still set it."""
 
 import asyncio
 import json
@@ -14,16 +14,18 @@ Send = Callable[[Any], Awaitable[None]]
 
 JSON = "application/json"
 SEND_S = 60
-"""A client that reads nothing for this long loses its sequence."""
+"""A client that reads nothing for this long is treated as gone, and its request is aborted."""
 
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
-    "x-accel-buffering": "no",  # Or nginx holds the heartbeats back.
+    "x-accel-buffering": "no",  # Without this, nginx holds the heartbeats back.
 }
 
 
 class ClientGone(Exception):
+    """The client has disconnected or stopped reading."""
+
     pass
 
 
@@ -32,10 +34,11 @@ class Reply:
         self._send, self.dialect = send, dialect
         self.streaming = False
         self.last_chunk = b""
-        """Empty until the client has had part of an answer. Heartbeats do not count."""
+        """This is empty until the client has had part of an answer. Heartbeats do not count."""
         self._quiet_since_s = time.monotonic()
 
     async def whole(self, body: bytes, kind: str = JSON, status: int = 200, headers: Mapping[str, str] = {}) -> None:
+        """Send a complete, unstreamed response."""
         own = {"content-type": kind, "content-length": str(len(body)), "x-content-type-options": "nosniff"}
         await self._head(status, {**own, "cache-control": "no-store", **headers})
         await self._body(body, more=False)
@@ -50,17 +53,18 @@ class Reply:
     async def end(self) -> None:
         await self._stream(b"", more=False)
 
-    async def refuse(self, refusal: APIError) -> None:
+    async def refuse(self, error: APIError) -> None:
+        """Send an error as an HTTP status, or as a last event if the stream has begun."""
         if self.streaming:
-            await self._stream(error_event(self.dialect, refusal, self.last_chunk), more=False)
+            await self._stream(error_event(self.dialect, error, self.last_chunk), more=False)
             return
-        headers = {"www-authenticate": "Bearer"} if refusal.status == 401 else {}
-        if refusal.retry_after_s is not None:
-            headers["retry-after"] = str(max(math.ceil(refusal.retry_after_s), 1))
-        await self.json(error_body(self.dialect, refusal), refusal.status, headers)
+        headers = {"www-authenticate": "Bearer"} if error.status == 401 else {}
+        if error.retry_after_s is not None:
+            headers["retry-after"] = str(max(math.ceil(error.retry_after_s), 1))
+        await self.json(error_body(self.dialect, error), error.status, headers)
 
     async def keep_alive(self, period_s: float) -> None:
-        """Runs until it is cancelled."""
+        """Send a heartbeat whenever the stream has been silent for `period_s`, until cancelled."""
         while True:
             if (left_s := self._quiet_since_s + period_s - time.monotonic()) > 0:
                 await asyncio.sleep(left_s)

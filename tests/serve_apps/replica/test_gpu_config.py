@@ -59,8 +59,8 @@ def launch_of(model):
         layout=layout,
         assignment=Assignment(placements=[StagePlacement(host="a", gpus=[1], uuids=["GPU-00000002"], link="X")]),
     )
-    site = HostSettings(address="127.0.0.1", interface="lo", model_path=model, memory_utilization=0.9)
-    return Launch(plan=plan, host_settings={"a": site}, on_cpu=False)
+    settings = HostSettings(address="127.0.0.1", interface="lo", model_path=model, memory_utilization=0.9)
+    return Launch(plan=plan, host_settings={"a": settings}, on_cpu=False)
 
 
 @pytest.fixture(scope="module")
@@ -100,10 +100,10 @@ def build(model):
     from rigserve.serve_apps.replica.vllm_server import engine_config, parse_args
 
     def config_with(*args):
-        service = Model(
+        settings = Model(
             served_name="m", model=model, layout=launch.plan.layout, vllm_args=("--skip-tokenizer-init", *args)
         )
-        return engine_config(parse_args(service, launch, model, LLAMA), launch)
+        return engine_config(parse_args(settings, launch, model, LLAMA), launch)
 
     launch = launch_of(model)
     config = config_with()

@@ -1,3 +1,5 @@
+"""Tests the settings and cards that a replica gives to its ranks and to its own process."""
+
 import pytest
 
 from rigserve.cluster.host.node import RECORD_VARIABLE, Node

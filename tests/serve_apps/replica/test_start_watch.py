@@ -1,4 +1,4 @@
-"""A start's deadlines and what it reports, on a clock that the test turns."""
+"""Tests a start's deadlines and its summary, on a fake clock."""
 
 import pytest
 
@@ -14,7 +14,7 @@ def ranks(*phases):
 
 @pytest.fixture
 def watch():
-    """Its checks and tuning have taken 900 s, and the load has just begun."""
+    """Return a watch whose checks and tuning have taken 900 s, and whose load has just begun."""
     watch = StartWatch("cmp", start_deadline_s=7200, connect_deadline_s=120, now_s=0)
     for now_s, phase in ((0, "checking the cards"), (300, "tuning kernels"), (900, "starting the engine")):
         watch.observe(Progress(phase, {}, None), now_s)

@@ -1,3 +1,5 @@
+"""Starts one router with real engines for all the tests in this folder."""
+
 import sys
 from pathlib import Path
 
@@ -25,5 +27,6 @@ def deployed(tmp_path_factory):
 
 @pytest.fixture
 def site(deployed):
+    """Return the running router once it is idle."""
     deployed.await_load(0, 0, 0)
     return deployed

@@ -1,6 +1,6 @@
-"""One router in front of two models on real engines: `SOLO` has one replica, and `TWINS` two.
+"""Serves two models on real engines behind one router: `SOLO` has one replica, and `TWINS` has two.
 
-Run as a program, this serves them.
+Run as a program, this file is the server. Tests use `Site` as its client.
 """
 
 import json
@@ -49,7 +49,7 @@ class Site(Api):
         return self.http.post(path, json=body, headers={"x-api-key": key}, **options)
 
     def begin(self, path, body, key=AGENT):
-        """A request on a bare socket, which the caller may read or close."""
+        """Send a request on a bare socket, and return the socket for the caller to read or close."""
         data, client = json.dumps(body).encode(), socket.create_connection(("127.0.0.1", self.port), 60)
         head = f"POST {path} HTTP/1.1\r\nHost: x\r\nX-Api-Key: {key}\r\nContent-Type: application/json\r\n"
         client.sendall(f"{head}Content-Length: {len(data)}\r\n\r\n".encode() + data)
@@ -59,7 +59,7 @@ class Site(Api):
         return next(each for each in self.http.get("/status.json").json()["models"] if each["name"] == model)
 
     def load(self, model=SOLO):
-        """Requests in the queue, given to replicas, and in their engines."""
+        """Return how many requests are in the queue, given to replicas, and in their engines."""
         status = self.status(model)
         return status["queued"], *(sum(each[key] for each in status["replicas"]) for key in ("sequences", "in_engine"))
 
@@ -82,7 +82,7 @@ class Site(Api):
 
     @contextmanager
     def stalled(self, model=SOLO):
-        """The engines take no step, as during a long prefill."""
+        """Suspend the engines so that they take no step, as during a long prefill."""
         replicas = [self.process_of(each["name"]) for each in self.status(model)["replicas"]]
         children = [child for each in replicas for child in each.children()]
         cores = [child for child in children if re.search(ENGINE_CORE, " ".join(child.cmdline()))]

@@ -1,4 +1,4 @@
-"""A GLM whose next token follows from its last, so that a real engine thinks, answers and calls a tool on cue."""
+"""Writes a GLM whose next token follows from its last, so a real engine reasons, answers and calls a tool on cue."""
 
 import asyncio
 import json
@@ -11,7 +11,7 @@ from rigserve.checkpoint.sample.model import write_sample
 
 _SCRIPT = "<think>abc</think>OK<tool_call>now<arg_key>tz</arg_key><arg_value>UTC</arg_value></tool_call><|endoftext|>"
 ENDLESS = "x"
-"""As a prompt or as the last message, it gets an answer that never ends. `a` and `ab` start the thought further on."""
+"""As a prompt or the last message, this gets an endless answer. `a` and `ab` start the reasoning further on."""
 SLOW_S = 425
 
 _CUE = (
@@ -36,7 +36,7 @@ def write_parrot(folder):
 
 
 class SlowStart:
-    """For vLLM's `--middleware`. A request that says so waits as long as the rig's longest prefill."""
+    """This vLLM middleware delays a request that says "seven minutes" for as long as the rig's longest prefill."""
 
     def __init__(self, app):
         self.app = app

@@ -1,4 +1,4 @@
-"""Every API through its official client, and bad input."""
+"""Tests every API through its official client, and with bad input."""
 
 import json
 import socket
@@ -17,22 +17,22 @@ SCHEMA = {"type": "object", "properties": {"tz": {"type": "string"}}}
 TOOL = {"name": "now", "parameters": SCHEMA}
 
 
-@pytest.mark.parametrize(("cue", "thought"), [("Hello", "abc"), ("a", "bc"), ("ab", "c")])
-def test_chat_gives_one_thought_and_call_wherever_the_chunks_are_cut(site, cue, thought):
+@pytest.mark.parametrize(("cue", "reasoning"), [("Hello", "abc"), ("a", "bc"), ("ab", "c")])
+def test_chat_gives_the_same_reasoning_and_call_wherever_the_chunks_are_cut(site, cue, reasoning):
     """Each step yields three tokens, so the three cues cut the call at every boundary."""
-    ask = {
+    request = {
         "model": SOLO,
         "messages": [{"role": "user", "content": cue}],
         "tools": [{"type": "function", "function": TOOL}],
     }
-    whole = site.client.chat.completions.create(**ask).choices[0].message
-    assert (whole.reasoning, whole.content, whole.tool_calls[0].function.name) == (thought, "OK", "now")
+    whole = site.client.chat.completions.create(**request).choices[0].message
+    assert (whole.reasoning, whole.content, whole.tool_calls[0].function.name) == (reasoning, "OK", "now")
     assert json.loads(whole.tool_calls[0].function.arguments) == {"tz": "UTC"}
 
-    chunks = site.client.chat.completions.create(**ask, stream=True, extra_body={"return_token_ids": True})
+    chunks = site.client.chat.completions.create(**request, stream=True, extra_body={"return_token_ids": True})
     choices = [chunk.choices[0] for chunk in chunks]
     assert max(len(getattr(choice, "token_ids", None) or ()) for choice in choices) == 3
-    assert "".join(getattr(choice.delta, "reasoning", None) or "" for choice in choices) == thought
+    assert "".join(getattr(choice.delta, "reasoning", None) or "" for choice in choices) == reasoning
     calls = [call.function for choice in choices for call in choice.delta.tool_calls or ()]
     assert json.loads("".join(call.arguments or "" for call in calls)) == {"tz": "UTC"}
     assert choices[-1].finish_reason == "tool_calls"
@@ -46,8 +46,9 @@ def test_responses_take_a_replayed_history_with_calls_and_no_ids(site, stream):
             model=SOLO, input=history, tools=[{"type": "function", **TOOL}], stream=stream
         )
         reply = list(reply)[-1].response if stream else reply
-        thought, _, call = reply.output
-        assert (thought.content[0].text, reply.output_text, json.loads(call.arguments)) == ("abc", "OK", {"tz": "UTC"})
+        reasoning, _, call = reply.output
+        assert (reasoning.content[0].text, reply.output_text) == ("abc", "OK")
+        assert json.loads(call.arguments) == {"tz": "UTC"}
         history += [
             {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "abc"}]},
             {"type": "message", "role": "assistant", "content": []},
@@ -62,18 +63,18 @@ def test_responses_take_a_replayed_history_with_calls_and_no_ids(site, stream):
 
 
 def test_anthropic_messages_think_and_call_tools(site):
-    ask = {"model": SOLO, "messages": HELLO, "tools": [{"name": "now", "input_schema": SCHEMA}]}
-    with site.anthropic.messages.stream(**ask, max_tokens=50) as stream:
+    request = {"model": SOLO, "messages": HELLO, "tools": [{"name": "now", "input_schema": SCHEMA}]}
+    with site.anthropic.messages.stream(**request, max_tokens=50) as stream:
         streamed = stream.get_final_message()
-    for message in (streamed, site.anthropic.messages.create(**ask, max_tokens=50)):
-        thought, text, call = message.content
-        assert (thought.thinking, text.text, call.input, message.stop_reason) == (
+    for message in (streamed, site.anthropic.messages.create(**request, max_tokens=50)):
+        reasoning, text, call = message.content
+        assert (reasoning.thinking, text.text, call.input, message.stop_reason) == (
             "abc",
             "OK",
             {"tz": "UTC"},
             "tool_use",
         )
-    assert site.anthropic.messages.count_tokens(**ask).input_tokens > 50
+    assert site.anthropic.messages.count_tokens(**request).input_tokens > 50
 
 
 def test_changing_attribution_and_a_late_system_message_keep_the_cached_prefix(site):
@@ -92,9 +93,9 @@ def test_changing_attribution_and_a_late_system_message_keep_the_cached_prefix(s
 
 
 def test_completions_tokens_and_models(site):
-    ask = {"model": TWINS, "prompt": "x", "max_tokens": 5}
-    assert site.client.completions.create(**ask).choices[0].text == "yxyxy"
-    assert "".join(chunk.choices[0].text for chunk in site.client.completions.create(**ask, stream=True)) == "yxyxy"
+    request = {"model": TWINS, "prompt": "x", "max_tokens": 5}
+    assert site.client.completions.create(**request).choices[0].text == "yxyxy"
+    assert "".join(chunk.choices[0].text for chunk in site.client.completions.create(**request, stream=True)) == "yxyxy"
     tokens = site.post("/tokenize", {"model": SOLO, "prompt": "Hello"}).json()["tokens"]
     assert site.post("/detokenize", {"model": SOLO, "tokens": tokens}).json()["prompt"] == "Hello"
     for client in (site.client, site.anthropic):

@@ -1,3 +1,5 @@
+"""Tests API keys on a running router."""
+
 import socket
 from contextlib import suppress
 

@@ -1,4 +1,4 @@
-"""The metrics, what is built on them, and the status page in a browser."""
+"""Tests the metrics, the alerts and dashboard that use them, and the status page in a browser."""
 
 import json
 import re
@@ -71,7 +71,7 @@ def test_the_page_asks_for_a_key_draws_the_pipeline_and_keeps_names_as_text(site
         for _ in range(3):
             stack.enter_context(site.begin(CHAT, body_for(CHAT, ENDLESS), WEB))
         solo = page.locator("article").first
-        for text in (f"1 of {MAX_QUEUED}", "2 of 2", "88 °C", "desk · cpu", "KV use", KEYS[1]["name"]):
+        for text in (f"1 of {MAX_QUEUED}", "2 of 2", "88 °C", "desk · cpu", "KV cache", KEYS[1]["name"]):
             expect(solo).to_contain_text(text, timeout=20_000)
         expect(solo.locator(".stage")).to_contain_text(re.compile(r"Load[1-9]\d+%"), timeout=20_000)
         expect(page.locator("h2").last).to_have_text(TWINS)

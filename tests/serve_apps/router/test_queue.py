@@ -1,3 +1,5 @@
+"""Tests the queue under load on a running router."""
+
 import asyncio
 import re
 from collections import Counter
@@ -97,7 +99,7 @@ def test_a_burst_restarts_nothing_and_every_request_gets_an_answer_or_429(site):
 
 @pytest.mark.long
 def test_memory_is_flat_over_ten_thousand_requests(tmp_path):
-    """On a server of its own, whose wide batches make that many affordable."""
+    """This test starts its own server, whose wide batches make so many requests affordable."""
     options = ("--served-name", SOLO, "--max-seqs", 64, "--mtp", 0)
     with Server(
         write_parrot(tmp_path / "parrot"), *options, RIGSERVE_API_KEYS=AGENT, CUDA_VISIBLE_DEVICES=""

@@ -1,4 +1,4 @@
-"""Two replicas of one model. The last test kills both."""
+"""Tests routing over two replicas of one model. The last test kills both."""
 
 import random
 import re
@@ -19,10 +19,10 @@ CHAT = PATHS[0]
 
 def hit_rate(site, model):
     def converse(number):
-        dice, prompted, cached = random.Random(number), 0, 0
+        rng, prompted, cached = random.Random(number), 0, 0
         messages = [{"role": "system", "content": "A rule that all share. " * 8}]
         for _ in range(5):
-            messages.append({"role": "user", "content": dice.randbytes(80).hex()})
+            messages.append({"role": "user", "content": rng.randbytes(80).hex()})
             reply = site.client.chat.completions.create(model=model, messages=messages, max_tokens=2)
             messages.append({"role": "assistant", "content": "OK"})
             prompted += reply.usage.prompt_tokens
@@ -55,13 +55,13 @@ def test_a_death_is_retried_before_the_first_token_and_is_an_error_after_it(site
             kill_the_busy_one()
             wait_for(lambda: site.total("rigserve_retries_total", model=TWINS), 20, "the retry")
         text = retried.result().text
-    thought = "".join(re.findall(r'"reasoning":"(\w+)"', text))
-    assert (text.count('"role":"assistant"'), thought, text.endswith("data: [DONE]\n\n")) == (1, "abc", True)
+    reasoning = "".join(re.findall(r'"reasoning":"(\w+)"', text))
+    assert (text.count('"role":"assistant"'), reasoning, text.endswith("data: [DONE]\n\n")) == (1, "abc", True)
 
-    ask = body_for(CHAT, ENDLESS, TWINS, stream=True)
+    request = body_for(CHAT, ENDLESS, TWINS, stream=True)
     streams = {
-        openai.APIError: site.client.chat.completions.create(**ask),
-        anthropic.APIStatusError: site.anthropic.messages.create(**ask),
+        openai.APIError: site.client.chat.completions.create(**request),
+        anthropic.APIStatusError: site.anthropic.messages.create(**request),
     }
     for stream in streams.values():
         next(stream)
@@ -71,6 +71,6 @@ def test_a_death_is_retried_before_the_first_token_and_is_an_error_after_it(site
         with pytest.raises(error, match="replica stopped"):
             list(stream)
 
-    loading = site.post(CHAT, ask)
+    loading = site.post(CHAT, request)
     assert (loading.status_code, loading.headers["retry-after"]) == (503, "30")
     assert site.post(CHAT, body_for(CHAT, "Hello", tokens=1)).status_code == 200

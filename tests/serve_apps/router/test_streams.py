@@ -1,3 +1,5 @@
+"""Tests heartbeats, disconnects and long waits on a running router."""
+
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack

@@ -1,3 +1,5 @@
+"""Tests the merging of the replicas' Prometheus pages."""
+
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 

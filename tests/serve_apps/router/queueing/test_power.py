@@ -1,3 +1,5 @@
+"""Tests the power limit and the reading of a meter."""
+
 import asyncio
 
 import pytest
@@ -15,14 +17,17 @@ from rigserve.serve_apps.router.requests.keys import Key
 )
 def test_less_is_admitted_as_the_draw_nears_the_limit(readings, running):
     queue = Admission(100, 1000)
-    queue.rooms, power_limiter = [room := ReplicaCapacity("r", 8, 10_000)], PowerLimiter(1000, None, None, [queue])
+    queue.replicas, power_limiter = (
+        [replica := ReplicaCapacity("r", 8, 10_000)],
+        PowerLimiter(1000, None, None, [queue]),
+    )
     for draw_w in readings:
-        power_limiter.heard(draw_w)
+        power_limiter.on_reading(draw_w)
     for _ in range(10):
         queue.join(QueuedRequest(Key(name="a", key="a"), Usage(1)))
-    assert (room.sequences, queue.demand) == (running, 2 * (running == 8))
-    power_limiter.heard(0)
-    assert room.sequences == 8
+    assert (replica.sequences, queue.demand) == (running, 2 * (running == 8))
+    power_limiter.on_reading(0)
+    assert replica.sequences == 8
 
 
 @pytest.mark.parametrize(

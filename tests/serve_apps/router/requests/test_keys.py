@@ -1,3 +1,5 @@
+"""Tests the loading of API keys."""
+
 from pathlib import Path
 
 import pytest

@@ -1,4 +1,4 @@
-"""Reading a request, and what its prompt shares with earlier ones."""
+"""Tests the parsing of a request, and the matching of its prompt with earlier ones."""
 
 import asyncio
 import json
@@ -9,13 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rigserve.serve_apps.protocol.errors import APIError
-from rigserve.serve_apps.router.requests.affinity import Match, Prefixes
+from rigserve.serve_apps.router.requests.affinity import Match, PrefixIndex
 from rigserve.serve_apps.router.requests.apis import ROUTES
 from rigserve.serve_apps.router.requests.bodies import Bodies
 from rigserve.serve_apps.router.requests.parsing import MAX_DEPTH, MAX_VALUES, parse_request
 
 
-def ask(path="/v1/chat/completions", owner=None, **body):
+def parse(path="/v1/chat/completions", owner=None, **body):
     return parse_request(ROUTES[path], json.dumps(body).encode(), owner)
 
 
@@ -24,15 +24,15 @@ def turns(*texts):
 
 
 def after(earlier, later):
-    prefixes = Prefixes(1000)
-    prefixes.record(earlier.marks)
-    return prefixes.match(later.marks)
+    prefixes = PrefixIndex(1000)
+    prefixes.record(earlier.hashes)
+    return prefixes.match(later.hashes)
 
 
 def test_attribution_cache_marks_and_the_form_of_a_text_do_not_change_the_routing_key():
     def claude(stamp, content):
         system = [{"type": "text", "text": text} for text in (f"x-anthropic-billing-header: cch={stamp}", "Be brief.")]
-        return ask("/v1/messages", system=system, messages=turns(content)).marks
+        return parse("/v1/messages", system=system, messages=turns(content)).hashes
 
     block = {"type": "text", "text": "Hello", "cache_control": {"type": "ephemeral"}}
     assert claude("1a", "Hello") == claude("2b2b", [block]) != claude("1a", "Bye")
@@ -40,21 +40,21 @@ def test_attribution_cache_marks_and_the_form_of_a_text_do_not_change_the_routin
 
 def test_a_later_turn_continues_a_conversation_and_a_shared_system_prompt_does_not():
     system = [{"role": "system", "content": "Rules. " * 100}]
-    first = ask(messages=system + turns("Hi"))
-    later = ask(messages=system + turns("Hi", "Hello", "More") + [{"role": "system", "content": "A reminder"}])
-    assert after(first, later) == Match(first.marks[-1].size, continues=True)
-    assert after(first, ask(messages=system + turns("Other"))) == Match(706, continues=False)
+    first = parse(messages=system + turns("Hi"))
+    later = parse(messages=system + turns("Hi", "Hello", "More") + [{"role": "system", "content": "A reminder"}])
+    assert after(first, later) == Match(first.hashes[-1].size, continues=True)
+    assert after(first, parse(messages=system + turns("Other"))) == Match(706, continues=False)
     assert not after(first, first).continues
 
 
 @pytest.mark.parametrize("prompt", ["word " * 2000, list(range(3000))], ids=["text", "tokens"])
 def test_a_plain_prompt_matches_most_of_what_it_extends(prompt):
-    first, later = (ask("/v1/completions", prompt=each) for each in (prompt, prompt * 2))
-    assert 0.93 < after(first, later).size / first.marks[-1].size <= 1
+    first, later = (parse("/v1/completions", prompt=each) for each in (prompt, prompt * 2))
+    assert 0.93 < after(first, later).size / first.hashes[-1].size <= 1
 
 
 def test_a_prefix_is_forgotten_once_a_pool_of_tokens_has_followed_it():
-    prefixes, old, new = Prefixes(1000), ask(messages=turns("old")).marks, ask(messages=turns("new")).marks
+    prefixes, old, new = PrefixIndex(1000), parse(messages=turns("old")).hashes, parse(messages=turns("new")).hashes
     prefixes.record(old, 900)
     prefixes.record(new, 900)
     assert prefixes.match(old).size
@@ -64,15 +64,17 @@ def test_a_prefix_is_forgotten_once_a_pool_of_tokens_has_followed_it():
 
 def test_no_salt_of_its_own_lets_a_key_into_another_keys_cache():
     def salt(owner, **more):
-        return json.loads(ask(owner=owner, messages=turns("Hi"), **more).body)["cache_salt"]
+        return json.loads(parse(owner=owner, messages=turns("Hi"), **more).body)["cache_salt"]
 
     assert salt("a") == salt("a")
     assert len({salt("a"), salt("b"), salt("b", cache_salt=salt("a")), salt("b", cache_salt="a")}) == 4
-    assert after(ask(owner="a", messages=turns("Hi")), ask(owner="b", messages=turns("Hi"))) == Match()
+    assert after(parse(owner="a", messages=turns("Hi")), parse(owner="b", messages=turns("Hi"))) == Match()
 
 
 def test_every_answer_of_a_batch_is_a_sequence():
-    counts = [ask("/v1/completions", prompt=prompt, n=3).sequences for prompt in ("a", [1, 2], ["a", "b"], [[1], [2]])]
+    counts = [
+        parse("/v1/completions", prompt=prompt, n=3).sequences for prompt in ("a", [1, 2], ["a", "b"], [[1], [2]])
+    ]
     assert counts == [3, 3, 6, 6]
 
 
@@ -110,7 +112,7 @@ VALUES = st.recursive(
 def test_any_json_is_refused_or_forwarded_as_it_came(body):
     for path in ROUTES:
         with suppress(APIError):
-            assert ask(path, **body).body == json.dumps(body).encode()
+            assert parse(path, **body).body == json.dumps(body).encode()
 
 
 @pytest.mark.parametrize(("pause_s", "status"), [(0, 429), (1, 408)])
