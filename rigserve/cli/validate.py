@@ -1,4 +1,4 @@
-"""`rigserve validate`. Its work is imported late, so that every other command starts at once."""
+"""Define `rigserve validate`. Its implementation is imported late, so that other commands start quickly."""
 
 import asyncio
 import json
@@ -27,6 +27,8 @@ INTERRUPTED = 130
 
 
 class _RunByDefault(TyperGroup):
+    """This group treats `validate URL` as `validate run URL`."""
+
     def parse_args(self, ctx: Any, args: list[str]) -> Any:
         return super().parse_args(ctx, args if not args or args[0] in (*self.commands, "--help") else ["run", *args])
 
@@ -40,12 +42,13 @@ app = typer.Typer(
 )
 
 Url = Annotated[str, typer.Argument(metavar="URL", help="The server, such as http://localhost:8000.")]
-Model = Annotated[str | None, typer.Option(help="By default, the first in /v1/models.")]
+Model = Annotated[str | None, typer.Option(help="The model to test. By default, the first in /v1/models.")]
 ApiKey = Annotated[str | None, typer.Option(help="By default, the first of RIGSERVE_API_KEYS, or OPENAI_API_KEY.")]
 Timeout = Annotated[float, typer.Option(min=1, max=86_400, help="The most seconds that one request may take.")]
 
 
 def _numbers(flag: str, text: str, allowed: range) -> tuple[int, ...]:
+    """Parse an option's comma-separated numbers, which may be written like `8K`, and return them sorted and unique."""
     words = items(text.strip(", ")) or []
     values = [int(word) if re.fullmatch(r"\d{1,9}", word, re.ASCII) else tokens(flag, word) or 0 for word in words]
     if len(values) > MAX_CELLS or any(value not in allowed for value in values):
@@ -63,7 +66,7 @@ def _progress() -> Callable[[str, str], None]:
 def _with_server(
     url: str, model: str | None, key: str | None, timeout_s: float, work: Callable[["Endpoint"], Awaitable[None]]
 ) -> bool:
-    """Returns whether the work ran to its end."""
+    """Connect to the server and run `work`. Return False if Ctrl-C or SIGTERM interrupted it."""
     from rigserve.validate.client.endpoint import Endpoint
 
     key = key or os.environ.get("RIGSERVE_API_KEYS", "").strip(", ").partition(",")[0] or os.getenv("OPENAI_API_KEY")
@@ -88,26 +91,26 @@ def _with_server(
 @app.command()
 def run(
     url: Url,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="For each section's JSON, and report.md.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for report.md and each section's JSON.")],
     only: Annotated[str | None, typer.Option(metavar="SECTIONS", help="Such as decode,prefill. Default: all.")] = None,
-    concurrency: Annotated[str, typer.Option(metavar="LIST", help="Streams in each decode cell.")] = "1,2,4,8",
-    seconds: Annotated[float, typer.Option(min=0.5, max=600, help="The length of a decode cell.")] = 20,
-    contexts: Annotated[str, typer.Option(metavar="LIST", help="Prompts for prefill and recall.")] = "8192,65536",
-    repeats: Annotated[int, typer.Option(min=1, max=100, help="Prompts a prefill cell, and runs of quality.")] = 3,
-    max_tokens: Annotated[int, typer.Option(min=1, max=2**20, help="The cap on an answer.")] = 4096,
+    concurrency: Annotated[str, typer.Option(metavar="LIST", help="Stream counts to time decode at.")] = "1,2,4,8",
+    seconds: Annotated[float, typer.Option(min=0.5, max=600, help="Seconds to time decode at each stream count.")] = 20,
+    contexts: Annotated[str, typer.Option(metavar="LIST", help="Prefill and recall prompt lengths.")] = "8192,65536",
+    repeats: Annotated[int, typer.Option(min=1, max=100, help="Prompts per prefill length; quality runs.")] = 3,
+    max_tokens: Annotated[int, typer.Option(min=1, max=2**20, help="The most tokens that an answer may have.")] = 4096,
     tasks: Annotated[Path | None, typer.Option(metavar="FILE", help="Your own questions and answers.")] = None,
-    reference: Annotated[Path | None, typer.Option(metavar="FILE", help="From `validate record`.")] = None,
+    reference: Annotated[Path | None, typer.Option(metavar="FILE", help="A file from `validate record`.")] = None,
     baseline: Annotated[Path | None, typer.Option(metavar="DIR", help="Take thresholds from this good run.")] = None,
     published: Annotated[
         Literal["cmp8", "cmp8-blackwell2", "blackwell4"] | None,
-        typer.Option(help="The rig to quote, for a server that does not name its cards."),
+        typer.Option(help="Quote this rig's published speeds, for a server that does not name its cards."),
     ] = None,
-    local_cards: Annotated[bool, typer.Option("--local-cards", help="Watch this machine's cards.")] = False,
+    local_cards: Annotated[bool, typer.Option("--local-cards", help="Monitor this machine's cards.")] = False,
     model: Model = None,
     api_key: ApiKey = None,
     timeout: Timeout = 1800,
 ) -> None:
-    """Measure a server. The word `run` may be left out. A failed gate gives status 1."""
+    """Measure a server. The word `run` may be left out. The exit status is 1 if a section fails."""
     from rigserve.common.yaml_file import suggest
     from rigserve.validate import run as runner
     from rigserve.validate.folder import REPORT, RunFolder
@@ -135,14 +138,14 @@ def run(
     )
     if baseline and baseline.resolve() == out.resolve():
         raise UserError("--out would replace the --baseline run; choose another folder")
-    good = settings.baseline and settings.baseline.get(Quality).reference_sha256
-    if settings.baseline and settings.reference and "quality" in sections and good != settings.reference.sha256:
+    sha256 = settings.baseline and settings.baseline.get(Quality).reference_sha256
+    if settings.baseline and settings.reference and "quality" in sections and sha256 != settings.reference.sha256:
         raise UserError(f"{baseline} was not scored against this reference, so its thresholds do not carry over")
     folder = RunFolder(out)
     if "quality" in sections and not reference and folder.get(Quality).figures:
         raise UserError(f"{out} holds quality figures that would be lost; give --reference, --only or another --out")
     earlier = dict(folder.sections)
-    whole = _with_server(url, model, api_key, timeout, lambda server: runner.run(server, settings, folder, _progress()))
+    completed = _with_server(url, model, api_key, timeout, lambda e: runner.run(e, settings, folder, _progress()))
     fresh = {name: each for name, each in folder.sections.items() if each is not earlier.get(name)}
     for name, section in fresh.items():
         failed = [gate_text(gate) for gate in section.gates if not gate.passed]
@@ -150,7 +153,7 @@ def run(
         print(f"{name:<12} {section.status:<13} {'; '.join(why)}".rstrip())
     if fresh:
         print(f"The report is {out / REPORT}")
-    if not whole:
+    if not completed:
         left = ",".join(name for name in sections if name not in fresh or name == "thermals")
         print(f"Interrupted. Finished sections are kept{left and f'; go on with --only {left}'}", file=sys.stderr)
         raise typer.Exit(INTERRUPTED)
@@ -161,8 +164,8 @@ def run(
 def record(
     url: Url,
     out: Annotated[Path, typer.Option(metavar="FILE", help="The reference to write.")],
-    samples: Annotated[int, typer.Option(min=1, max=128, help="Prompts to continue.")] = 32,
-    max_tokens: Annotated[int, typer.Option(min=1, max=512, help="Tokens after each.")] = 128,
+    samples: Annotated[int, typer.Option(min=1, max=128, help="How many prompts the server continues.")] = 32,
+    max_tokens: Annotated[int, typer.Option(min=1, max=512, help="The most tokens to add to each prompt.")] = 128,
     model: Model = None,
     api_key: ApiKey = None,
     timeout: Timeout = 1800,
@@ -170,19 +173,19 @@ def record(
     """Record a trusted server's text and log-probabilities, as the reference for the quality section."""
     from rigserve.validate.client.endpoint import RequestError
     from rigserve.validate.client.streams import Unsupported
-    from rigserve.validate.folder import exists, write_whole
+    from rigserve.validate.folder import exists, write_atomically
     from rigserve.validate.sections import reference
 
     if exists(out) or not os.access(out.parent, os.W_OK):
         raise UserError(f"{out} exists already" if out.exists() else f"cannot write in {out.parent}")
-    say = _progress()
+    log = _progress()
 
     async def work(server: "Endpoint") -> None:
         try:
-            recorded = await reference.record(server, samples, max_tokens, lambda text: say("record", text))
+            recorded = await reference.record(server, samples, max_tokens, lambda text: log("record", text))
         except (Unsupported, RequestError) as error:
             raise UserError(f"cannot record a reference: {error}") from None
-        write_whole(out, json.dumps(recorded.model_dump()) + "\n")
+        write_atomically(out, json.dumps(recorded.model_dump()) + "\n")
         print(f"{out} holds {len(recorded.samples)} texts. Its hash is {recorded.sha256}")
 
     if not _with_server(url, model, api_key, timeout, work):
@@ -191,8 +194,8 @@ def record(
 
 @app.command()
 def compare(
-    first: Annotated[Path, typer.Argument(metavar="A", help="A run's folder.")],
-    second: Annotated[Path, typer.Argument(metavar="B", help="Another.")],
+    first: Annotated[Path, typer.Argument(metavar="A", help="The first run's folder.")],
+    second: Annotated[Path, typer.Argument(metavar="B", help="The second run's folder.")],
     as_json: AsJson = False,
 ) -> None:
     """Set two runs side by side, as Markdown, and mark the differences that are within noise."""

@@ -1,4 +1,4 @@
-"""A run's folder: one JSON file a section, and what is drawn from them."""
+"""Read and write a run's folder, which holds one JSON file for each section, the report and the plots."""
 
 import json
 import os
@@ -23,6 +23,7 @@ Kind = TypeVar("Kind", bound=Section)
 
 
 def exists(path: Path) -> bool:
+    """Return whether `path` exists, and raise UserError if the system cannot tell."""
     try:
         return path.exists()
     except OSError as error:
@@ -30,6 +31,7 @@ def exists(path: Path) -> bool:
 
 
 def read_stored(path: Path, kind: type[Stored], what: str) -> Stored:
+    """Read a versioned JSON file as `kind`. An error message calls the expected content `what`."""
     data = parse_json(read_text(path, MAX_FILE_BYTES).encode(), path)
     refuse_later_version(data, VERSION, path)
     try:
@@ -38,8 +40,8 @@ def read_stored(path: Path, kind: type[Stored], what: str) -> Stored:
         raise UserError(f"{path} is not {what}: {InvalidValue(invalid)}") from None
 
 
-def write_whole(path: Path, text: str) -> None:
-    """An interruption leaves the old file or the new one."""
+def write_atomically(path: Path, text: str) -> None:
+    """Write `text` so that an interruption leaves either the old file or the new one."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         partial.write_text(text, encoding="utf-8", errors="replace")
@@ -60,17 +62,18 @@ class RunFolder:
 
     @classmethod
     def finished(cls, path: Path) -> "RunFolder":
+        """Open a folder that must already hold at least one section."""
         if not (folder := cls(path)).sections:
-            raise UserError(f"{path} holds no validation run; give the folder that was `--out`")
+            raise UserError(f"{path} holds no validation run; give the folder that an earlier run had as `--out`")
         return folder
 
     def get(self, kind: type[Kind]) -> Kind:
-        """An empty one, if it has not been run."""
+        """Return the stored section of this kind, or an empty one if it has not been run."""
         section = self.sections.get(kind.__name__.lower())
         return section if isinstance(section, kind) else kind(status="not measured")
 
     def prepare(self, model: str) -> None:
-        """Makes sure that only this model's earlier results can be replaced."""
+        """Create the folder. Refuse one in which anything but this model's earlier results would be replaced."""
         for name in (REPORT, *PLOTS):
             if exists(file := self.path / name) and MARK not in read_text(file, MAX_FILE_BYTES):
                 raise UserError(f"{file} was not written by `rigserve validate`; choose another --out")
@@ -84,14 +87,17 @@ class RunFolder:
             raise UserError(f"cannot write in {self.path}")
 
     def check_plan(self, now: Provenance, replaced: Collection[str]) -> None:
-        """The report and a calibration take every section to be of the plan in `provenance.json`."""
+        """Refuse to keep sections that were measured on another plan than the server's.
+
+        The report and calibration assume that every section belongs to the plan in `provenance.json`.
+        """
         was, plan = ((each.deployed or {}).get("plan") for each in (self.get(Provenance), now))
         if "provenance" in self.sections and was != plan and self.sections.keys() - set(replaced):
             raise UserError(f"{self.path} holds a run of another plan than the server's; choose another --out")
 
-    def keep(self, section: Section) -> None:
+    def save(self, section: Section) -> None:
         data = section.model_dump(mode="json")
         for gate, stored in zip(section.gates, data["gates"], strict=True):
             stored["passed"] = gate.passed
-        write_whole(self.path / f"{section.section}.json", json.dumps(data, indent=2) + "\n")
+        write_atomically(self.path / f"{section.section}.json", json.dumps(data, indent=2) + "\n")
         self.sections[section.section] = section

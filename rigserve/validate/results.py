@@ -1,4 +1,7 @@
-"""What each section writes. Owners keep these files, so a field may be added with a default but never changed."""
+"""These models define what each section of a validation run stores.
+
+Rig owners keep these files, so a field may be added with a default, but never changed.
+"""
 
 from datetime import UTC, datetime
 from typing import Any, Literal
@@ -15,6 +18,8 @@ class Record(BaseModel):
 
 
 class Gate(Record):
+    """A gate is a measured value with the limits within which its section passes."""
+
     name: str
     value: float
     at_least: float | None = None
@@ -27,6 +32,7 @@ class Gate(Record):
 
 
 def no_errors(count: int) -> Gate:
+    """Return the gate that passes only if `count`, the number of failed requests, is zero."""
     return Gate(name="Failed requests", value=count, at_most=0)
 
 
@@ -39,15 +45,17 @@ class Section(Record):
     date: str = Field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
     rigserve: str = __version__
     notes: list[str] = []
-    """Why something was not measured, and what went wrong."""
+    """The notes say why something was not measured, and what went wrong."""
     gates: list[Gate] = []
 
 
 class Quoted(Record):
+    """A quoted figure is a rate that another rig's owner has published."""
+
     source: str
     setting: str
     size: PositiveInt
-    """Streams, or a prompt's tokens."""
+    """This is the number of streams for decode, and the prompt's tokens for prefill."""
     tok_s: float
 
 
@@ -65,11 +73,13 @@ class Provenance(Section):
     replicas: int | None = None
     hosts: list[HostRecord] = []
     deployed: dict[str, Any] | None = None
-    """A `rigserve.placement.cost.deployed.Deployed`."""
+    """This is a `rigserve.placement.cost.deployed.Deployed`, dumped as JSON."""
     predicted_pool_tokens: int | None = None
 
 
 class DecodeCell(Record):
+    """A decode cell is the result at one number of concurrent streams."""
+
     concurrency: PositiveInt
     aggregate_tok_s: float
     standard_error_tok_s: float = 0
@@ -87,6 +97,8 @@ class Decode(Section):
 
 
 class PrefillCell(Record):
+    """A prefill cell is the result at one prompt length."""
+
     prompt_tokens: PositiveInt
     ttft_s: float
     client_tok_s: float
@@ -120,12 +132,16 @@ class Chat(Section):
 
 
 class Miss(Record):
+    """A miss is a task that the server got wrong. Tasks are numbered from 1."""
+
     task: int
     wanted: str
     got: str
 
 
 class Score(Record):
+    """A score is the result of one group of tasks. `capped` counts the answers that hit the output cap."""
+
     name: str
     tasks_sha256: str
     asked: PositiveInt
@@ -135,12 +151,12 @@ class Score(Record):
     misses: list[Miss] = []
 
     @property
-    def share(self) -> float:
+    def accuracy(self) -> float:
         return self.right / self.asked
 
     @property
     def standard_error(self) -> float:
-        """Binomial, with one hit and one miss added so that a full score has some."""
+        """Return the binomial standard error, with a hit and a miss added so that a full score's is not zero."""
         share = (self.right + 1) / (self.asked + 2)
         return float((share * (1 - share) / (self.asked + 2)) ** 0.5)
 
@@ -151,8 +167,8 @@ class Correctness(Section):
     scores: list[Score] = []
 
 
-class Spread(Record):
-    """Over runs."""
+class Statistics(Record):
+    """These statistics summarise one quality figure over the repeated runs."""
 
     mean: float
     sd: float
@@ -166,7 +182,7 @@ class Quality(Section):
     positions: int = 0
     runs: int = 0
     kl_top_k: int = 0
-    figures: dict[Literal["top1_agreement", "nll", "nll_ratio", "kl"], Spread] = {}
+    figures: dict[Literal["top1_agreement", "nll", "nll_ratio", "kl"], Statistics] = {}
 
 
 class CardRecord(Record):
@@ -177,7 +193,7 @@ class CardRecord(Record):
     peak_w: float | None = None
     cap_w: float | None = None
     slowdowns: list[str] | None = None
-    """None if the card does not say."""
+    """This is None if the card does not report its slowdown flags."""
 
 
 class Thermals(Section):

@@ -1,4 +1,4 @@
-"""Runs the sections in turn. Each is on disk, and in the report, as soon as it ends."""
+"""Run the sections in turn. Each one is saved, and added to the report, as soon as it ends."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -12,7 +12,7 @@ from rigserve.validate.results import SECTIONS, Section, no_errors
 from rigserve.validate.sections import chat, correctness, decode, prefill, quality
 from rigserve.validate.sections.job import Job, Settings
 from rigserve.validate.sections.provenance import describe
-from rigserve.validate.sections.thermals import Watch
+from rigserve.validate.sections.thermals import ThermalMonitor
 
 _MEASURES: dict[str, Callable[[Job], Awaitable[Section]]] = {
     "decode": decode.measure,
@@ -24,48 +24,52 @@ _MEASURES: dict[str, Callable[[Job], Awaitable[Section]]] = {
 
 
 async def _attempt(name: str, job: Job) -> Section:
+    """Measure one section. If the server cannot support it or a request fails, return a section that says so."""
     try:
         return await _MEASURES[name](job)
     except Unsupported as reason:
         return SECTIONS[name](status="not measured", notes=[f"Not measured: {reason}."])
     except RequestError as error:
-        return SECTIONS[name](gates=[no_errors(1)], notes=[f"It stopped at a failed request: {error}"])
+        return SECTIONS[name](gates=[no_errors(1)], notes=[f"The section stopped at a failed request: {error}"])
 
 
-async def run(endpoint: Endpoint, settings: Settings, folder: RunFolder, say: Callable[[str, str], None]) -> None:
-    def keep(name: str, section: Section) -> None:
+async def run(endpoint: Endpoint, settings: Settings, folder: RunFolder, log: Callable[[str, str], None]) -> None:
+    """Measure the sections that `settings` names. `log` receives a section's name and a line of progress."""
+
+    def save(name: str, section: Section) -> None:
         section.section, section.model = name, endpoint.model
         if section.gates:
             section.status = "passed" if all(gate.passed for gate in section.gates) else "failed"
-        folder.keep(section)
+        folder.save(section)
         write_report(folder)
-        say(name, section.status)
+        log(name, section.status)
 
-    watch = Watch(endpoint, settings.local_cards)
+    monitor = ThermalMonitor(endpoint, settings.local_cards)
     folder.prepare(endpoint.model)
-    job = Job(endpoint, settings, partial(say, ""), *await describe(endpoint))
+    job = Job(endpoint, settings, partial(log, ""), *await describe(endpoint))
     folder.check_plan(job.provenance, settings.sections)
     if "provenance" in settings.sections:
-        keep("provenance", job.provenance)
-    watching = asyncio.create_task(watch.go_on()) if "thermals" in settings.sections and await watch.sample() else None
+        save("provenance", job.provenance)
+    has_cards = "thermals" in settings.sections and await monitor.sample()
+    sampler = asyncio.create_task(monitor.sample_forever()) if has_cards else None
     during: list[str] = []
-    whole = False
+    completed = False
     try:
         for name in (name for name in _MEASURES if name in settings.sections):
             during.append(name)
-            job.say = partial(say, name)
-            keep(name, await _attempt(name, job))
-        if watching and not during:
-            say("thermals", f"watching for {settings.seconds:g} s")
+            job.log = partial(log, name)
+            save(name, await _attempt(name, job))
+        if sampler and not during:
+            log("thermals", f"watching for {settings.seconds:g} s")
             await asyncio.sleep(settings.seconds)
-        if watching:
-            watching.cancel()
-            await watch.sample()
-        whole = True
+        if sampler:
+            sampler.cancel()
+            await monitor.sample()
+        completed = True
     finally:
-        if watching:
-            watching.cancel()
-        if "thermals" in settings.sections and (whole or "thermals" not in folder.sections):
-            thermals = watch.result(during)
-            thermals.notes += [] if whole else ["The run was interrupted, and the rest of it was not measured."]
-            keep("thermals", thermals)
+        if sampler:
+            sampler.cancel()
+        if "thermals" in settings.sections and (completed or "thermals" not in folder.sections):
+            thermals = monitor.result(during)
+            thermals.notes += [] if completed else ["The run was interrupted, and the rest of it was not measured."]
+            save("thermals", thermals)

@@ -1,3 +1,5 @@
+"""These fixtures run `rigserve validate` and read what it wrote."""
+
 import json
 import sys
 from types import SimpleNamespace
@@ -9,7 +11,7 @@ from rigserve.cli.main import main
 
 @pytest.fixture
 def cli(monkeypatch, capsys):
-    """In this process, to save each test the start-up."""
+    """Run the `rigserve` command in this process, which saves each test the start-up time."""
 
     def run(*args):
         monkeypatch.setattr(sys, "argv", ["rigserve", *map(str, args)])
@@ -23,6 +25,8 @@ def cli(monkeypatch, capsys):
 
 @pytest.fixture
 def validate(cli, tmp_path):
+    """Run the sections in `only` against a server. The result has each section's JSON as an attribute."""
+
     def run(server, only, *args, out="run"):
         done = cli("validate", server.url, "--out", tmp_path / out, "--only", only, *args)
         done.folder = tmp_path / out

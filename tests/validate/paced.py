@@ -1,4 +1,4 @@
-"""An OpenAI endpoint with known pacing. A word is a token, and a chunk holds several."""
+"""This module serves an OpenAI endpoint with known speeds. A word is a token, and a chunk holds several."""
 
 import json
 import math
@@ -19,23 +19,23 @@ class Paced:
     running_usage: bool = True
     usage: bool = True
     strict: bool = False
-    """Like OpenAI's own: chat only, and no field of vLLM's."""
+    """A strict server offers only chat, as OpenAI's does, and refuses tools and vLLM's `ignore_eos`."""
     key: str | None = None
     context: int = 4096
     cut_from: float = math.inf
     """Streams break off from this request on."""
     quirk: str = ""
-    """How streams differ from vLLM's, from request `quirk_from` on."""
+    """This names how replies differ from vLLM's, from request `quirk_from` on."""
     quirk_from: int = 0
     answers: dict = field(default_factory=dict)
-    """By prompt, the message to give."""
+    """This maps a prompt to the message that answers it."""
     noise: float = 0
     pages: dict = field(default_factory=dict)
     requests: int = 0
     prompt_tokens: int = 0
 
     def __enter__(self):
-        self.placements = threading.Semaphore(self.slots)
+        self.free_slots = threading.Semaphore(self.slots)
         self._server = _Server(("127.0.0.1", 0), _Handler)
         self._server.paced, self.url = self, f"http://127.0.0.1:{self._server.server_port}"
         threading.Thread(target=self._server.serve_forever, args=[0.01], daemon=True).start()
@@ -91,30 +91,30 @@ class _Handler(BaseHTTPRequestHandler):
         return self.send(200, pages[self.path]) if pages.get(self.path) else self.send(404, "Not found")
 
     def do_POST(self):
-        paced, ask = self.server.paced, json.loads(self.rfile.read(int(self.headers["content-length"])))
-        text = ask.get("prompt") or ask["messages"][-1]["content"]
+        paced, request = self.server.paced, json.loads(self.rfile.read(int(self.headers["content-length"])))
+        text = request.get("prompt") or request["messages"][-1]["content"]
         words, paced.requests = text.split(), paced.requests + 1
-        if paced.strict and ask.keys() & {"prompt", "ignore_eos", "tools"}:
+        if paced.strict and request.keys() & {"prompt", "ignore_eos", "tools"}:
             return self.send(400, {"error": {"message": f"No, {self.headers['authorization']} at 10.1.2.3:80"}})
-        if len(words) + ask["max_tokens"] > paced.context:
+        if len(words) + request["max_tokens"] > paced.context:
             return self.send(400, {"error": {"message": "too long"}})
         quirk = paced.quirk if paced.requests >= paced.quirk_from else ""
         if quirk in ("429", "500"):
             return self.send(int(quirk), {"error": {"message": "gpu-box is busy"}})
-        if ask.get("stream") and quirk != "plain JSON":
+        if request.get("stream") and quirk != "plain JSON":
             self.send(200)
-            with paced.placements:
-                return self.stream(paced, ask, len(words), quirk)
-        if "messages" in ask:
+            with paced.free_slots:
+                return self.stream(paced, request, len(words), quirk)
+        if "messages" in request:
             choice = {"message": paced.answers.get(text, {"content": "Answer: 0"})}
             choice["finish_reason"] = choice["message"].get("finish_reason", "stop")
-        elif ask.get("echo"):
-            choice = {"logprobs": paced.logprobs([*words, "next"], ask["logprobs"])}
+        elif request.get("echo"):
+            choice = {"logprobs": paced.logprobs([*words, "next"], request["logprobs"])}
         else:
-            choice = {"text": "".join(f" w{index}" for index in range(ask["max_tokens"]))}
+            choice = {"text": "".join(f" w{index}" for index in range(request["max_tokens"]))}
         return self.send(200, {"choices": [choice], "usage": {"prompt_tokens": len(words)}})
 
-    def stream(self, paced, ask, prompt, quirk):
+    def stream(self, paced, request, prompt, quirk):
         def usage(wanted=True):
             return {"prompt_tokens": prompt, "completion_tokens": sent} if wanted and paced.usage else None
 
@@ -123,16 +123,16 @@ class _Handler(BaseHTTPRequestHandler):
         if quirk == "buffered":
             time.sleep(0.15)
             self.wfile = self.connection.makefile("wb", 1 << 20)
-        running = paced.running_usage and ask["stream_options"].get("continuous_usage_stats")
+        running = paced.running_usage and request["stream_options"].get("continuous_usage_stats")
         self.event(choices=[{"delta": {"role": "assistant", "content": ""}}], usage=usage(running))
         self.wfile.write(b": keep-alive\n\n")
         paced.prompt_tokens += prompt
-        while sent < ask["max_tokens"]:
-            size = min(paced.chunks[index % len(paced.chunks)] if index else 1, ask["max_tokens"] - sent)
+        while sent < request["max_tokens"]:
+            size = min(paced.chunks[index % len(paced.chunks)] if index else 1, request["max_tokens"] - sent)
             sent, index = sent + size, index + 1
             time.sleep(max(0, first_s + (sent - 1) / paced.tok_s - time.monotonic()))
-            text, last = "w\N{LINE SEPARATOR}" * size, "length" if sent == ask["max_tokens"] else None
-            piece = {"text": text} if "prompt" in ask else {"delta": {"content": text}}
+            text, last = "w\N{LINE SEPARATOR}" * size, "length" if sent == request["max_tokens"] else None
+            piece = {"text": text} if "prompt" in request else {"delta": {"content": text}}
             self.event(choices=[piece | {"finish_reason": last}], usage=usage(running))
             if quirk == "stall":
                 self.rfile.read()

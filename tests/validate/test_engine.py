@@ -1,4 +1,4 @@
-"""`rigserve validate` on our own engine, with the demo model."""
+"""Test `rigserve validate` against our own engine, with the demo model."""
 
 import json
 import shutil
@@ -26,7 +26,7 @@ def server():
 
 
 def vllm_bench(server, streams, folder):
-    """The time of every token, for each stream."""
+    """Run `vllm bench serve`, and return the arrival time of every token of each stream."""
     command = [
         *(Path(sys.executable).with_name("vllm"), "bench", "serve", "--base-url", server.url, "--model", "demo"),
         *("--tokenizer", fetch_model(SMOLLM), "--dataset-name", "random", "--ignore-eos", "--temperature", 0),

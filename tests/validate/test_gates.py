@@ -1,4 +1,4 @@
-"""Correctness, quality and thermals."""
+"""Test the gates of the correctness, quality and thermals sections."""
 
 import json
 import math
@@ -146,8 +146,8 @@ def test_quality_against_a_reference_and_thresholds_from_a_good_run(cli, validat
 
 @given(st.integers(0, 1000), st.integers(1, 12))
 def test_top_k_kl_is_a_lower_bound_that_the_whole_vocabulary_reaches(seed, top_k):
-    dice = random.Random(seed)
-    p, q = ([dice.uniform(0.01, 1) ** 2 for _ in range(12)] for _ in range(2))
+    rng = random.Random(seed)
+    p, q = ([rng.uniform(0.01, 1) ** 2 for _ in range(12)] for _ in range(2))
     p, q = [each / sum(p) for each in p], [each / sum(q) for each in q]
 
     def position(shares, count):

@@ -1,4 +1,4 @@
-"""Servers that differ from vLLM, or that break during a run."""
+"""Test validation against servers that differ from vLLM, or that break during a run."""
 
 import asyncio
 
@@ -22,8 +22,8 @@ def trace_of(*chunks):
     trace = Trace()
     for count, finish in chunks:
         usage = None if count is None else {"completion_tokens": count}
-        trace.note(Completion.of({"choices": [{"text": "w", "finish_reason": finish}], "usage": usage}))
-    trace.end()
+        trace.add_chunk(Completion.of({"choices": [{"text": "w", "finish_reason": finish}], "usage": usage}))
+    trace.finish()
     return trace
 
 

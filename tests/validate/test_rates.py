@@ -1,4 +1,4 @@
-"""The speed sections, against a server whose true rates are known."""
+"""Test the speed sections against a server whose true rates are known."""
 
 import signal
 import subprocess

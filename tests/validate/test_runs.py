@@ -1,4 +1,4 @@
-"""What is done with a run's folder: predictions, comparison and calibration."""
+"""Test what is done with a run's folder: predictions, comparison and calibration."""
 
 import json
 from dataclasses import replace
@@ -33,7 +33,7 @@ def write_decode(path, **cells):
     folder = RunFolder(path)
     folder.prepare("m")
     listed = [DecodeCell(concurrency=int(name[1:]), **cell) for name, cell in cells.items()]
-    folder.keep(Decode(section="decode", model="m", cells=listed))
+    folder.save(Decode(section="decode", model="m", cells=listed))
     return path
 
 

@@ -1,4 +1,4 @@
-"""The server's own Prometheus figures, under vLLM's names and ours."""
+"""Read the server's Prometheus metrics, under vLLM's names and rigserve's."""
 
 import asyncio
 import math
@@ -23,7 +23,8 @@ _NAMES = {
 
 
 async def samples(endpoint: Endpoint, prefixes: tuple[str, ...]) -> list[Sample]:
-    lines = (await endpoint.page("/metrics")).decode(errors="replace").split("\n")
+    """Return the finite samples whose names start with one of `prefixes`, or none if `/metrics` cannot be read."""
+    lines = (await endpoint.get_page("/metrics")).decode(errors="replace").split("\n")
     with suppress(ValueError, IndexError):
         families = text_string_to_metric_families("\n".join(line for line in lines if line.startswith(prefixes)))
         return [sample for family in families for sample in family.samples if math.isfinite(sample.value)]
@@ -31,7 +32,7 @@ async def samples(endpoint: Endpoint, prefixes: tuple[str, ...]) -> list[Sample]
 
 
 class Counters(NamedTuple):
-    """Each is None where the server lacks it."""
+    """This holds vLLM's counters for the model under test. A counter is None if the server lacks it."""
 
     prompt_tokens: float | None
     prefill_s: float | None
@@ -49,15 +50,18 @@ class Counters(NamedTuple):
                 totals[sample.name] = totals.get(sample.name, 0) + sample.value
         return cls(**{field: totals.get(name) for field, name in _NAMES.items()})
 
-    async def gain(self, endpoint: Endpoint, requests: int = 0) -> "Counters":
-        """Since this reading. A server may count a request a moment after it has answered."""
+    async def delta(self, endpoint: Endpoint, requests: int = 0) -> "Counters":
+        """Return how much each counter has grown since this reading. A counter that was reset gives None.
+
+        A server may count a request a moment after it has answered, so this waits briefly for `requests` to be counted.
+        """
         for _ in range(_SETTLE_POLLS):
             pairs = zip(self, await self.read(endpoint), strict=True)
-            gain = Counters(*(None if a is None or b is None or b < a else b - a for a, b in pairs))
-            if gain.finished is None or gain.finished >= requests:
+            delta = Counters(*(None if a is None or b is None or b < a else b - a for a, b in pairs))
+            if delta.finished is None or delta.finished >= requests:
                 break
             await asyncio.sleep(_SETTLE_S)
-        return gain
+        return delta
 
     @property
     def acceptance(self) -> float | None:

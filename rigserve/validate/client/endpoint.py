@@ -1,4 +1,4 @@
-"""The server under test, over HTTP."""
+"""This module is the HTTP client for the server under test. Every request has a deadline and a size limit."""
 
 import asyncio
 import json
@@ -20,7 +20,7 @@ _SHORT_S = 20
 
 
 class RequestError(Exception):
-    """Its message holds no key or address."""
+    """A request failed. The message holds no API key or address, so it is safe to store in a report."""
 
     def __init__(self, message: str, status: int = 0) -> None:
         super().__init__(message)
@@ -28,18 +28,19 @@ class RequestError(Exception):
 
     @property
     def unsupported(self) -> bool:
-        """The server understood, and does not do that."""
+        """Whether the status means that the server does not support this kind of request."""
         return self.status in (400, 404, 405, 415, 422, 501)
 
 
 def _api_url(text: str) -> httpx.URL:
+    """Return the API's base URL, such as `http://host:8000/v1`, from the address that the user gave."""
     text = text.strip()
     try:
         url = httpx.URL(text if "://" in text else f"http://{text}")
     except httpx.InvalidURL:
         url = httpx.URL()
     if url.scheme not in ("http", "https") or not url.host or not 0 < (url.port or 80) < 65536:
-        raise UserError("URL is the server's address, such as http://localhost:8000")
+        raise UserError("URL must be the server's address, such as http://localhost:8000")
     if url.userinfo or url.query:
         raise UserError("URL takes no user name or query; give a key with --api-key")
     path = re.sub(r"(/chat/completions|/completions|/models)?/*$", "", url.path, count=1)
@@ -47,19 +48,21 @@ def _api_url(text: str) -> httpx.URL:
 
 
 class Endpoint:
+    """An endpoint sends requests to one model of an OpenAI-compatible server. Call `open` first."""
+
     model = ""
-    card: dict[str, Any]
-    """The model's entry in `/v1/models`."""
+    model_card: dict[str, Any]
+    """This is the model's entry in `/v1/models`."""
 
     def __init__(self, url: str, key: str | None, timeout_s: float) -> None:
         self.url, self._key, self.timeout_s = _api_url(url), (key or "").strip(), timeout_s
         if not re.fullmatch(r"[!-~]*", self._key):
-            raise UserError("the API key holds a space or a character that no key has")
+            raise UserError("the API key may hold only printable ASCII characters, and no spaces")
         self.root = self.url.copy_with(path=re.sub(r"/v\d.*", "", self.url.path))
         self._aliases: dict[str, str] = {}
         self._http = httpx.AsyncClient(
             headers={"authorization": f"Bearer {self._key}"} if self._key else {},
-            # A proxy would be measured with the server, and a pool of connections would hide streams from it.
+            # A proxy would be measured along with the server, and a limit on connections would queue streams here.
             trust_env=False,
             limits=httpx.Limits(max_connections=None, keepalive_expiry=2),
             verify=ssl.create_default_context(),
@@ -67,6 +70,7 @@ class Endpoint:
         )
 
     async def open(self, model: str | None) -> None:
+        """Check that the server answers, and select `model`, or else the first model that the server lists."""
         try:
             listed = (await self._json("GET", f"{self.url}/models", None, _SHORT_S)).get("data")
         except RequestError as error:
@@ -82,24 +86,25 @@ class Endpoint:
         if model and cards and model not in cards:
             raise UserError(f"the server has no model {model!r}; it has {', '.join(map(repr, list(cards)[:10]))}")
         self.model = model or next(iter(cards))
-        self.card = cards.get(self.model, {})
+        self.model_card = cards.get(self.model, {})
 
     async def close(self) -> None:
         await self._http.aclose()
 
     @property
     def context(self) -> int | None:
-        return limit if type(limit := self.card.get("max_model_len")) is int and limit > 0 else None
+        return limit if type(limit := self.model_card.get("max_model_len")) is int and limit > 0 else None
 
-    def room(self, prompt_tokens: int, wanted: int) -> int:
-        """The `max_tokens` to ask for."""
+    def max_tokens_for(self, prompt_tokens: int, wanted: int) -> int:
+        """Return `wanted`, reduced if the prompt leaves less than that of the server's context."""
         return max(1, min(wanted, self.context - prompt_tokens)) if self.context else wanted
 
     def alias(self, host: str) -> str:
-        """A host's name may be its address, and reports get shared."""
+        """Return a stable alias such as `host1`, because a host's name may be its address and reports get shared."""
         return self._aliases.setdefault(host, f"host{len(self._aliases) + 1}")
 
     def scrub(self, text: str) -> str:
+        """Remove the API key, addresses and host names from `text`, and shorten it to one line."""
         text = text.replace(self._key, "[key]") if self._key else text
         addresses = (
             r"\w+://\S+",
@@ -112,10 +117,10 @@ class Endpoint:
     async def post(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
         return await self._json("POST", f"{self.url}{path}", {"model": self.model, **body}, self.timeout_s)
 
-    async def page(self, path: str) -> bytes:
-        """One of the pages beside the API. It is empty if the server does not offer it."""
+    async def get_page(self, path: str) -> bytes:
+        """Fetch a page outside the API, such as `/metrics`. Return no bytes if the request fails."""
         with suppress(RequestError):
-            return await self._whole("GET", str(self.root.copy_with(path=self.root.path.rstrip("/") + path)))
+            return await self._read_body("GET", str(self.root.copy_with(path=self.root.path.rstrip("/") + path)))
         return b""
 
     async def events(self, path: str, body: dict[str, Any]) -> AsyncGenerator[dict[str, Any]]:
@@ -143,9 +148,9 @@ class Endpoint:
             yield re.sub(rb"[\r\n]+", b"\n\n", part)
 
     async def _json(self, method: str, url: str, body: object, limit_s: float) -> dict[str, Any]:
-        return self._parse(await self._whole(method, url, body, limit_s))
+        return self._parse(await self._read_body(method, url, body, limit_s))
 
-    async def _whole(self, method: str, url: str, body: object = None, limit_s: float = _SHORT_S) -> bytes:
+    async def _read_body(self, method: str, url: str, body: object = None, limit_s: float = _SHORT_S) -> bytes:
         async with self._request(method, url, body, limit_s) as parts:
             return b"".join([part async for part in parts])
 
@@ -157,10 +162,10 @@ class Endpoint:
         if not isinstance(value, dict):
             raise RequestError("the reply is not a JSON object")
         if value.get("error"):
-            raise RequestError(self._message(data))
+            raise RequestError(self._error_message(data))
         return value
 
-    def _message(self, data: bytes) -> str:
+    def _error_message(self, data: bytes) -> str:
         with suppress(ValueError, LookupError, TypeError, RecursionError):
             return self.scrub(str(json.loads(data)["error"]["message"]))
         return self.scrub(data.decode(errors="replace"))
@@ -169,6 +174,7 @@ class Endpoint:
     async def _request(
         self, method: str, url: str, body: object, limit_s: float
     ) -> AsyncIterator[AsyncIterator[bytes]]:
+        """Yield the reply's body in parts. A timeout, a broken connection or an error status raises RequestError."""
         try:
             async with (
                 asyncio.timeout(limit_s),
@@ -176,11 +182,11 @@ class Endpoint:
                 aclosing(_bounded(reply)) as parts,
             ):
                 if not reply.is_success:
-                    message = self._message(b"".join([part async for part in parts]))
+                    message = self._error_message(b"".join([part async for part in parts]))
                     raise RequestError(f"status {reply.status_code}: {message}", reply.status_code)
                 yield parts
         except (TimeoutError, httpx.TimeoutException):
-            raise RequestError(f"no whole answer within {limit_s:g} s") from None
+            raise RequestError(f"no complete answer within {limit_s:g} s") from None
         except httpx.HTTPError as error:
             raise RequestError(f"the connection failed: {self.scrub(str(error) or type(error).__name__)}") from None
 

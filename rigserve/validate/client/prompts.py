@@ -1,4 +1,4 @@
-"""Our own prompts. They were written for this project, and the filler is generated."""
+"""This module holds the prompts. They were written for this project, and the filler text is generated."""
 
 import random
 import secrets
@@ -10,23 +10,26 @@ _WHERE = ("harbour", "market", "orchard", "station", "workshop", "library", "bri
 _WHEN = ("at dawn", "before noon", "after the rain", "in the spring", "late at night", "on market day")
 
 
-def filler(sentences: int, dice: random.Random) -> list[str]:
-    pick = dice.choice
+def filler(sentences: int, rng: random.Random) -> list[str]:
+    pick = rng.choice
     return [
         f"The {pick(_WHO)} {pick(_DID)} the {pick(_WHAT)} near the {pick(_WHERE)} {pick(_WHEN)}."
         for _ in range(sentences)
     ]
 
 
-def cold(text: str) -> str:
-    """No prefix cache holds it. Decimal digits make the same number of tokens each time, or nearly."""
+def uncached(text: str) -> str:
+    """Put a random tag before `text`, so that no prefix cache holds it.
+
+    The tag has 12 decimal digits, which make the same number of tokens each time, or nearly.
+    """
     return f"Note {secrets.randbelow(9 * 10**11) + 10**11}. {text}"
 
 
 def story() -> str:
-    """Streams that write the same text share experts, and so run faster than real ones."""
+    """Return a random prompt. Streams that write the same text share experts, and so run faster than real ones."""
     pick = secrets.choice
-    return cold(
+    return uncached(
         f"Write a long story about a {pick(_WHO)} who {pick(_DID)} the {pick(_WHAT)} at the {pick(_WHERE)}.\n\n"
     )
 

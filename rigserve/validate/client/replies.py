@@ -1,4 +1,4 @@
-"""The parts of OpenAI's replies that are read."""
+"""These models describe the parts of OpenAI's replies that validation reads."""
 
 from typing import Any, Self
 
@@ -8,14 +8,14 @@ from rigserve.common.invalid import InvalidValue
 from rigserve.validate.client.endpoint import RequestError
 
 
-class Details(BaseModel):
+class PromptTokensDetails(BaseModel):
     cached_tokens: int | None = None
 
 
 class CompletionUsage(BaseModel):
     prompt_tokens: NonNegativeInt | None = None
     completion_tokens: NonNegativeInt | None = None
-    prompt_tokens_details: Details | None = None
+    prompt_tokens_details: PromptTokensDetails | None = None
 
 
 class Function(BaseModel):
@@ -48,8 +48,8 @@ class Choice(BaseModel):
     finish_reason: str | None = None
 
     @property
-    def size(self) -> int:
-        """The characters that a chunk adds."""
+    def text_length(self) -> int:
+        """Count the characters of content, reasoning and tool arguments that this chunk adds."""
         delta = self.delta or Message()
         calls = (call.function.arguments for call in delta.tool_calls or () if call.function)
         texts = (self.text, delta.content, delta.reasoning or delta.reasoning_content, *calls)
@@ -57,7 +57,7 @@ class Choice(BaseModel):
 
 
 class Completion(BaseModel):
-    """Whole, or one chunk."""
+    """A completion is either a whole reply or one chunk of a stream."""
 
     choices: list[Choice] | None = None
     usage: CompletionUsage | None = None

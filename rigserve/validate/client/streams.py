@@ -1,4 +1,4 @@
-"""Timed streams. Tokens are counted from the server's usage, since a chunk may hold any number."""
+"""Time streamed answers. Token counts come from the server's `usage`, since a chunk may hold any number of tokens."""
 
 import time
 from bisect import bisect_right
@@ -21,17 +21,20 @@ class Unsupported(Exception):
 
 
 class NoUsage(RequestError):
-    """A stream had text, and no count of its tokens."""
+    """A stream delivered text, but no count of its tokens."""
 
 
 @dataclass
 class Trace:
+    """A trace records when the tokens of one streamed answer arrived."""
+
     sent_s: float = field(default_factory=time.monotonic)
     times_s: list[float] = field(default_factory=list)
-    """When each chunk that held tokens came."""
+    """These are the arrival times of the chunks that held tokens."""
     counts: list[float] = field(default_factory=list)
-    """The tokens up to each. Without running usage, they are shares of the final count."""
+    """These are the total tokens at each of those times. Without running usage, `finish` estimates them."""
     running_usage: bool = True
+    """Whether the server reports usage with every chunk, and not only at the end."""
     usage: CompletionUsage = field(default_factory=CompletionUsage)
     finish_reason: str | None = None
 
@@ -41,36 +44,37 @@ class Trace:
 
     @property
     def decoded(self) -> tuple[float, float]:
-        """Tokens and seconds after the first chunk."""
+        """Return the tokens that came after the first chunk, and the seconds that they took."""
         return self.counts[-1] - self.counts[0], self.times_s[-1] - self.times_s[0]
 
     @property
-    def at_once(self) -> bool:
-        """The answer came in one chunk or one burst, as from a proxy that buffers, so its times say nothing."""
+    def buffered(self) -> bool:
+        """Whether the answer came in one chunk or burst, as from a proxy that buffers, so that it cannot be timed."""
         seconds = self.decoded[1]
         return seconds <= min(_BURST_GAP_S * (len(self.times_s) - 1), _BURST_SHARE * self.ttft_s)
 
     def tokens_at(self, time_s: float) -> float:
-        """Interpolated, so that a window's edges do not round to chunks."""
+        """Return the tokens received by `time_s`, interpolated so that a window's edges do not round to chunks."""
         after = bisect_right(self.times_s, time_s)
         if not 0 < after < len(self.times_s):
             return self.counts[-1] if after else 0
         (t0, t1), (n0, n1) = self.times_s[after - 1 : after + 1], self.counts[after - 1 : after + 1]
         return n0 + (n1 - n0) * (time_s - t0) / (t1 - t0)
 
-    def note(self, chunk: Completion) -> None:
+    def add_chunk(self, chunk: Completion) -> None:
         choice, before = chunk.choice, self.usage.completion_tokens or 0
         self.usage = chunk.usage or self.usage
         self.finish_reason = choice.finish_reason or self.finish_reason
         total = chunk.usage and chunk.usage.completion_tokens
-        if choice.size and not total:  # Some servers write zeros until the last chunk.
+        if choice.text_length and not total:  # Some servers write zeros until the last chunk.
             self.running_usage = False
         # A token can have no text, and a first chunk can have a role and no token.
-        if choice.size or (chunk.choices and self.running_usage and (total or 0) > before):
+        if choice.text_length or (chunk.choices and self.running_usage and (total or 0) > before):
             self.times_s.append(time.monotonic())
             self.counts.append(total or 0)
 
-    def end(self) -> None:
+    def finish(self) -> None:
+        """Check that the stream ended properly. If usage came only at the end, divide it evenly among the chunks."""
         final_usage = not self.running_usage and self.usage.completion_tokens
         if not (self.finish_reason or final_usage):
             raise RequestError("the stream was cut short")
@@ -86,50 +90,53 @@ class Trace:
 
 
 class Dialect(NamedTuple):
-    """How this server is asked for a stream, and how fast one is."""
+    """A dialect says how to request a stream from this server, and how fast a trial stream was."""
 
     path: str
-    extras: bool
-    """Whether it takes vLLM's `ignore_eos` and `continuous_usage_stats`."""
+    vllm_fields: bool
+    """Whether the server accepts vLLM's `ignore_eos` and `continuous_usage_stats`."""
     running_usage: bool = False
     ttft_s: float = 0
     tok_s: float = 0
 
-    def body(self, prompt: str, max_tokens: int, endless: bool = True) -> dict[str, Any]:
+    def body(self, prompt: str, max_tokens: int, ignore_eos: bool = True) -> dict[str, Any]:
         text: dict[str, Any] = {"messages": [{"role": "user", "content": prompt}]} if self.path == CHAT else {}
-        options = {"include_usage": True} | ({"continuous_usage_stats": True} if self.extras else {})
+        options = {"include_usage": True} | ({"continuous_usage_stats": True} if self.vllm_fields else {})
         body = (text or {"prompt": prompt}) | {"max_tokens": max_tokens, "temperature": 0, "stream_options": options}
-        return body | ({"ignore_eos": True} if self.extras and endless else {})
+        return body | ({"ignore_eos": True} if self.vllm_fields and ignore_eos else {})
 
 
-async def follow(endpoint: Endpoint, path: str, body: dict[str, Any], trace: Trace, until: Until = None) -> Trace:
-    """Fills in `trace` as chunks come. With running usage, it hangs up at the first chunk whose time passes `until`."""
+async def read_stream(endpoint: Endpoint, path: str, body: dict[str, Any], trace: Trace, until: Until = None) -> Trace:
+    """Send a request, and fill in `trace` as its chunks arrive.
+
+    If the server gives running usage, hang up at the first chunk whose arrival time satisfies `until`.
+    """
     async with aclosing(endpoint.events(path, body)) as events:
         async for event in events:
-            trace.note(Completion.of(event))
+            trace.add_chunk(Completion.of(event))
             if until and trace.times_s and trace.running_usage and until(trace.times_s[-1]):
                 return trace
-    trace.end()
+    trace.finish()
     return trace
 
 
 async def negotiate(endpoint: Endpoint, paths: tuple[str, ...] = (COMPLETIONS, CHAT)) -> Dialect:
-    """It also warms the server up."""
-    refusals = []
-    for dialect in (Dialect(path, extras) for extras in (True, False) for path in paths):
+    """Find the first dialect in which the server streams with usage. The trial requests also warm the server up."""
+    reasons = []
+    for dialect in (Dialect(path, vllm_fields) for vllm_fields in (True, False) for path in paths):
         try:
             for _ in range(2):
-                trace = await follow(endpoint, dialect.path, dialect.body(story(), _PROBE_TOKENS), Trace())
+                trace = await read_stream(endpoint, dialect.path, dialect.body(story(), _PROBE_TOKENS), Trace())
         except NoUsage:
             trace = Trace()
         except RequestError as error:
             if not error.unsupported:
                 raise
-            refusals.append(f"the server refuses to stream ({error})")
+            reasons.append(f"the server refuses to stream ({error})")
             continue
         if trace.usage.completion_tokens and trace.usage.prompt_tokens:
             tokens, seconds = trace.decoded
-            rate = trace.usage.completion_tokens / trace.ttft_s if trace.at_once else tokens / seconds
+            rate = trace.usage.completion_tokens / trace.ttft_s if trace.buffered else tokens / seconds
             return dialect._replace(running_usage=trace.running_usage, ttft_s=trace.ttft_s, tok_s=rate)
-        refusals.insert(0, "the server's streams have no usage, and chunks are not tokens")
-    raise Unsupported(refusals[0])
+        reasons.insert(0, "the server's streams have no usage, so their tokens cannot be counted")
+    raise Unsupported(reasons[0])

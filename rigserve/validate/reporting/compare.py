@@ -1,4 +1,4 @@
-"""Two runs side by side."""
+"""Compare two runs figure by figure, and say which differences are within noise."""
 
 import math
 from collections.abc import Iterator
@@ -19,9 +19,10 @@ class _Figure(NamedTuple):
     name: str
     value: float
     standard_error: float
-    least_noise: float
+    min_noise: float
+    """A difference up to this size counts as noise, however small the standard errors are."""
     basis: str = ""
-    """Figures on different bases cannot be compared."""
+    """This identifies the tasks, reference or load behind the figure. Figures compare only if it is equal."""
     flags: str = ""
 
 
@@ -32,21 +33,22 @@ def _speed(name: str, rate: float, error: float, flags: list[str]) -> _Figure:
 def _figures(run: RunFolder) -> Iterator[_Figure]:
     for cell in run.get(Decode).cells:
         yield _speed(f"Decode at {cell.concurrency}", cell.aggregate_tok_s, cell.standard_error_tok_s, cell.flags)
-    for shot in run.get(Prefill).cells:
-        size = shot.asked_tokens or shot.prompt_tokens
-        yield _speed(f"Prefill of {size:,}", shot.client_tok_s, shot.standard_error_tok_s, shot.flags)
+    for prefill in run.get(Prefill).cells:
+        size = prefill.asked_tokens or prefill.prompt_tokens
+        yield _speed(f"Prefill of {size:,}", prefill.client_tok_s, prefill.standard_error_tok_s, prefill.flags)
     for each in run.get(Chat).workloads:
-        # Its standard error is between prompts, which both runs share.
+        # The stored standard error is the variation between prompts. Both runs use the same prompts, so it is left out.
         yield _speed(f"Chat, {each.name}", each.tok_s, 0, [])
         if each.acceptance is not None:
             yield _Figure(f"Drafts accepted, {each.name}", each.acceptance, 0.5 / math.sqrt(max(1, each.tokens)), 0)
     for score in run.get(Correctness).scores:
-        basis = "" if score.name.startswith("Recall") else score.tasks_sha256  # Recall is cut to the tokenizer.
-        yield _Figure(score.name, score.share, score.standard_error, 0, basis)
+        # Recall prompts are sized with the server's tokenizer, so their hash may differ between comparable runs.
+        basis = "" if score.name.startswith("Recall") else score.tasks_sha256
+        yield _Figure(score.name, score.accuracy, score.standard_error, 0, basis)
     quality = run.get(Quality)
-    for name, spread in quality.figures.items():
+    for name, stats in quality.figures.items():
         basis = f"{quality.reference_sha256} {quality.kl_top_k if name == 'kl' else ''}"
-        yield _Figure(QUALITY_NAMES[name], spread.mean, spread.sd / math.sqrt(quality.runs or 1), _QUALITY_NOISE, basis)
+        yield _Figure(QUALITY_NAMES[name], stats.mean, stats.sd / math.sqrt(quality.runs or 1), _QUALITY_NOISE, basis)
     thermals = run.get(Thermals)
     during = " ".join(thermals.during)
     if thermals.hottest_celsius is not None:
@@ -60,27 +62,29 @@ def _verdict(a: _Figure | None, b: _Figure | None) -> str:
         return f"not measured in {'A' if a is None else 'B'}"
     if a.basis != b.basis:
         return "not comparable"
-    noise = max(2 * math.hypot(a.standard_error, b.standard_error), a.least_noise, b.least_noise)
+    noise = max(2 * math.hypot(a.standard_error, b.standard_error), a.min_noise, b.min_noise)
     return "within noise" if abs(b.value - a.value) <= noise else "higher" if b.value > a.value else "lower"
 
 
 def _setup(run: RunFolder) -> dict[str, Any]:
-    found = run.get(Provenance)
+    """Return the facts that describe a run's model, engine, layout and hosts."""
+    provenance = run.get(Provenance)
     model = next(iter(run.sections.values())).model
-    facts: dict[str, Any] = {"Model": model, "Engine": found.engine, "Replicas": found.replicas}
-    layout = dict((found.deployed or {}).get("plan", {}).get("layout", {}))
+    facts: dict[str, Any] = {"Model": model, "Engine": provenance.engine, "Replicas": provenance.replicas}
+    layout = dict((provenance.deployed or {}).get("plan", {}).get("layout", {}))
     if layout:  # A run from an earlier release lacks the later keys.
         layout |= {key: Layout.model_fields[key].default for key in ("dcp", "draft_weights") if key not in layout}
     for key in ("gpu", "layers", "kv_cache", "kernels", "all_reduce"):
         layout[key] = ",".join(str(stage.get(key)) for stage in layout.get("stages", ())) or None
     facts |= {key: value for key, value in layout.items() if key not in ("stages", "version")}
-    for host in found.hosts:
-        own = {"driver": host.driver, "checkpoint": (host.checkpoint_sha256 or "")[:16], "caps": host.power_caps_w}
-        facts |= {f"{host.host} {name}": value or None for name, value in (host.versions | own).items()}
+    for host in provenance.hosts:
+        more = {"driver": host.driver, "checkpoint": (host.checkpoint_sha256 or "")[:16], "caps": host.power_caps_w}
+        facts |= {f"{host.host} {name}": value or None for name, value in (host.versions | more).items()}
     return facts
 
 
 def compare(first: RunFolder, second: RunFolder) -> dict[str, list[dict[str, Any]]]:
+    """Return every figure of both runs with a verdict, and the facts in which their setups differ."""
     one, two = ({figure.name: figure for figure in _figures(run)} for run in (first, second))
     figures = []
     for name in one | two:

@@ -1,10 +1,11 @@
-"""Markdown in which a server's or a user's words stay text."""
+"""Write Markdown, escaping any text that comes from a server or a user."""
 
 import re
 from collections.abc import Iterable, Sequence
 
 
 def text(value: object) -> str:
+    """Return `value` as one line with Markdown's and HTML's special characters escaped."""
     printable = "".join(each if each.isprintable() else " " for each in str(value))
     return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(printable.split()))
 
@@ -14,7 +15,7 @@ def number(value: float | None, form: str = ",.1f") -> str:
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """A column whose title starts with `>` is aligned right. With no rows, it is empty."""
+    """Return a table, or an empty string if there are no rows. A title that starts with `>` aligns its column right."""
     lines = [f"| {' | '.join(map(text, row))} |" for row in rows]
     rule = "".join("|--:" if title.startswith(">") else "|---" for title in columns) + "|"
     return "\n".join([f"| {' | '.join(title.lstrip('>') for title in columns)} |", rule, *lines]) if lines else ""

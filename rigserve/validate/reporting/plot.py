@@ -1,4 +1,4 @@
-"""A line plot as SVG, with sizes on a logarithmic axis."""
+"""Draw tokens per second against a size as an SVG line plot. The size axis is logarithmic."""
 
 import math
 from collections.abc import Sequence
@@ -19,6 +19,7 @@ class Series(NamedTuple):
 
 
 def _ticks(top: float) -> list[float]:
+    """Return round tick values from zero to just above `top`."""
     unit = 10 ** math.floor(math.log10(top / 4))
     step = next(unit * factor for factor in (1, 2, 5, 10) if top / (unit * factor) <= 6)
     return [step * index for index in range(math.floor(top / step) + 2)]
@@ -28,7 +29,7 @@ def _text(x: float, y: float, words: str, anchor: str = "middle") -> str:
     return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{escape(words)}</text>'
 
 
-def plot(series: Sequence[Series], across: str) -> str:
+def plot(series: Sequence[Series], x_label: str) -> str:
     series = [each for each in series if each.points]
     sizes = sorted({size for each in series for size, _ in each.points})
     ticks = _ticks(max(1, *(rate for each in series for _, rate in each.points)))
@@ -40,7 +41,7 @@ def plot(series: Sequence[Series], across: str) -> str:
     def y(rate: float) -> float:
         return _BOTTOM - (_BOTTOM - _TOP) * rate / ticks[-1]
 
-    parts = [_text((_LEFT + _RIGHT) / 2, _BOTTOM + 38, across), _text(8, _TOP + 4, "tok/s", "start")]
+    parts = [_text((_LEFT + _RIGHT) / 2, _BOTTOM + 38, x_label), _text(8, _TOP + 4, "tok/s", "start")]
     for tick in ticks:
         parts.append(f'<path d="M{_LEFT} {y(tick):.1f}H{_RIGHT}" stroke="#d9dee4"/>')
         parts += [_text(_LEFT - 8, y(tick) + 4, f"{tick:,g}", "end")] * (tick < ticks[-1])

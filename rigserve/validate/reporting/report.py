@@ -1,4 +1,4 @@
-"""`report.md` and its plots, drawn from whatever sections a folder holds."""
+"""Write `report.md` and its plots from whichever sections a run's folder holds."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from rigserve.placement.cost.deployed import Deployed
 from rigserve.report.table import headline, layer_ranges
-from rigserve.validate.folder import MARK, REPORT, RunFolder, write_whole
+from rigserve.validate.folder import MARK, REPORT, RunFolder, write_atomically
 from rigserve.validate.reporting.markdown import number, table, text
 from rigserve.validate.reporting.plot import Series, plot
 from rigserve.validate.results import (
@@ -32,24 +32,16 @@ def _plan(deployed: Deployed, predicted_pool: int | None) -> Iterator[str]:
     plan, layout = deployed.plan, deployed.plan.layout
     predicted = f" ({predicted_pool:,} predicted)" if predicted_pool else ""
     yield (
-        f"{headline(plan)}, {layout.max_seqs} sequences, {layout.mtp} draft(s), PipeSpec "
-        f"{'on' if layout.pipespec else 'off'}. The KV pool holds {deployed.kv_pool_tokens:,} tokens{predicted}."
+        f"{headline(plan)}, {layout.max_seqs} sequences, {layout.mtp} draft token(s), PipeSpec "
+        f"{'on' if layout.pipespec else 'off'}. The KV cache holds {deployed.kv_pool_tokens:,} tokens{predicted}. "
+        "TP counts a stage's GPUs, and PP the stages. PipeSpec fills idle stages with a lone request's draft tokens."
     )
     rows = zip(layout.stages, plan.assignment.placements, layer_ranges(plan), strict=True)
     yield table(
-        ("Host", "GPUs", "Card", "Link", "Layers", "Cache", "Kernels", "All-reduce"),
+        ("Host", "GPUs", "Card", "Link", "Layers", "KV cache", "Kernels", "All-reduce"),
         (
-            (
-                placement.host,
-                ",".join(map(str, placement.gpus)),
-                s.gpu,
-                placement.link,
-                layers,
-                s.kv_cache,
-                s.kernels,
-                s.all_reduce,
-            )
-            for s, placement, layers in rows
+            (p.host, ",".join(map(str, p.gpus)), s.gpu, p.link, layers, s.kv_cache, s.kernels, s.all_reduce)
+            for s, p, layers in rows
         ),
     )
 
@@ -74,16 +66,19 @@ def _provenance(section: Provenance, folder: RunFolder) -> Iterator[str]:
     )
 
 
-def _beside(
+def _quotes_and_plot(
     folder: RunFolder,
     name: str,
-    across: str,
+    x_label: str,
     rates: Sequence[tuple[int, float, float | None]],
     quotes: Sequence[Quoted],
 ) -> Iterator[str]:
-    """`rates` holds each size with its measured and its predicted rate."""
+    """Yield the table of quoted figures, then write the plot and yield its link.
+
+    `rates` holds each size with its measured and its predicted rate.
+    """
     yield table(
-        (f">{across}", ">Quoted, tok/s", "Setting", "Source"),
+        (f">{x_label}", ">Quoted, tok/s", "Setting", "Source"),
         ((f"{each.size:,}", number(each.tok_s), each.setting, each.source) for each in quotes),
     )
     if rates:
@@ -93,13 +88,13 @@ def _beside(
         ]
         for setting in dict.fromkeys(each.setting for each in quotes):
             series.append(Series(f"Quoted: {setting}", [(q.size, q.tok_s) for q in quotes if q.setting == setting]))
-        write_whole(folder.path / f"{name}.svg", plot(series, across))
-        yield f"![Tokens a second by {across.lower()}]({name}.svg)"
+        write_atomically(folder.path / f"{name}.svg", plot(series, x_label))
+        yield f"![Tokens per second by {x_label.lower()}]({name}.svg)"
 
 
 def _decode(section: Decode, folder: RunFolder) -> Iterator[str]:
     yield table(
-        (">Streams", ">Measured, tok/s", ">±", ">Predicted", ">Decoding", ">Tokens a step", ">Seconds", "Flags"),
+        (">Streams", ">Measured, tok/s", ">±", ">Predicted", ">Decoding", ">Tokens per step", ">Seconds", "Flags"),
         (
             (
                 cell.concurrency,
@@ -114,7 +109,7 @@ def _decode(section: Decode, folder: RunFolder) -> Iterator[str]:
         ),
     )
     rates = [(cell.concurrency, cell.aggregate_tok_s, cell.predicted_tok_s) for cell in section.cells]
-    yield from _beside(folder, "decode", "Streams", rates, section.published)
+    yield from _quotes_and_plot(folder, "decode", "Streams", rates, section.published)
 
 
 def _prefill(section: Prefill, folder: RunFolder) -> Iterator[str]:
@@ -131,12 +126,12 @@ def _prefill(section: Prefill, folder: RunFolder) -> Iterator[str]:
         ),
     )
     rates = [(cell.prompt_tokens, cell.client_tok_s, cell.predicted_tok_s) for cell in section.cells]
-    yield from _beside(folder, "prefill", "Prompt tokens", rates, section.published)
+    yield from _quotes_and_plot(folder, "prefill", "Prompt tokens", rates, section.published)
 
 
 def _chat(section: Chat, folder: RunFolder) -> Iterator[str]:
     yield table(
-        ("Prompts", ">Tokens", ">Measured, tok/s", ">±", ">Predicted", ">First token, s", ">Drafts accepted"),
+        ("Prompts", ">Tokens", ">Measured, tok/s", ">±", ">Predicted", ">First token, s", ">Draft acceptance"),
         (
             (
                 f"{each.prompts} {each.name}",
@@ -152,7 +147,7 @@ def _chat(section: Chat, folder: RunFolder) -> Iterator[str]:
 
 def _correctness(section: Correctness, folder: RunFolder) -> Iterator[str]:
     if section.scores:
-        yield f"Up to {section.concurrency} at once, at temperature 0, with a cap of {section.max_tokens:,} tokens."
+        yield f"Up to {section.concurrency} tasks at once, at temperature 0, capped at {section.max_tokens:,} tokens."
     yield table(
         ("Tasks", ">Right", ">At the output cap", ">Failed requests"),
         ((each.name, f"{each.right} of {each.asked}", each.capped, each.errors) for each in section.scores),
@@ -163,11 +158,12 @@ def _quality(section: Quality, folder: RunFolder) -> Iterator[str]:
     if section.figures:
         yield (
             f"{section.runs} run(s) over {section.positions:,} positions, against reference "
-            f"{text(section.reference_sha256[:16])} from {text(section.reference_model)}. NLL and KL are in nats."
+            f"{text(section.reference_sha256[:16])} from {text(section.reference_model)}. "
+            "The negative log-likelihood (NLL) and the KL divergence are in nats."
         )
     yield table(
         ("Figure", ">Mean", ">SD", ">Minimum", ">Maximum"),
-        ((QUALITY_NAMES[name], *(f"{value:.4f}" for _, value in spread)) for name, spread in section.figures.items()),
+        ((QUALITY_NAMES[name], *(f"{value:.4f}" for _, value in stats)) for name, stats in section.figures.items()),
     )
 
 
@@ -203,7 +199,7 @@ def gate_text(gate: Gate) -> str:
 
 
 def gaps(section: Section) -> list[str]:
-    """To stand beside `passed`, which says nothing of the parts that were not measured."""
+    """Return a warning if a section passed but a part of it was not measured, which `passed` alone would hide."""
     partly = section.status == "passed" and any("not measured" in note for note in section.notes)
     return ["a part was not measured"] if partly else []
 
@@ -230,4 +226,4 @@ def write_report(folder: RunFolder) -> None:
     for name, section in sections.items():
         notes = "\n".join(f"- {text(note)}" for note in section.notes)
         parts += [f"## {name.capitalize()}", *_BODIES[name](section, folder), notes]
-    write_whole(folder.path / REPORT, "\n\n".join(filter(None, parts)) + "\n")
+    write_atomically(folder.path / REPORT, "\n\n".join(filter(None, parts)) + "\n")

@@ -1,4 +1,4 @@
 """Each module here measures one section of a validation run, such as decode speed or answer quality.
 
-It may import `client`, `validate.folder` and `validate.results`.
+The package may import `client`, `validate.folder` and `validate.results`.
 """

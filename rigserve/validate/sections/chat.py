@@ -1,29 +1,29 @@
-"""One stream on prompts like those that people send. Drafting makes its speed depend on the text."""
+"""Measure one stream on realistic prompts, because with draft tokens its speed depends on the text."""
 
 from statistics import median
 
 from rigserve.placement.cost.calibration import Measurement
 from rigserve.validate.client.counters import Counters
 from rigserve.validate.client.prompts import WORKLOADS
-from rigserve.validate.client.streams import Trace, follow
+from rigserve.validate.client.streams import Trace, read_stream
 from rigserve.validate.results import Chat, ChatWorkload, no_errors
 from rigserve.validate.sections.job import Job, standard_error
 
 ANSWER_TOKENS = 384
-"""As in cebeuq's published chat figures."""
+"""cebeuq's published chat figures use the same length."""
 _PROMPT_TOKENS = 256
 
 
 async def measure(job: Job) -> Chat:
     endpoint, dialect, result = job.endpoint, await job.dialect(chat=True), Chat(gates=[no_errors(0)])
-    max_tokens = endpoint.room(_PROMPT_TOKENS, min(ANSWER_TOKENS, job.settings.max_tokens))
+    max_tokens = endpoint.max_tokens_for(_PROMPT_TOKENS, min(ANSWER_TOKENS, job.settings.max_tokens))
     for name, prompts in WORKLOADS.items():
-        job.say(f"{len(prompts)} {name} prompts")
+        job.log(f"{len(prompts)} {name} prompts")
         before = await Counters.read(endpoint)
-        bodies = (dialect.body(prompt, max_tokens, endless=False) for prompt in prompts)
-        traces = [await follow(endpoint, dialect.path, body, Trace()) for body in bodies]
-        gain = await before.gain(endpoint, len(prompts))
-        if not (decoded := [trace.decoded for trace in traces if all(trace.decoded) and not trace.at_once]):
+        bodies = (dialect.body(prompt, max_tokens, ignore_eos=False) for prompt in prompts)
+        traces = [await read_stream(endpoint, dialect.path, body, Trace()) for body in bodies]
+        delta = await before.delta(endpoint, len(prompts))
+        if not (decoded := [trace.decoded for trace in traces if all(trace.decoded) and not trace.buffered]):
             result.notes.append(f"The {name} prompts were not measured: each answer came all at once.")
             continue
         tokens, seconds = map(sum, zip(*decoded, strict=True))
@@ -34,9 +34,9 @@ async def measure(job: Job) -> Chat:
             tok_s=round(tokens / seconds, 2),
             standard_error_tok_s=round(standard_error([tokens / seconds for tokens, seconds in decoded]), 2),
             ttft_s=round(median(trace.ttft_s for trace in traces), 4),
-            acceptance=gain.acceptance,
-            tokens_per_step=gain.tokens_per_step,
-            predicted_tok_s=job.predict(Measurement("decode", 1, 0, gain.tokens_per_step)),
+            acceptance=delta.acceptance,
+            tokens_per_step=delta.tokens_per_step,
+            predicted_tok_s=job.predict(Measurement("decode", 1, 0, delta.tokens_per_step)),
         )
         result.workloads.append(workload)
     if not result.workloads:

@@ -1,4 +1,4 @@
-"""What the server says that it is. Only listed fields are kept, so that no key or address can come along."""
+"""Record what the server says about itself. Only known fields are kept, so that no key or address is stored."""
 
 import re
 from contextlib import suppress
@@ -14,14 +14,14 @@ from rigserve.validate.results import HostRecord, Provenance
 from rigserve.validate.sections.thermals import server_cards
 
 
-class _Model(BaseModel):
+class _ServedModel(BaseModel):
     replicas: int
     hosts: list[HostRecord]
     deployed: dict[str, Any]
 
 
-class _Ours(BaseModel):
-    models: dict[str, _Model]
+class _ProvenancePage(BaseModel):
+    models: dict[str, _ServedModel]
 
 
 class _Version(BaseModel):
@@ -29,6 +29,7 @@ class _Version(BaseModel):
 
 
 def _aliased(value: Any, endpoint: Endpoint) -> Any:
+    """Return the JSON `value` with every host name replaced by its alias."""
     if isinstance(value, list):
         return [_aliased(item, endpoint) for item in value]
     if not isinstance(value, dict):
@@ -39,36 +40,37 @@ def _aliased(value: Any, endpoint: Endpoint) -> Any:
 
 
 async def describe(endpoint: Endpoint) -> tuple[Provenance, Pipeline | None]:
-    found = Provenance(context=endpoint.context)
-    if re.fullmatch(r"[\w -]{1,40}|llama\.cpp", owner := str(endpoint.card.get("owned_by") or "")):
-        found.engine = endpoint.scrub(owner)
+    """Return the provenance section, and the cost model of the server's pipeline if its speed can be predicted."""
+    result = Provenance(context=endpoint.context)
+    if re.fullmatch(r"[\w -]{1,40}|llama\.cpp", owner := str(endpoint.model_card.get("owned_by") or "")):
+        result.engine = endpoint.scrub(owner)
     try:
-        ours = _Ours.model_validate_json(await endpoint.page("/provenance.json")).models[endpoint.model]
+        served = _ProvenancePage.model_validate_json(await endpoint.get_page("/provenance.json")).models[endpoint.model]
     except (ValidationError, KeyError):
-        found.notes.append("The server does not offer its plan, checkpoint, cards or drivers.")
+        result.notes.append("The server does not offer its plan, checkpoint, cards or drivers.")
         try:
-            version = _Version.model_validate_json(await endpoint.page("/version")).version
-            found.engine = f"{found.engine or 'version'} {endpoint.scrub(version)}"
+            version = _Version.model_validate_json(await endpoint.get_page("/version")).version
+            result.engine = f"{result.engine or 'version'} {endpoint.scrub(version)}"
         except ValidationError:
-            found.status = "not measured"
-        return found, None
+            result.status = "not measured"
+        return result, None
 
     pipeline = None
     try:
-        offered = Deployed.model_validate(_aliased(ours.deployed, endpoint))
+        offered = Deployed.model_validate(_aliased(served.deployed, endpoint))
         deployed = Deployed.of(offered.plan, offered.rig, offered.config, offered.kv_pool_tokens)
-        found.deployed = deployed.model_dump(mode="json")
+        result.deployed = deployed.model_dump(mode="json")
         with suppress(UserError):
             pipeline = deployed.pipeline()
         if pipeline:
-            found.predicted_pool_tokens = pipeline.pool_tokens(deployed.plan.layout.context)
+            result.predicted_pool_tokens = pipeline.pool_tokens(deployed.plan.layout.context)
         else:
-            found.notes.append("The cost model does not cover these cards or this model, so nothing is predicted.")
+            result.notes.append("The cost model does not cover these cards or this model, so nothing is predicted.")
     except ValidationError:
-        found.notes.append("The server's plan is from a later release; upgrade rigserve here.")
-    found.replicas, cards = ours.replicas, await server_cards(endpoint)
-    for record in ours.hosts:
+        result.notes.append("The server's plan is from a later release; upgrade rigserve here.")
+    result.replicas, cards = served.replicas, await server_cards(endpoint)
+    for record in served.hosts:
         host = endpoint.alias(record.host)
         caps = [cap for card in cards if card.host == host and (cap := card.readings.get("power_limit_watts"))]
-        found.hosts.append(record.model_copy(update={"host": host, "power_caps_w": caps}))
-    return found, pipeline
+        result.hosts.append(record.model_copy(update={"host": host, "power_caps_w": caps}))
+    return result, pipeline

@@ -1,4 +1,4 @@
-"""What owners have published for their rigs, on their own engines. All of it is quoted."""
+"""This module lists the speeds that owners have published for their rigs and engines. Every figure is quoted."""
 
 from collections import Counter
 from typing import TYPE_CHECKING, Literal, NamedTuple
@@ -14,6 +14,8 @@ _DARKMANIAC = "darkmaniac7/glm53-cmp170hx-blackwell-recipe"
 
 
 class _Run(NamedTuple):
+    """This holds one published run's tokens per second: decode by number of streams, and prefill by prompt length."""
+
     source: str
     setting: str
     decode: dict[int, float]
@@ -48,15 +50,16 @@ RIGS: dict[str, tuple[dict[str, int], list[_Run]]] = {
         ],
     ),
 }
+"""This maps each rig's name to its count of each card, and to its published runs."""
 
 
 def quoted(job: "Job", section: Literal["decode", "prefill"]) -> list[Quoted]:
-    """For the rig that the user names, or else for the one with the same cards and model."""
+    """Return the figures of the rig that `--published` names, or else of the one with the server's cards and model."""
     name = job.settings.published
     if not name and (pipeline := job.pipeline):
         shape, cards = pipeline.shape, Counter(group.card.name for group in pipeline.groups for _ in group.gpus)
         if (shape.model_type, shape.layers, shape.hidden) == MEASURED_MODEL:
-            name = next((name for name, (theirs, _) in RIGS.items() if theirs == cards), None)
+            name = next((name for name, (rig_cards, _) in RIGS.items() if rig_cards == cards), None)
     return [
         Quoted(source=run.source, setting=run.setting, size=size, tok_s=rate)
         for run in (RIGS[name][1] if name else ())

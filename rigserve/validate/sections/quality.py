@@ -1,4 +1,4 @@
-"""How close the server's distributions are to a reference's, on the reference's own text."""
+"""Measure how close the server's token distributions are to a reference's, on the reference's own text."""
 
 import math
 from statistics import fmean, stdev
@@ -6,30 +6,34 @@ from typing import Any
 
 from rigserve.validate.client.streams import Unsupported
 from rigserve.validate.folder import RunFolder
-from rigserve.validate.results import Gate, Quality, Spread
+from rigserve.validate.results import Gate, Quality, Statistics
 from rigserve.validate.sections.job import Job
 from rigserve.validate.sections.reference import Position, Reference, largest_top_k, score
 
 AGREEMENT, NLL_RATIO = 0.95, 1.02
-"""The blocking limits of cebeuq's published gate."""
+"""These default limits are the ones that block a release in cebeuq's published gate."""
 _TINY = 1e-7
-"""A server's fp32 cannot tell a smaller remainder from none."""
+"""A server that computes in fp32 cannot tell a remaining probability below this from zero."""
 
 
-def agrees(theirs: Position, ours: Position) -> bool:
-    """Where the reference has a tie for first place, either token will do."""
-    return theirs.top.get(max(ours.top, key=ours.top.__getitem__)) == max(theirs.top.values())
+def agrees(expected: Position, actual: Position) -> bool:
+    """Return whether both rank the same token first. If the reference has a tie for first, either token will do."""
+    return expected.top.get(max(actual.top, key=actual.top.__getitem__)) == max(expected.top.values())
 
 
-def kl_divergence(theirs: Position, ours: Position) -> float:
-    """Over the tokens that both list, with all others as one. Merging tokens can only lower it."""
-    shared = sorted(theirs.top.keys() & ours.top.keys())
-    p, q = ([math.exp(position.top[token]) for token in shared] for position in (theirs, ours))
+def kl_divergence(expected: Position, actual: Position) -> float:
+    """Return the KL divergence over the tokens that both list, with all other tokens merged into one.
+
+    Merging tokens can only lower the divergence, so the result is a lower bound.
+    """
+    shared = sorted(expected.top.keys() & actual.top.keys())
+    p, q = ([math.exp(position.top[token]) for token in shared] for position in (expected, actual))
     pairs = zip([*p, 1 - sum(p)], [*q, 1 - sum(q)], strict=True)
     return max(0, sum(a * math.log(a / max(b, _TINY)) for a, b in pairs if a > _TINY))
 
 
 async def _pairs(job: Job, reference: Reference, top_k: int) -> list[tuple[Position, Position]]:
+    """Have the server score the reference's texts, and pair each reference position with the server's."""
     pairs: list[tuple[Position, Position]] = []
     for sample in reference.samples:
         if sample.tokens >= (job.endpoint.context or math.inf):
@@ -42,11 +46,11 @@ async def _pairs(job: Job, reference: Reference, top_k: int) -> list[tuple[Posit
 
 
 def _figures(pairs: list[tuple[Position, Position]]) -> dict[Any, float]:
-    theirs_nll, ours_nll = (-fmean(position.logprob for position in side) for side in zip(*pairs, strict=True))
+    expected_nll, nll = (-fmean(position.logprob for position in side) for side in zip(*pairs, strict=True))
     return {
         "top1_agreement": fmean(agrees(*pair) for pair in pairs),
-        "nll": ours_nll,
-        "nll_ratio": max(ours_nll, _TINY) / max(theirs_nll, _TINY),
+        "nll": nll,
+        "nll_ratio": max(nll, _TINY) / max(expected_nll, _TINY),
         "kl": fmean(kl_divergence(*pair) for pair in pairs),
     }
 
@@ -68,13 +72,13 @@ def _gates(result: Quality, baseline: RunFolder | None) -> list[Gate]:
 async def measure(job: Job) -> Quality:
     if not (reference := job.settings.reference):
         raise Unsupported("no --reference was given; `rigserve validate record` makes one")
-    top_k, runs, broken = await largest_top_k(job.endpoint, reference.top_k), [], 0
+    top_k, runs, not_finite = await largest_top_k(job.endpoint, reference.top_k), [], 0
     for number in range(job.settings.repeats):
-        job.say(f"run {number + 1} of {job.settings.repeats}, on {len(reference.samples)} texts")
+        job.log(f"run {number + 1} of {job.settings.repeats}, on {len(reference.samples)} texts")
         pairs = await _pairs(job, reference, top_k)
-        broken += len(pairs) - len(sound := [pair for pair in pairs if pair[1].finite])
-        if sound:
-            runs.append(_figures(sound))
+        not_finite += len(pairs) - len(finite := [pair for pair in pairs if pair[1].finite])
+        if finite:
+            runs.append(_figures(finite))
     result = Quality(
         reference_sha256=reference.sha256,
         reference_model=reference.model,
@@ -87,7 +91,7 @@ async def measure(job: Job) -> Quality:
         for name in runs[0]:
             values = [run[name] for run in runs]
             sd = stdev(values) if len(values) > 1 else 0
-            result.figures[name] = Spread(mean=fmean(values), sd=sd, min=min(values), max=max(values))
+            result.figures[name] = Statistics(mean=fmean(values), sd=sd, min=min(values), max=max(values))
         result.gates = _gates(result, job.settings.baseline)
-    result.gates.append(Gate(name="Log-probabilities that are not finite", value=broken, at_most=0))
+    result.gates.append(Gate(name="Log-probabilities that are not finite", value=not_finite, at_most=0))
     return result

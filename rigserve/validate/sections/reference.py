@@ -1,4 +1,7 @@
-"""A reference: text that a trusted server wrote, with its log-probabilities. Owners keep these files."""
+"""Record and read a reference, which is text that a trusted server wrote, with its log-probabilities.
+
+Rig owners keep these files, so later releases must still open them.
+"""
 
 import hashlib
 import json
@@ -20,29 +23,31 @@ from rigserve.validate.folder import read_stored
 from rigserve.validate.results import VERSION, Record
 
 TOP_KS = (20, 5)
-"""The most that vLLM gives by default, and that OpenAI's API allows."""
+"""vLLM returns at most 20 log-probabilities for a token by default, and OpenAI's API allows 5."""
 _LONG_SENTENCES = 240
-"""About 3,000 tokens: past the 2,048 keys at which sparse attention begins to choose."""
+"""These make about 3,000 tokens, more than the 2,048 keys beyond which sparse attention has to select."""
 _LONG_CONTEXT = 6144
-_FLOOR = -9999
-"""What vLLM writes for minus infinity."""
+_MINUS_INFINITY = -9999
+"""vLLM writes this value for minus infinity."""
 
 
 class Position(NamedTuple):
+    """A position holds one token of a text, its log-probability, and those of the likeliest tokens there."""
+
     token: str
     logprob: float
     top: dict[str, float]
 
     @property
     def finite(self) -> bool:
-        return _FLOOR < self.logprob < 1 and all(value < 1 for value in self.top.values()) and bool(self.top)
+        return _MINUS_INFINITY < self.logprob < 1 and all(value < 1 for value in self.top.values()) and bool(self.top)
 
 
 class Sample(Record):
     text: str
     tokens: PositiveInt
     positions: list[Position] = Field(min_length=1)
-    """The last of the text's `tokens`, which the server wrote."""
+    """These cover the end of the text, which the server wrote, and not the prompt."""
 
 
 class Reference(Record):
@@ -65,7 +70,7 @@ def read_reference(path: Path) -> Reference:
 
 
 async def score(endpoint: Endpoint, text: str, top_k: int) -> list[Position]:
-    """Teacher-forced, for each of the text's tokens. A missing figure is NaN."""
+    """Return the server's teacher-forced log-probabilities for each token of `text`. A missing value is NaN."""
     body = {"prompt": text, "echo": True, "logprobs": top_k, "max_tokens": 1, "temperature": 0}
     reply = Completion.of(await endpoint.post(COMPLETIONS, body))
     logprobs, count = reply.choice.logprobs, reply.usage and reply.usage.prompt_tokens
@@ -73,14 +78,15 @@ async def score(endpoint: Endpoint, text: str, top_k: int) -> list[Position]:
         raise Unsupported("the server gives no log-probabilities for a prompt")
 
     def number(value: float | None) -> float:
-        return math.nan if value is None else max(value, _FLOOR)
+        return math.nan if value is None else max(value, _MINUS_INFINITY)
 
     rows = zip(logprobs.tokens[:count], logprobs.token_logprobs, logprobs.top_logprobs, strict=False)
     return [Position(token, number(p), {t: number(q) for t, q in (top or {}).items()}) for token, p, top in rows]
 
 
 async def largest_top_k(endpoint: Endpoint, most: int = TOP_KS[0]) -> int:
-    refusal = None
+    """Return the largest of `TOP_KS`, capped at `most`, that the server accepts as `logprobs`."""
+    last_error = None
     for top_k in sorted({min(most, each) for each in TOP_KS}, reverse=True):
         try:
             await score(endpoint, "One, two, three", top_k)
@@ -88,29 +94,30 @@ async def largest_top_k(endpoint: Endpoint, most: int = TOP_KS[0]) -> int:
         except RequestError as error:
             if not error.unsupported:
                 raise
-            refusal = error
-    raise Unsupported(f"the server refuses to score a prompt ({refusal})")
+            last_error = error
+    raise Unsupported(f"the server refuses to score a prompt ({last_error})")
 
 
 def _prompts(count: int, context: int | None) -> Iterator[str]:
-    dice = random.Random(4)
+    rng = random.Random(4)
     own = [prompt for row in zip_longest(*WORKLOADS.values()) for prompt in row]
     for index, prompt in enumerate(islice(cycle(own), count)):
         long = index % 8 == 7 and (context or _LONG_CONTEXT) >= _LONG_CONTEXT
-        before = " ".join(filler(_LONG_SENTENCES if long else index // len(own) * 4, dice))
+        before = " ".join(filler(_LONG_SENTENCES if long else index // len(own) * 4, rng))
         yield f"{before}\n\nTask: {prompt}\n\nResponse:\n".lstrip()
 
 
-async def record(endpoint: Endpoint, samples: int, tokens: int, say: Callable[[str], None]) -> Reference:
+async def record(endpoint: Endpoint, samples: int, tokens: int, log: Callable[[str], None]) -> Reference:
+    """Have a trusted server continue `samples` prompts by up to `tokens` tokens each, and score what it wrote."""
     top_k, kept = await largest_top_k(endpoint), []
     for number, prompt in enumerate(_prompts(samples, endpoint.context), 1):
-        say(f"sample {number} of {samples}")
+        log(f"sample {number} of {samples}")
         reply = Completion.of(
             await endpoint.post(COMPLETIONS, {"prompt": prompt, "max_tokens": tokens, "temperature": 0})
         )
         if not (reply.choice.text and reply.usage and reply.usage.prompt_tokens):
             continue
-        # Scored as the candidate will score it. Decode and prefill round differently, and tokenise differently.
+        # Score the text as the server under test will, because decode and prefill round and tokenise differently.
         positions = await score(endpoint, text := prompt + reply.choice.text, top_k)
         if written := positions[reply.usage.prompt_tokens :]:
             if not all(position.finite for position in written):

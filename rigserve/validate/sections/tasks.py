@@ -1,4 +1,4 @@
-"""Tasks with known answers: generated ones, which are the same in every run, and an owner's own."""
+"""Build tasks with known answers. Generated tasks are the same in every run, and a user may add more from a file."""
 
 import json
 import math
@@ -16,7 +16,7 @@ from rigserve.validate.client.replies import Message
 
 MAX_TASKS, MAX_TASKS_BYTES = 10_000, 32 << 20
 
-_HOW = "\n\nEnd your reply with a line of the form `Answer: ...`"
+_ANSWER_FORMAT = "\n\nEnd your reply with a line of the form `Answer: ...`"
 _NUMBER = re.compile(r"(?<![\d.])-?\d+(?:,\d{3})*(?:\.\d+)?", re.ASCII)
 _BARE_POINT = re.compile(r"(?<![^\s$*`{(-])\.(?=\d)")
 _WORDS = ("copper", "maple", "harbour", "velvet", "comet", "lantern", "orchid", "tundra", "falcon", "quartz")
@@ -27,17 +27,18 @@ class Task(NamedTuple):
     prompt: str
     wanted: Any
     read: Callable[[Message, Any], Any]
-    """Finds the answer in a reply, in the form that `wanted` has."""
+    """This finds the answer in a reply, in the same form as `wanted`."""
     options: tuple[tuple[str, Any], ...] = ()
-    """Further fields of the request."""
+    """These fields are added to the request."""
 
 
-def _said(message: Message) -> str:
+def _content(message: Message) -> str:
+    """Return the message's text without its reasoning."""
     return (message.content or "").rpartition("</think>")[2].strip()
 
 
 def plain(text: str) -> str:
-    """So that `**1,200.0**` equals `1200`, and `Red, green.` equals `red green`."""
+    """Normalise an answer, so that `**1,200.0**` equals `1200`, and `Red, green.` equals `red green`."""
     text = _BARE_POINT.sub("0.", text).strip(" \t\r\n*`$.\"'")
     if _NUMBER.fullmatch(text):
         return f"{Decimal(text.replace(',', '')).normalize():f}"
@@ -45,44 +46,46 @@ def plain(text: str) -> str:
 
 
 def final_answer(message: Message, wanted: str) -> str:
-    said = _BARE_POINT.sub("0.", _said(message).replace("\N{MINUS SIGN}", "-").replace("{,}", ","))
-    marked = re.findall(r"answer[\s*]*:[\s*]*(.+)", said, re.IGNORECASE)
+    """Return the normalised answer on the last `Answer:` line, or else the reply's last number or line."""
+    content = _BARE_POINT.sub("0.", _content(message).replace("\N{MINUS SIGN}", "-").replace("{,}", ","))
+    marked = re.findall(r"answer[\s*]*:[\s*]*(.+)", content, re.IGNORECASE)
     if _NUMBER.fullmatch(wanted):
-        numbers = _NUMBER.findall(marked[-1])[:1] if marked else _NUMBER.findall(said)
-        return plain(numbers[-1]) if numbers else said[-80:]
-    return plain(marked[-1] if marked else said.rpartition("\n")[2])
+        numbers = _NUMBER.findall(marked[-1])[:1] if marked else _NUMBER.findall(content)
+        return plain(numbers[-1]) if numbers else content[-80:]
+    return plain(marked[-1] if marked else content.rpartition("\n")[2])
 
 
 def _question(text: str, answer: object) -> Task:
-    return Task(text + _HOW, plain(str(answer)), final_answer)
+    return Task(text + _ANSWER_FORMAT, plain(str(answer)), final_answer)
 
 
 def computed() -> Iterator[Task]:
-    dice = random.Random(1)
+    """Yield small problems of arithmetic, sorting and code reading."""
+    rng = random.Random(1)
     for _ in range(4):
-        a, b, c = (dice.randrange(12, 99) for _ in range(3))
+        a, b, c = (rng.randrange(12, 99) for _ in range(3))
         yield _question(f"A depot has {a} crates of {b} bolts each, and ships {c} bolts. How many are left?", a * b - c)
-        numbers = dice.sample(range(100, 999), 7)
+        numbers = rng.sample(range(100, 999), 7)
         yield _question(f"What is the third largest of {', '.join(map(str, numbers))}?", sorted(numbers)[-3])
-        words = dice.sample(_WORDS, 5)
+        words = rng.sample(_WORDS, 5)
         yield _question(
             f"Put these in alphabetical order, with commas between: {', '.join(words)}", " ".join(sorted(words))
         )
-        stop, step = dice.randrange(15, 30), dice.randrange(3, 6)
+        stop, step = rng.randrange(15, 30), rng.randrange(3, 6)
         code = f"print(sum(n for n in range(1, {stop}) if n % {step} == 0))"
         yield _question(f"What does this Python print?\n\n{code}", sum(range(step, stop, step)))
-        number = dice.randrange(40, 250)
+        number = rng.randrange(40, 250)
         yield _question(f"What is the binary number {number:b} in decimal?", number)
 
 
 def recall(sentences: int) -> Iterator[Task]:
-    """One fact early in the filler, one in the middle and one late, each beside a decoy."""
+    """Yield three tasks that hide a fact early, midway and late in filler text. Each text also holds a decoy."""
     for depth in (0.1, 0.5, 0.9):
-        dice = random.Random(f"{sentences} {depth}")
-        (door, decoy), (code, other) = dice.sample(_WORDS, 2), dice.sample(range(100_000, 999_999), 2)
-        text = filler(sentences, dice)
+        rng = random.Random(f"{sentences} {depth}")
+        (door, decoy), (code, other) = rng.sample(_WORDS, 2), rng.sample(range(100_000, 999_999), 2)
+        text = filler(sentences, rng)
         text.insert(int(depth * sentences), f"The code of the {door} door is {code}.")
-        text.insert(dice.randrange(sentences), f"The code of the {decoy} door is {other}.")
+        text.insert(rng.randrange(sentences), f"The code of the {decoy} door is {other}.")
         yield _question(f"{' '.join(text)}\n\nWhat is the code of the {door} door?", code)
 
 
@@ -106,11 +109,11 @@ def _json(text: str | None) -> Any:
 
 def _calls(message: Message, wanted: object) -> object:
     functions = [call.function for call in message.tool_calls or () if call.function]
-    return [{"name": each.name, "arguments": _json(each.arguments)} for each in functions] or _said(message)
+    return [{"name": each.name, "arguments": _json(each.arguments)} for each in functions] or _content(message)
 
 
 def tool_calls() -> Iterator[Task]:
-    dice = random.Random(2)
+    rng = random.Random(2)
     tools = [
         {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
         for name, (description, parameters) in _TOOLS.items()
@@ -120,7 +123,7 @@ def tool_calls() -> Iterator[Task]:
         return Task(prompt, [{"name": name, "arguments": arguments}], _calls, (("tools", tools),))
 
     for city, word in zip(_CITIES, _WORDS, strict=False):
-        nights, breakfast = dice.randrange(2, 15), dice.random() < 0.5
+        nights, breakfast = rng.randrange(2, 15), rng.random() < 0.5
         prompt = f"Book me {nights} nights in {city}, {'with' if breakfast else 'without'} breakfast."
         yield task(prompt, "book_room", city=city, nights=nights, breakfast=breakfast)
         path, text = f"notes/{word}.txt", f'say "{word}" if a < {nights}'
@@ -129,25 +132,26 @@ def tool_calls() -> Iterator[Task]:
 
 
 def schemas() -> Iterator[Task]:
-    dice = random.Random(3)
+    rng = random.Random(3)
     item = _object(name={"type": "string", "enum": list(_WORDS)}, count=_COUNT)
     schema = _object(city=_TEXT, urgent=_FLAG, items={"type": "array", "items": item})
     options = (("response_format", {"type": "json_schema", "json_schema": {"name": "order", "schema": schema}}),)
     for city in _CITIES * 2:
-        items = [{"name": word, "count": dice.randrange(2, 50)} for word in dice.sample(_WORDS, 2)]
-        listed, urgent = " and then ".join(f"{i['count']} of {i['name']}" for i in items), dice.random() < 0.5
+        items = [{"name": word, "count": rng.randrange(2, 50)} for word in rng.sample(_WORDS, 2)]
+        listed, urgent = " and then ".join(f"{i['count']} of {i['name']}" for i in items), rng.random() < 0.5
         prompt = (
             f"An order for {city} is {'' if urgent else 'not '}urgent, and lists {listed}. "
             "Give it as JSON, with city, urgent, and items that each have name and count."
         )
         order = {"city": city, "urgent": urgent, "items": items}
-        yield Task(prompt, order, lambda message, wanted: _json(_said(message)), options)
+        yield Task(prompt, order, lambda message, wanted: _json(_content(message)), options)
 
 
 def _entries(path: Path) -> Iterator[tuple[str, Any]]:
+    """Yield each entry of a JSON Lines file or a JSON array, with its place in the file for error messages."""
     text = read_text(path, MAX_TASKS_BYTES)
-    whole = text.lstrip().startswith("[")
-    for number, line in enumerate([text] if whole else text.split("\n"), 1):
+    array = text.lstrip().startswith("[")
+    for number, line in enumerate([text] if array else text.split("\n"), 1):
         if not line.strip():
             continue
         try:
@@ -155,7 +159,7 @@ def _entries(path: Path) -> Iterator[tuple[str, Any]]:
         except (ValueError, RecursionError) as error:
             place, problem = number + getattr(error, "lineno", 1) - 1, getattr(error, "msg", "too deep or too long")
             raise UserError(f"{path}, line {place}: {problem}; give one JSON object a line, or one array") from None
-        yield from ((f"entry {n}", each) for n, each in enumerate(value, 1)) if whole else [(f"line {number}", value)]
+        yield from ((f"entry {n}", each) for n, each in enumerate(value, 1)) if array else [(f"line {number}", value)]
 
 
 def read_tasks(path: Path) -> list[Task]:
@@ -164,7 +168,7 @@ def read_tasks(path: Path) -> list[Task]:
         fields = {key.strip().lower(): value for key, value in entry.items()} if isinstance(entry, dict) else {}
         question, answer = fields.get("question", fields.get("prompt")), fields.get("answer")
         answer = f"{Decimal(str(answer)):f}" if type(answer) is float and math.isfinite(answer) else answer
-        # GSM8K puts its working first.
+        # A GSM8K answer shows its working first, and its result after `####`.
         final = str(answer).rpartition("####")[2] if type(answer) in (str, int) else ""
         if not (isinstance(question, str) and question.strip() and plain(final)):
             raise UserError(f'{path}, {place}: a task needs a "question" in text, and an "answer" in text or a number')

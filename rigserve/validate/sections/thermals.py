@@ -1,4 +1,4 @@
-"""The cards' temperature, power and slowdown flags, sampled while the other sections run."""
+"""Sample the cards' temperature, power and slowdown flags while the other sections run."""
 
 import asyncio
 from collections import defaultdict
@@ -17,6 +17,7 @@ _PERIOD_S = 2
 
 
 async def server_cards(endpoint: Endpoint) -> list[GpuReading]:
+    """Return the cards' readings from the server's metrics, with host names replaced by aliases."""
     cards: dict[tuple[str, int], dict[str, float]] = defaultdict(dict)
     for sample in await samples(endpoint, (_PREFIX,)):
         if (gpu := sample.labels.get("gpu", "")).isdecimal():
@@ -26,19 +27,21 @@ async def server_cards(endpoint: Endpoint) -> list[GpuReading]:
     return [GpuReading(*place, readings) for place, readings in sorted(cards.items())]
 
 
-class Watch:
+class ThermalMonitor:
+    """The monitor collects readings from the server's metrics, or from this machine's cards if `local` is set."""
+
     def __init__(self, endpoint: Endpoint, local: bool) -> None:
         self._endpoint, self._uuids = endpoint, None
         self._samples: list[list[GpuReading]] = []
         self._answering: set[tuple[str, int]] = set()
-        """The cards in the last reading. A server or a host that has died lists none."""
+        """These cards were in the last reading. A server or a host that has died lists none."""
         if local:
             if not (host := probe_host()):
                 raise UserError("--local-cards finds no NVIDIA card on this machine")
             self._uuids = host.uuids
 
     async def sample(self) -> bool:
-        """Whether there are cards to watch."""
+        """Take one reading, and return whether it found any card."""
         if self._uuids:
             cards = await asyncio.to_thread(read_cards, "this machine", self._uuids)
         else:
@@ -48,12 +51,13 @@ class Watch:
         self._answering = {(card.host, card.gpu) for card in cards}
         return bool(cards)
 
-    async def go_on(self) -> None:
+    async def sample_forever(self) -> None:
         while True:
             await asyncio.sleep(_PERIOD_S)
             await self.sample()
 
     def result(self, during: list[str]) -> Thermals:
+        """Summarise the readings. `during` names the sections that ran meanwhile."""
         history: dict[tuple[str, int], list[dict[str, float]]] = defaultdict(list)
         for card in (card for cards in self._samples for card in cards):
             history[card.host, card.gpu].append(card.readings)
