@@ -20,7 +20,7 @@ TOP_P, REPEATS = 0.95, 200
 
 
 def median_us(sample: Callable[[torch.Tensor], object], logits: torch.Tensor) -> float:
-    """From the call to its result, launches included, because vLLM samples outside its CUDA graphs."""
+    """Time `sample` from its call to its result, launches included, because vLLM samples outside its CUDA graphs."""
     times = []
     for _ in range(REPEATS):
         fresh = logits.clone()

@@ -1,1 +1,4 @@
-"""Benchmarks. Each times our code beside its peer, in one run, on one card."""
+"""This package holds the benchmarks. Most time our code beside its peer, the code that it replaces, in one run.
+
+It may import every package except `cli`, `configs`, `operate` and `validate`.
+"""

@@ -1,8 +1,8 @@
-"""Make this process take a Hopper card for an sm_80 one, to test and time the code that a CMP 170HX would run.
+"""Make a Hopper card look like an sm_80 card to this process, to test and time the code that a CMP 170HX would run.
 
 Triton then writes sm_80 code, with `mma.sync` and no `wgmma`, and assembles it for the real card. Nothing on the card
 changes. Its bandwidth, caches and SM count stay Hopper's, and so do native libraries such as cuBLAS and Marlin.
-Each change is made when its module is imported, so calling these imports neither torch nor Triton.
+Each patch is applied when its module is imported, so these functions import neither torch nor Triton.
 """
 
 from typing import Any
@@ -14,17 +14,17 @@ _SHARED_BYTES = 163 << 10
 
 
 def compile_as_ampere() -> None:
-    """Change only Triton's code, so that a peer that needs Hopper still runs in this process."""
+    """Make Triton generate sm_80 code. vLLM still sees Hopper, so a peer that needs Hopper runs in this process."""
     _change("triton.backends.nvidia.driver", "CudaDriver.get_current_target", _ampere_target)
     _change("triton.backends.nvidia.driver", "CudaUtils.__init__", _limit_shared_memory)
     _change("triton.backends.nvidia.compiler", "CUDABackend.make_cubin", _assemble_for_hopper)
-    # These keep the compiled kernels and the tuning apart from the card's own.
+    # A different hash and card name keep these compiled kernels and tuning files apart from the card's native ones.
     _change("triton.backends.nvidia.compiler", "CUDABackend.hash", _mark)
     _change("torch.cuda", "get_device_name", _mark)
 
 
 def run_as_ampere() -> None:
-    """Also make vLLM take its sm_80 branches."""
+    """Make Triton generate sm_80 code, and make vLLM take its sm_80 branches."""
     compile_as_ampere()
     _change("torch.cuda", "get_device_capability", _ampere_capability)
     for nvml in ("pynvml", "vllm.third_party.pynvml"):

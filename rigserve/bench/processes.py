@@ -1,4 +1,4 @@
-"""Work that needs fresh processes: for a card's memory, for Triton's driver, or for more cores."""
+"""Run work in fresh processes, to get a card's memory back, to start Triton's driver anew, or to use more cores."""
 
 import multiprocessing
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ Result = TypeVar("Result")
 
 
 def in_own_processes(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """All at once. No child process outlives the call."""
+    """Run `work` on all the items at once, with a new process for each. No child process outlives the call."""
     with ProcessPoolExecutor(len(items), multiprocessing.get_context("spawn")) as pool:
         try:
             return list(pool.map(work, items, timeout=_DEADLINE_S))

@@ -1,4 +1,4 @@
-"""What a benchmark reports."""
+"""Format a GPU benchmark's timings as JSON or as a table."""
 
 from importlib.metadata import version
 from typing import Any

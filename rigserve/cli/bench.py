@@ -1,4 +1,4 @@
-"""`rigserve bench`."""
+"""Define `rigserve bench`, whose commands time rigserve's code beside the code that it replaces."""
 
 import json
 import sys
@@ -20,7 +20,7 @@ from rigserve.placement.tuning.workload import workload_of
 if TYPE_CHECKING:
     from rigserve.patches.tuning.timing import KernelTiming
 
-app = typer.Typer(no_args_is_help=True, help="Time our code beside its peer, in one run.", rich_markup_mode=None)
+app = typer.Typer(no_args_is_help=True, help="Time rigserve beside the code that it replaces.", rich_markup_mode=None)
 
 AsAmpere = Annotated[
     bool,
@@ -34,14 +34,14 @@ def kernels(
         str | None, typer.Option("--compile", metavar="LIST", help="Only build, for cards such as sm_80,sm_120.")
     ] = None,
     tune: Annotated[bool, typer.Option("--tune", help="Find and store the best variants for this card.")] = False,
-    tp: Annotated[int, typer.Option(min=1, max=8, help="The TP size to tune for.")] = 2,
+    tp: Annotated[int, typer.Option(min=1, max=8, help="The tensor-parallel (TP) size to tune for.")] = 2,
     as_ampere: AsAmpere = False,
     as_json: AsJson = False,
 ) -> None:
     """Time attention, the indexer and EXL3 experts beside FlashMLA, DeepGEMM and Marlin."""
     require_serve_extra()
     if tune and (archs is not None or tp not in (1, 2, 4, 8)):
-        raise UserError("--tune goes without --compile, and with a --tp of 1, 2, 4 or 8")
+        raise UserError("--tune cannot be used with --compile, and needs a --tp of 1, 2, 4 or 8")
     if archs is not None:
         _compile([arch.strip() for arch in archs.split(",")], as_json)
         return
@@ -50,7 +50,7 @@ def kernels(
         rows, extras = _tune(tp) if tune else _time_kernels()
     _report(rows, extras, as_json)
     if tune and not as_json:
-        print(f"Ranks on this model of card will use the winners, from {extras['stored']}")
+        print(f"Ranks on this model of card will use the fastest variants, stored in {extras['stored']}")
 
 
 def _tune(tp: int) -> tuple[list["KernelTiming"], dict[str, Any]]:
@@ -76,13 +76,13 @@ def _time_kernels() -> tuple[list["KernelTiming"], dict[str, Any]]:
 
 @app.command()
 def stage(
-    draft_weights: Annotated[DraftWeights, typer.Option(help="Those of our side's drafter.")] = "int8",
+    draft_weights: Annotated[DraftWeights, typer.Option(help="The format of our drafter's weights.")] = "int8",
     memory: Annotated[bool, typer.Option("--memory", help="Also check the planner on a 519,000-token prompt.")] = False,
     profile: Annotated[bool, typer.Option("--profile", help="Also list a decode step's kernels.")] = False,
     as_ampere: AsAmpere = False,
     as_json: AsJson = False,
 ) -> None:
-    """Time one TP2 rank's share of a 12-layer last stage beside stock vLLM."""
+    """Time one GPU's half of a 12-layer, two-GPU last stage beside stock vLLM."""
     require_serve_extra()
     _require_card(need_gib=56, as_ampere=as_ampere)
     from rigserve.bench.stage.speed import extra_tables, measure
@@ -96,17 +96,17 @@ def stage(
 
 @app.command()
 def pool(
-    last: Annotated[bool, typer.Option("--last", help="Take the last stage, with the drafter, instead.")] = False,
+    last: Annotated[bool, typer.Option("--last", help="Check the last stage, which holds the drafter.")] = False,
     as_ampere: AsAmpere = False,
     as_json: AsJson = False,
 ) -> None:
-    """Check the planner's KV cache on a 20-layer stage of GLM-5.3, in the memory of a CMP 170HX."""
+    """Check the planner's KV cache size on a 20-layer stage of GLM-5.3, in the memory of a CMP 170HX."""
     require_serve_extra()
     _require_card(need_gib=62, as_ampere=as_ampere)
     from rigserve.bench.stage.pool import rehearse
 
-    found = rehearse(last, as_ampere)
-    print(json.dumps(found._asdict(), indent=2) if as_json else found)
+    result = rehearse(last, as_ampere)
+    print(json.dumps(result._asdict(), indent=2) if as_json else result)
 
 
 @app.command()
@@ -126,7 +126,10 @@ def pipeline(
 
 
 def _require_card(need_gib: int, as_ampere: bool) -> None:
-    """It makes no CUDA context, which would count as a measured engine's memory."""
+    """Refuse to run without a suitable card, and set Triton up for `--as-ampere`.
+
+    This creates no CUDA context, because its memory would be counted against the engine that is measured.
+    """
     import torch
 
     from rigserve.bench.ampere import compile_as_ampere
@@ -182,7 +185,7 @@ def router(as_json: AsJson = False) -> None:
         listed = [row._asdict() | {"added_ms": row.added_ms} for row in rows]
         print(json.dumps({"chunks_per_s": RATE, "rows": listed}, indent=2))
         return
-    table = Table("Work", box=box.SIMPLE_HEAD, title=f"Measured here, at {RATE} chunks a second in each stream")
+    table = Table("Work", box=box.SIMPLE_HEAD, title=f"Measured here, at {RATE} chunks per second in each stream")
     for title in ("Direct, ms", "Router, ms", "Added, ms"):
         table.add_column(title, justify="right")
     for row in rows:

@@ -23,6 +23,7 @@ def require_serve_extra() -> None:
 
 
 def show_proposal(proposal: Proposal, console: Console) -> None:
+    """Print a plan's headline and stages, the reasons for its DCP and draft weights, and its warnings."""
     console.print(headline(proposal.plan), placement_table(proposal.plan), sep="\n")
     for choice, why in proposal.reasons:
         if choice.startswith(("DCP", "Draft weights")):  # The table does not show these.

@@ -1,4 +1,4 @@
-"""`rigserve demo`."""
+"""`rigserve demo` serves a small model on this machine, and streams one answer from it."""
 
 import time
 from contextlib import suppress
@@ -21,7 +21,7 @@ _QUESTION = "What is the capital of France, and what is it known for?"
 
 def demo(
     once: Annotated[bool, typer.Option("--once", help="Exit after the answer.")] = False,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="On loopback. 0 picks a free one.")] = 0,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The API's port, on loopback. 0 picks a free one.")] = 0,
     verbose: Verbose = False,
 ) -> None:
     """Serve a small real model as a two-stage pipeline, and ask it a question."""
@@ -45,6 +45,7 @@ def demo(
 
 
 def _show_answer(url: str) -> None:
+    """Print the answer as it streams, and then its length and its decode speed."""
     import httpx
     from httpx_sse import EventSource
 
@@ -66,5 +67,6 @@ def _show_answer(url: str) -> None:
                     arrivals.setdefault(tokens, time.monotonic())
                 print(*(choice["delta"].get("content") or "" for choice in chunk["choices"]), end="", flush=True)
     first, last = min(arrivals), max(arrivals)
-    rate = f", decoded at {(last - first) / (arrivals[last] - arrivals[first]):.1f} a second" if last > first else ""
+    seconds = arrivals[last] - arrivals[first]
+    rate = f", decoded at {(last - first) / seconds:.1f} tokens per second" if last > first else ""
     print(f"\n\n{last} tokens{rate}.", flush=True)

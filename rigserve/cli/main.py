@@ -1,4 +1,4 @@
-"""The `rigserve` command: its sub-commands, and how failures reach the user."""
+"""Assemble the `rigserve` command from its sub-commands, and turn failures into messages and exit statuses."""
 
 import os
 import sys
@@ -36,12 +36,13 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def _common(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the release.")] = False,
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     pass
 
 
 def main() -> None:
+    """Run the command. A user's mistake exits with status 2, and a failed start with status 1."""
     os.environ.update(QUIET_ENV | os.environ)
     try:
         app()

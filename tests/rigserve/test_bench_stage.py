@@ -1,4 +1,4 @@
-"""The parts of `bench stage` and `bench pool` that need no card."""
+"""Test `bench stage` and `bench pool`. Only the last test needs a card."""
 
 import json
 

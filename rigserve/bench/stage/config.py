@@ -1,4 +1,4 @@
-"""One TP2 rank's share of a stage of GLM-5, as the config of a model of its own, and what the planner says of it."""
+"""Describe one rank's half of a TP2 stage of GLM-5 as a model of its own, and predict its memory and weight reads."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ def _group(packing: str, targets: list[str], **weights: object) -> dict[str, Any
 
 
 def stage_config(layers: int) -> dict[str, Any]:
-    """It has an embedding, a head and an MTP layer, as a last stage does."""
+    """Return the model's `config.json`. Like a last stage, it has an embedding, an output head and an MTP layer."""
     halved = {key: GLM_5[key] // 2 for key in ("num_attention_heads", "moe_intermediate_size", "vocab_size")}
     experts = _group(
         "nvfp4-pack-quantized",
@@ -56,14 +56,14 @@ def stage_config(layers: int) -> dict[str, Any]:
 
 
 def planned_memory(config: dict[str, Any], layout: Layout) -> StageMemory:
-    """What the planner says that the model needs as one stage on one card. That does not depend on the card."""
+    """Return the planner's memory figures for the model as one stage on one card. It needs the same on any card."""
     shape, host = shape_from_config(config), Host(name="local", gpu="h200", topology={"links": [["X"]]})
-    stage_config = stage_config_for(group_of(host, (0,)), shape, PlanOptions(kv_cache="int8"), eight_bit=True)
-    return MemoryModel(shape, stage_config, EngineSettings.of(layout)).stage(0, shape.layers, layout.context)
+    stage = stage_config_for(group_of(host, (0,)), shape, PlanOptions(kv_cache="int8"), eight_bit=True)
+    return MemoryModel(shape, stage, EngineSettings.of(layout)).stage(0, shape.layers, layout.context)
 
 
 def bytes_read(config: dict[str, Any], layout: Layout, streams: int, queries: int) -> float:
-    """The weights that one step reads, if tokens choose their experts independently."""
+    """Return the bytes of weights that one step reads, assuming that tokens choose their experts independently."""
     shape = shape_from_config(config)
     drafter, drafts = shape.drafter(layout.draft_weights), layout.mtp if queries <= layout.mtp + 1 else 1
     assert drafter is not None

@@ -1,4 +1,4 @@
-"""A stage with random weights in this process, on our plugin or on stock vLLM, and what can be measured of it."""
+"""Run and time a stage with random weights in this process, on our plugin or on stock vLLM."""
 
 import json
 import os
@@ -20,22 +20,25 @@ _PLUGIN_FLAGS = ("--worker-cls", "--scheduler-cls")
 
 
 def one_card_launch(folder: str, layout: Layout, memory_utilization: float, p2p: bool = False) -> Launch:
-    site = HostSettings(
+    settings = HostSettings(
         address="127.0.0.1", interface="lo", model_path=folder, memory_utilization=memory_utilization, p2p=p2p
     )
     plan = Plan(layout=layout, assignment=Assignment(placements=(StagePlacement(host="local", gpus=(0,), link="X"),)))
-    return Launch(plan=plan, host_settings={"local": site}, on_cpu=False)
+    return Launch(plan=plan, host_settings={"local": settings}, on_cpu=False)
 
 
 def set_environment(launch: Launch, ours: bool) -> None:
-    """Call before vLLM is imported and before CUDA starts. Stock vLLM gets only what keeps it offline."""
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # vLLM logs to standard output, which `--json` owns.
+    """Set the rank's environment, or for stock vLLM only the variables that keep it offline.
+
+    Call this before vLLM is imported and before CUDA starts.
+    """
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # vLLM logs to standard output, which `--json` needs for itself.
     offline = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", **DEFAULT_ENV}
     os.environ.update(launch.rank_env(0) if ours else offline, VLLM_ENABLE_V1_MULTIPROCESSING="0")
 
 
 def engine_config(launch: Launch, config: dict[str, Any], ours: bool, more_args: Sequence[str]) -> Any:
-    """Both sides get the flags that serving would, so both multiply their weights with Marlin."""
+    """Return vLLM's config. Our plugin and stock vLLM both get the serving flags, so both multiply with Marlin."""
     from vllm.engine.arg_utils import EngineArgs
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
@@ -45,7 +48,7 @@ def engine_config(launch: Launch, config: dict[str, Any], ours: bool, more_args:
     Path(folder, "config.json").write_text(json.dumps(config))
     planned = [flag for flag in launch.vllm_args(config) if ours or not flag.startswith(_PLUGIN_FLAGS)]
     flags = [f"--model={folder}", f"--load-format={LOAD_FORMAT}", "--skip-tokenizer-init", *planned, *more_args]
-    # What is left over is for the HTTP server.
+    # The flags that this parser does not know are for the HTTP server.
     args, _ = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_known_args(flags)
     args.distributed_executor_backend, args.reasoning_parser = "uni", ""
     args.gpu_memory_utilization = launch.host_settings_of(0).memory_utilization
@@ -58,6 +61,8 @@ def engine_config(launch: Launch, config: dict[str, Any], ours: bool, more_args:
 
 
 class StageEngine:
+    """This wraps an in-process vLLM engine, and times its prefill and decode steps in microseconds."""
+
     def __init__(self, vllm_config: Any) -> None:
         from vllm.v1.engine.llm_engine import LLMEngine
 
@@ -83,7 +88,7 @@ class StageEngine:
 
     def _finish(self, names: list[str]) -> None:
         self._engine.abort_request(names)
-        for _ in range(4):  # Steps that were already on the card.
+        for _ in range(4):  # Drain the steps that were already queued on the card.
             self._engine.step()
         torch.cuda.synchronize()
 
@@ -101,14 +106,20 @@ class StageEngine:
         return elapsed * 1e6
 
     def decode_us(self, streams: int, prompt_tokens: int) -> float:
-        """A step verifies three tokens a stream whatever is accepted, so its time does not depend on the weights."""
+        """Return the median time of a decode step.
+
+        A step verifies three tokens per stream however many are accepted, so its time does not depend on the weights.
+        """
         names = self._prefill(streams, prompt_tokens)
         rounds = [self._round_us() for _ in range(1 + _ROUNDS)]
         self._finish(names)
         return statistics.median(rounds[1:])
 
     def profile(self, streams: int, prompt_tokens: int) -> list[dict[str, Any]]:
-        """Each kernel's launches and time in a decode step. Shared experts run beside others, so times overlap."""
+        """Return each kernel's launches and time in a decode step.
+
+        Shared experts run at the same time as other kernels, so the times overlap.
+        """
         names = self._prefill(streams, prompt_tokens)
         self._round_us()
         kernels = profile_kernels(self._round_us, _STEPS)
@@ -117,7 +128,10 @@ class StageEngine:
 
 
 def profile_kernels(work: Any, steps: int) -> list[dict[str, Any]]:
-    """The kernels of one of the `steps` that `work` runs, longest first. Empty where CUPTI does not work."""
+    """Profile `work`, which runs `steps` steps, and return each kernel's launches and time per step, longest first.
+
+    The list is empty where CUPTI does not work.
+    """
     profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
     try:
         profiler.start()

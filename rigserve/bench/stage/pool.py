@@ -1,4 +1,4 @@
-"""Rehearse a stage of the eight-card plan at real size: one rank's weights, in the memory of one CMP 170HX.
+"""Check the planner's KV cache size by loading one rank of the eight-card plan in the memory of one CMP 170HX.
 
 vLLM sizes the KV cache as it will on the rig, and a prompt then fills the context.
 """
@@ -28,10 +28,12 @@ HOST = Host(name="cmp", gpu="cmp-170hx", topology=Topology.uniform(2), p2p=True,
 _MIDDLE_LAYERS, _LAST_LAYERS = range(22, 42), range(62, 78)
 _ENGINE = EngineSettings(mtp=2, max_seqs=8, draft_weights="int8")
 _SMALL_VOCABULARY = 1024
-"""A middle stage has no embedding or head. At this size the two weigh as much as the buffer that it receives into."""
+"""A middle stage has no embedding or head. At this size the two take as much memory as its receive buffer."""
 
 
 class Rehearsal(NamedTuple):
+    """A rehearsal sets the planner's figures for a stage beside those that were measured."""
+
     card: str
     layers: int
     planned_tokens: int
@@ -39,7 +41,7 @@ class Rehearsal(NamedTuple):
     prompt_tokens: int
     prompt_s: float
     free_gib: float
-    """What a CMP 170HX would have left after the prompt, for NCCL's buffers."""
+    """A CMP 170HX would have this much memory left for NCCL's buffers after the prompt."""
     planned_gib: dict[str, float]
     measured_gib: dict[str, float]
 
@@ -54,14 +56,14 @@ class Rehearsal(NamedTuple):
 
 
 def planned_stage(last: bool) -> StageMemory:
-    """The planner's figures for the real stage, of the real model on two cards."""
+    """Return the planner's memory figures for the real model's last or middle stage, on two cards."""
     shape, layers = shape_from_config(PRESETS["glm-5.3"]), _LAST_LAYERS if last else _MIDDLE_LAYERS
-    stage_config = stage_config_for(group_of(HOST, (0, 1)), shape, PlanOptions(kv_cache="int8"), eight_bit=True)
-    return MemoryModel(shape, stage_config, _ENGINE).stage(layers.start, layers.stop, CONTEXT)
+    stage = stage_config_for(group_of(HOST, (0, 1)), shape, PlanOptions(kv_cache="int8"), eight_bit=True)
+    return MemoryModel(shape, stage, _ENGINE).stage(layers.start, layers.stop, CONTEXT)
 
 
 def stand_in(last: bool) -> tuple[dict[str, Any], Layout]:
-    """The config and layout of a model of one stage that holds what one rank of the real stage does."""
+    """Return the config and layout of a one-stage model that holds as much as one rank of the real stage."""
     count = len(_LAST_LAYERS if last else _MIDDLE_LAYERS)
     stage = Stage(gpu="local", layers=count, kv_cache="int8", kernels="portable")
     drafting = {"mtp": _ENGINE.mtp, "draft_weights": _ENGINE.draft_weights} if last else {}
@@ -70,7 +72,7 @@ def stand_in(last: bool) -> tuple[dict[str, Any], Layout]:
 
 
 def _graph_sizes_with_a_drafter() -> list[str]:
-    """A middle stage has no drafter, but it captures the CUDA graphs of an engine that has one."""
+    """Return the flags that make a middle stage capture the CUDA graphs of an engine with a drafter, as on the rig."""
     config, layout = stand_in(last=True)
     with tempfile.TemporaryDirectory() as folder:
         graphs = engine_config(one_card_launch(folder, layout, 1), config, True, []).compilation_config
@@ -78,6 +80,7 @@ def _graph_sizes_with_a_drafter() -> list[str]:
 
 
 def rehearse(last: bool, as_ampere: bool) -> Rehearsal:
+    """Load the last stage or a middle one in a new process, fill its context, and report its memory."""
     return in_own_processes(partial(_rehearse, as_ampere=as_ampere), [last])[0]
 
 
@@ -91,7 +94,7 @@ def _rehearse(last: bool, as_ampere: bool) -> Rehearsal:
         ballast = torch.empty(max(total - planned.card, 0), dtype=torch.uint8, device="cuda")
         launch = one_card_launch(folder, layout, planned.budget / total, HOST.p2p)
         vllm_config = engine_config(launch, config, True, [] if last else _graph_sizes_with_a_drafter())
-        # If the pool is too small, this has vLLM shorten the context instead of stopping.
+        # If the KV cache is too small, this makes vLLM shorten the context instead of stopping.
         vllm_config.model_config.original_max_model_len = -1
         engine = StageEngine(vllm_config)
         worker, prompt_tokens = engine.worker, vllm_config.model_config.max_model_len - BLOCK_TOKENS

@@ -1,4 +1,4 @@
-"""A vLLM loader that fills a model with random weights, for the stage benchmarks."""
+"""Register a vLLM loader that fills a model with random weights, for the stage benchmarks."""
 
 from typing import Any
 
@@ -11,10 +11,13 @@ LOAD_FORMAT = "rigserve_random"
 
 @register_model_loader(LOAD_FORMAT)
 class RandomLoader(DummyModelLoader):
-    """vLLM's dummy values send every token to the same experts, which would then be read only once a step."""
+    """This loader draws random weights that spread tokens over the experts.
+
+    vLLM's dummy values send every token to the same experts, which would then be read only once per step.
+    """
 
     overhead_bytes = 0
-    """The most that laying out a model's weights has held beyond what it then kept."""
+    """This is the most temporary memory that repacking any model's weights has needed, beyond what the model kept."""
 
     def load_model(self, *args: Any, **kwargs: Any) -> torch.nn.Module:
         model = super().load_model(*args, **kwargs)
@@ -31,11 +34,11 @@ class RandomLoader(DummyModelLoader):
 
 
 def _fill(name: str, tensor: torch.Tensor) -> None:
-    """Layers add little to the embedding, so tokens stay apart and activations stay finite."""
+    """Fill a parameter so that layers add little to the embedding. Tokens then stay distinct and activations finite."""
     if name.endswith("bias"):
         tensor.zero_()
     elif name.endswith("global_scale"):
-        tensor.fill_(1000)  # A divisor.
+        tensor.fill_(1000)  # Weights are divided by this scale.
     elif tensor.dtype == torch.float8_e4m3fn or "norm" in name:
         tensor.fill_(1)
     elif name.endswith("scale") and tensor.ndim >= 2:

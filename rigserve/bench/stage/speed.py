@@ -1,4 +1,4 @@
-"""A whole last stage on our plugin and on stock vLLM, one after the other, each in a process of its own."""
+"""Time a whole last stage on our plugin and then on stock vLLM, each in a process of its own."""
 
 import os
 import statistics
@@ -29,6 +29,8 @@ _KERNELS_SHOWN = 16
 
 
 class Side(NamedTuple):
+    """A side holds the measurements of one engine: ours or stock vLLM."""
+
     times_us: dict[str, float]
     nbytes: dict[str, float]
     profiles: dict[str, list[dict[str, Any]]]
@@ -38,7 +40,10 @@ class Side(NamedTuple):
 def measure(
     draft_weights: DraftWeights, memory: bool, profile: bool, as_ampere: bool
 ) -> tuple[list[KernelTiming], dict[str, Any]]:
-    """The rows, and what else was asked for. Only our side runs as Ampere, because stock vLLM cannot."""
+    """Return the timings, and the memory figures and profiles if they were asked for.
+
+    Only our side runs as Ampere, because stock vLLM cannot.
+    """
     stage = Stage(gpu="local", layers=LAYERS, kv_cache="int8", kernels="portable")
     layout = Layout(tp=1, stages=(stage,), context=_CONTEXT, mtp=2, draft_weights=draft_weights)
     ours, stock = _in_own_process(layout, True, memory, profile, as_ampere), Side({}, {}, {}, {})
@@ -61,6 +66,7 @@ def measure(
 
 
 def extra_tables(extras: dict[str, Any]) -> Iterator[Table | str]:
+    """Yield the tables and sentences that present the extras from `measure`."""
     if problem := extras.get("stock_problem"):
         yield f"Stock vLLM's kernels were not timed, because {problem}."
     for side, profiles in extras.get("profiles", {}).items():
@@ -116,6 +122,6 @@ def _measure_one(layout: Layout, ours: bool, memory: bool, profile: bool, as_amp
                 planned_gib=planned.need(layout.context) / GIB,
                 loading_overhead_gib=RandomLoader.overhead_bytes / GIB,
             )
-        if profile:  # Last, since the profiler leaves launches slower.
+        if profile:  # Profile last, because kernel launches stay slower once the profiler has run.
             side.profiles.update({work: engine.profile(streams, _DECODE_PROMPT) for work, streams in _DECODES.items()})
         return side
