@@ -1,4 +1,4 @@
-"""What the user spells out. Whatever is left as None is searched or derived."""
+"""The options that a user gives the planner. Whatever is left as None is searched or derived."""
 
 from typing import Annotated, Literal
 
@@ -19,7 +19,7 @@ class PlanOptions(Frozen):
     dcp: int | None = Field(None, ge=1, le=8)
     layers: tuple[Annotated[int, Field(ge=1)], ...] | None = Field(None, min_length=1)
     hosts: tuple[str, ...] | None = Field(None, min_length=1)
-    """One name a stage."""
+    """The name of each stage's host."""
     kv_cache: KvCache | None = None
     mtp: int | None = Field(None, ge=0, le=8)
     draft_weights: DraftWeights | None = None
@@ -35,4 +35,5 @@ class PlanOptions(Frozen):
 
     @property
     def stages(self) -> int | None:
+        """Return the number of stages that `layers` or `hosts` fixes, or None if it is to be searched."""
         return len(self.layers or self.hosts or ()) or None

@@ -1,7 +1,7 @@
-"""The Plan: the one value that crosses every layer.
+"""Defines the Plan, which the planner makes and every other package reads.
 
-Its Layout is stored in Serve configs, so a field may be added with a default but never renamed or removed.
-Its Assignment is made anew whenever a replica claims cards, and is never stored.
+Its Layout is stored in Serve configs, so a field may be added with a default but never renamed or removed. Its
+Assignment is made anew whenever a replica claims cards, and is never stored in them.
 """
 
 from typing import Annotated, Literal, Self
@@ -20,7 +20,7 @@ VLLM_CACHE_TYPES = {"bf16": "bfloat16", "int8": "fp8_ds_mla", "fp8": "fp8_ds_mla
 """vLLM has one cache type for an engine. Our int8 rows pass as its fp8 rows, whose size they share."""
 
 BLOCK_TOKENS = 64
-"""Tokens in a page of the KV cache. Every stage must agree, and vLLM's own indexer takes no other size."""
+"""The number of tokens in a page of the KV cache. All stages must agree, and vLLM's indexer takes no other size."""
 
 
 class Frozen(BaseModel):
@@ -28,6 +28,8 @@ class Frozen(BaseModel):
 
 
 class Stage(Frozen):
+    """What one stage runs, and what it demands of its cards."""
+
     gpu: str
     """The card type, as the catalogue or the rig file names it."""
     layers: PositiveInt
@@ -38,7 +40,7 @@ class Stage(Frozen):
     kernels: Kernels = "stock"
     all_reduce: AllReduce = "nccl"
     host: str | None = None
-    """Only where the user has named it. Otherwise any host with such cards will do."""
+    """This is set only if the user named the host. Otherwise any host with such cards will do."""
 
     @model_validator(mode="after")
     def _cache_has_a_reader(self) -> Self:
@@ -48,21 +50,23 @@ class Stage(Frozen):
 
 
 class Layout(Frozen):
+    """A pipeline described by card types and layers. It names no particular card, so it suits every replica."""
+
     version: int = Field(1, ge=1, le=1)
     tp: PositiveInt
     dcp: PositiveInt = 1
-    """How many of a stage's ranks share out each request's cache."""
+    """The number of a stage's ranks over which each request's KV cache is split."""
     stages: tuple[Stage, ...] = Field(min_length=1)
     context: PositiveInt
     max_seqs: PositiveInt = 8
     max_batched_tokens: PositiveInt = 2048
     mtp: NonNegativeInt = 0
-    """Drafts a step. The MTP layer lives on the last stage."""
+    """The number of draft tokens in a step. The MTP layer, which proposes them, is on the last stage."""
     draft_weights: DraftWeights = "bf16"
-    """What the drafter's unquantised experts and large projections, and its copy of the head, become at load."""
+    """At load, the drafter's unquantised experts and large projections, and its copy of the head, get this format."""
     pipespec: bool = False
     host_cache_tokens: NonNegativeInt = 0
-    """Prefixes kept in the hosts' memory after the cards have dropped them."""
+    """How many tokens of prefixes the hosts' memory keeps after the cards have evicted them."""
 
     @model_validator(mode="after")
     def _pipespec_has_drafts(self) -> Self:
@@ -86,7 +90,7 @@ class Layout(Frozen):
 
     @property
     def page_tokens(self) -> int:
-        """A page's tokens on all the ranks that share it."""
+        """Return the number of tokens in one page, counted over all the DCP ranks that share it."""
         return BLOCK_TOKENS * self.dcp
 
     @property
@@ -95,22 +99,25 @@ class Layout(Frozen):
 
     @property
     def split(self) -> tuple[int, ...]:
+        """Return the number of layers in each stage."""
         return tuple(stage.layers for stage in self.stages)
 
 
 class StagePlacement(Frozen):
-    """Where one stage sits. Cards are in tensor-parallel order."""
+    """The host and cards on which one stage runs. The cards are in tensor-parallel order."""
 
     host: str
     gpus: tuple[NonNegativeInt, ...] = Field(min_length=1)
     """Indices in the host's topology, which is in PCI bus order."""
     uuids: tuple[str, ...] = ()
-    """Empty where the host was described and not probed."""
+    """This is empty if the host was described by hand instead of probed."""
     link: Link
     """The worst link between these cards."""
 
 
 class Assignment(Frozen):
+    """The cards that one replica uses, stage by stage."""
+
     model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
 
     placements: tuple[StagePlacement, ...] = Field(alias="seats")
@@ -125,11 +132,13 @@ class Assignment(Frozen):
 
     @property
     def hosts(self) -> tuple[str, ...]:
-        """Each host once, in pipeline order."""
+        """Return each host once, in pipeline order."""
         return tuple(dict.fromkeys(placement.host for placement in self.placements))
 
 
 class Plan(Frozen):
+    """A Layout together with the cards that run it."""
+
     layout: Layout
     assignment: Assignment
 
@@ -149,5 +158,5 @@ class Plan(Frozen):
         return self.assignment.placements[rank // self.layout.tp]
 
     def gpu_of(self, rank: int) -> int:
-        """The index of the rank's card on its host."""
+        """Return the index of the rank's card on its host."""
         return self.placement_of(rank).gpus[rank % self.layout.tp]

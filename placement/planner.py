@@ -1,4 +1,4 @@
-"""The planner's entry point."""
+"""The planner's entry point: `plan` runs the search, and adds predictions, reasons and runners-up to its result."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,18 +16,19 @@ from rigserve.placement.plan import Plan
 from rigserve.placement.search.choose import Chooser
 from rigserve.placement.search.cpu import plan_for_cpu
 from rigserve.placement.search.option_checks import check_options
-from rigserve.placement.search.pipelines import DRAFT_COUNTS, Brief, Found
+from rigserve.placement.search.pipelines import DRAFT_COUNTS, Candidate, Criteria
 
 RUNNER_UP_EFFORT = 60_000
 GOALS: tuple[Goal, ...] = ("latency", "throughput", "prefill", "context")
 
 
 def predict(pipeline: Pipeline, prompt_tokens: int) -> Prediction | None:
-    if not all(stage_config.card.has_speed for stage_config in pipeline.stage_configs):
+    """Return the pipeline's predicted speeds, or None if one of its cards has no speed figures."""
+    if not all(config.card.has_speed for config in pipeline.stage_configs):
         return None
-    speed, most = pipeline.speed, pipeline.engine.max_seqs
+    speed, max_seqs = pipeline.speed, pipeline.engine.max_seqs
     step = pipeline.stage_terms(speed.decode(1, len(pipeline.groups)))
-    streams = sorted({most, *(2**power for power in range(most.bit_length()))})
+    streams = sorted({max_seqs, *(2**power for power in range(max_seqs.bit_length()))})
     return Prediction(
         step_ms=pipeline.step_ms(),
         decode_tok_s={count: pipeline.decode_tok_s(count) for count in streams},
@@ -42,26 +43,24 @@ def predict(pipeline: Pipeline, prompt_tokens: int) -> Prediction | None:
 
 
 def _alternatives(
-    chooser: Chooser, brief: Brief, ranking: list[Found], options: PlanOptions
-) -> Iterator[tuple[str, Found | None]]:
+    chooser: Chooser, criteria: Criteria, ranking: list[Candidate], options: PlanOptions
+) -> Iterator[tuple[str, Candidate | None]]:
+    """Yield the runners-up with their labels: other TP sizes, one draft token more or fewer, and other goals."""
     winner = ranking[0].pipeline
-    tp = winner.stage_configs[0].tp
-    for found in ranking[1:]:
-        yield f"TP{found.pipeline.stage_configs[0].tp}", found
+    for candidate in ranking[1:]:
+        yield f"TP{candidate.pipeline.tp}", candidate
     if options.mtp is None and winner.shape.mtp:
         for drafts in DRAFT_COUNTS:
             if abs(drafts - winner.engine.mtp) == 1:
-                yield (
-                    f"{drafts} draft(s)",
-                    chooser.search(tp, winner.engine.dcp).best(brief, [drafts], RUNNER_UP_EFFORT),
-                )
+                search = chooser.search(winner.tp, winner.engine.dcp)
+                yield f"{drafts} draft(s)", search.best(criteria, [drafts], RUNNER_UP_EFFORT)
     for goal in GOALS:
-        if goal != brief.goal:
-            yield f"for {goal}", chooser.best_at(tp, chooser.brief(goal, brief.need), RUNNER_UP_EFFORT)
+        if goal != criteria.goal:
+            yield f"for {goal}", chooser.best_at(winner.tp, chooser.criteria(goal, criteria.min_pool), RUNNER_UP_EFFORT)
 
 
 def plan(rig: Rig, shape: ModelShape, options: PlanOptions) -> Proposal:
-    """The best plan that keeps everything `options` spells out. Raises UserError if there is none."""
+    """Return the best plan that keeps every option that is set. Raise UserError if there is none."""
     if shape.exl3 and not options.tp:
         options = options.model_copy(update={"tp": shape.exl3.tp})
     check_options(rig, shape, options)
@@ -75,26 +74,26 @@ def plan(rig: Rig, shape: ModelShape, options: PlanOptions) -> Proposal:
 
 def _plan_for_cards(rig: Rig, shape: ModelShape, options: PlanOptions) -> Proposal:
     chooser = Chooser(rig, shape, options)
-    for need in chooser.needs():
-        brief = chooser.brief(options.optimize or "latency", need)
-        if ranking := chooser.ranking(brief):
+    for min_pool in chooser.min_pools():
+        criteria = chooser.criteria(options.optimize or "latency", min_pool)
+        if ranking := chooser.ranking(criteria):
             break
     else:
         raise does_not_fit(rig, shape, options, chooser)
-    if (roomier := chooser.roomier(brief, ranking[0])) != brief:
-        brief, ranking = roomier, chooser.ranking(roomier)
+    if (larger := chooser.with_larger_pool(criteria, ranking[0])) != criteria:
+        criteria, ranking = larger, chooser.ranking(larger)
 
     pipeline, context = ranking[0].pipeline, chooser.context(ranking[0])
-    chosen, prompt_tokens = pipeline.plan(context), min(brief.prompt_tokens, context)
+    chosen, prompt_tokens = pipeline.plan(context), min(criteria.prompt_tokens, context)
     runners_up: list[RunnerUp] = []
-    for label, found in _alternatives(chooser, brief, ranking, options):
-        if found is None:
+    for label, candidate in _alternatives(chooser, criteria, ranking, options):
+        if candidate is None:
             continue
-        other = found.pipeline.plan(chooser.context(found))
+        other = candidate.pipeline.plan(chooser.context(candidate))
         if other != chosen and all(other != earlier.plan for earlier in runners_up):
-            pool = found.pipeline.pool_tokens(other.layout.context)
-            shared = f", DCP{other.layout.dcp}" * (other.layout.dcp != chosen.layout.dcp)
-            runners_up.append(RunnerUp(label + shared, other, pool, predict(found.pipeline, prompt_tokens)))
+            pool = candidate.pipeline.pool_tokens(other.layout.context)
+            dcp = f", DCP{other.layout.dcp}" * (other.layout.dcp != chosen.layout.dcp)
+            runners_up.append(RunnerUp(label + dcp, other, pool, predict(candidate.pipeline, prompt_tokens)))
     predicted = predict(pipeline, prompt_tokens)
     return Proposal(
         plan=chosen,
@@ -102,7 +101,7 @@ def _plan_for_cards(rig: Rig, shape: ModelShape, options: PlanOptions) -> Propos
         predicted=predicted,
         reasons=tuple(reasons(rig, pipeline, options, context, ranking)),
         bottlenecks=tuple(bottlenecks(pipeline, context, predicted)),
-        caveats=tuple(caveats(pipeline, all(found.settled for found in ranking))),
+        caveats=tuple(caveats(pipeline, all(candidate.complete for candidate in ranking))),
         warnings=tuple(warnings(pipeline, context)),
         runners_up=tuple(runners_up),
     )

@@ -46,12 +46,12 @@ def _folder(model: str) -> Path | None:
 
 
 def is_preset(model: str) -> bool:
-    """A folder of the same name wins."""
+    """Return whether `model` names a preset. A folder of the same name takes precedence."""
     return model.lower() in PRESETS and _folder(model) is None
 
 
 def _snapshot(model: str, patterns: Sequence[str] = ()) -> Path:
-    """The folder holds the model's config, and the files that match `patterns`."""
+    """Download the model's config and the files that match `patterns` from the hub, and return their folder."""
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model):
         raise UserError(
             f"unknown model {model[:200]!r}: it is not a folder, a Hugging Face id (owner/name) or a preset; "
@@ -86,7 +86,7 @@ def _snapshot(model: str, patterns: Sequence[str] = ()) -> Path:
 
 
 def read_shape(model: str) -> ModelShape:
-    """Downloads no weights."""
+    """Return the model's shape, without downloading any weights."""
     if is_preset(model):
         return shape_from_config(PRESETS[model.lower()])
     return shape_from_folder(_folder(model) or _snapshot(model))
@@ -97,7 +97,10 @@ def read_config(model: str) -> dict[str, Any]:
 
 
 def index_folder(model: str, rig: Rig) -> Path:
-    """A folder with the model's index and other small files. A preset means a host's `model_path` that is here."""
+    """Return a folder with the model's index and other small files.
+
+    For a preset, this is the first `model_path` in the rig that exists on this machine.
+    """
     if not is_preset(model):
         return _folder(model) or _snapshot(model, [each for each in SERVING_FILES if each != "*.safetensors"])
     for host in rig.hosts:
@@ -107,7 +110,7 @@ def index_folder(model: str, rig: Rig) -> Path:
 
 
 def fetch_model(model: str) -> Path:
-    """A folder that vLLM can load."""
+    """Return a folder that vLLM can load, and download the model first if it is on the hub."""
     if is_preset(model):
         raise UserError(f"{model} is a preset, which has no weights; give the folder that holds the checkpoint")
     if folder := _folder(model):

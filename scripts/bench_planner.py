@@ -27,7 +27,7 @@ def _host(name: str, gpu: str, gpus: int, per_switch: int, **keys: object) -> Ho
 
 
 def hundred_cards(varied: bool) -> Rig:
-    """Twelve hosts of eight and one of four. If varied, no two hosts are alike."""
+    """Return a rig of twelve hosts with eight cards and one with four. If `varied`, no two hosts are alike."""
     types = ("cmp-170hx", "a100", "rtx-4090", "cmp-170hx")
     hosts = [
         _host(f"h{n}", types[n % 4], 8, 2 + n % 3, p2p=n % 5 > 0, power_cap_w=150 + 8 * n)

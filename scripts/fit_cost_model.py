@@ -55,7 +55,7 @@ NOISE = {
     "kernel": 0.05,
 }
 DOUBT = 2
-"""Noise is this much larger for a derived step time, and squared for another checkpoint on another engine."""
+"""Noise is multiplied by this for a derived step time, and by its square for another checkpoint on another engine."""
 TARGETS = {"kv_pool_tokens": 0.03, "step_ms": 0.1, "prefill_tok_s": 0.1, "streams_tok_s": None}
 TITLES = {"kv_pool_tokens": "KV pool", "step_ms": "Step, ms", "prefill_tok_s": "Prefill", "streams_tok_s": "Streams"}
 
@@ -68,13 +68,13 @@ def _constants(logs: np.ndarray) -> Constants:
 
 
 def _noise(figure: Figure, alike: int) -> float:
-    """Several prompts on one layout are not independent, so together they count as one."""
+    """Return a figure's relative noise. The `alike` figures of one layout are not independent, and count as one."""
     derived = figure.quantity == "step_ms" and figure.layout.get("derived")
     return NOISE[figure.quantity] * (DOUBT**2 if not figure.hybrid else DOUBT if derived else 1) * math.sqrt(alike)
 
 
 def fit(data: Sequence[Figure], logs: np.ndarray = START) -> np.ndarray:
-    """The constants' logarithms that make the log errors least."""
+    """Return the logarithms of the constants that minimise the log errors, starting from `logs`."""
     data = [figure for figure in data if figure.layout.get("score_only") != figure.quantity]
     alike = Counter((figure.layout["name"], figure.quantity) for figure in data)
     noise = np.array([_noise(figure, alike[figure.layout["name"], figure.quantity]) for figure in data])
@@ -88,7 +88,7 @@ def fit(data: Sequence[Figure], logs: np.ndarray = START) -> np.ndarray:
 
 
 def left_out(data: Sequence[Figure], logs: np.ndarray) -> list[tuple[Figure, float]]:
-    """Each figure, with its prediction by constants that were fitted without its layout."""
+    """Return each figure with its prediction by constants that were fitted without its layout."""
     scored = [figure for figure in data if figure.quantity in TARGETS]
     constants = {
         family: _constants(fit([figure for figure in data if figure.family != family], logs))
@@ -134,7 +134,7 @@ def _summary(scores: Sequence[tuple[Figure, float]]) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--write", action="store_true")
+    parser.add_argument("--write", action="store_true", help="also update fitted.json and the tables in the manual")
     write = parser.parse_args().write
 
     data = figures() + kernel_figures()

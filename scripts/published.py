@@ -28,6 +28,8 @@ RECIPE_GATHERED_CONTEXTS = 4
 
 @dataclass(frozen=True)
 class Figure:
+    """One published figure, with a function that predicts it from a set of constants."""
+
     layout: dict[str, Any]
     quantity: str
     detail: str
@@ -36,6 +38,7 @@ class Figure:
 
     @property
     def family(self) -> str:
+        """Return the name under which related layouts are left out of the fit together."""
         return self.layout.get("family", self.layout["name"])
 
     @property
@@ -45,7 +48,7 @@ class Figure:
 
 @cache
 def _shape(checkpoint: str) -> ModelShape:
-    """The formats other than the hybrid are approximated from their names."""
+    """Return a checkpoint's shape. The formats other than the hybrid are approximated from their names."""
     int4 = {"targets": ["experts"], "weights": {"num_bits": 4, "group_size": 128}}
     configs = {
         "hybrid": {"quantization_config": HYBRID},
@@ -66,9 +69,9 @@ def _host(name: str, gpus: int, near: str, **keys: Any) -> Host:
 
 def pipeline_of(layout: dict[str, Any]) -> Pipeline:
     rig, tp = PUBLISHED["rigs"][layout["rig"]], layout["tp"]
-    p2p, fast = layout.get("p2p", rig.get("p2p", False)), layout.get("bw_stages", 0)
+    p2p, blackwell_stages = layout.get("p2p", rig.get("p2p", False)), layout.get("bw_stages", 0)
     groups = []
-    if fast:
+    if blackwell_stages:
         near = "PIX" if "cmp" in rig else "NODE"
         groups += groups_of(_host("bw", rig["bw"], near, gpu="rtx-pro-6000", p2p=p2p, memory_utilization=0.95), tp)
     if "cmp" in rig:
@@ -91,8 +94,8 @@ def pipeline_of(layout: dict[str, Any]) -> Pipeline:
 def _figures(layout: dict[str, Any]) -> Iterator[Figure]:
     pipeline = pipeline_of(layout)
 
-    def figure(quantity: str, detail: str, quoted: float, ask: Callable[[Pipeline], float]) -> Figure:
-        return Figure(layout, quantity, detail, quoted, lambda constants: ask(replace(pipeline, constants=constants)))
+    def figure(quantity: str, detail: str, quoted: float, predict: Callable[[Pipeline], float]) -> Figure:
+        return Figure(layout, quantity, detail, quoted, lambda trial: predict(replace(pipeline, constants=trial)))
 
     if "pool" in layout:
         # Not floored to whole blocks, so that the fit has a slope to follow.
@@ -121,7 +124,7 @@ def figures() -> list[Figure]:
 
 
 def kernel_figures() -> list[Figure]:
-    """Timings that separate terms which whole layouts only show summed."""
+    """Return timings of single kernels. They separate terms that whole layouts show only as a sum."""
     one, two = (pipeline_of({"rig": "d", "tp": tp, "layers": [78]}) for tp in (1, 2))
     layout, quoted = {"name": "kernels"}, PUBLISHED["kernels"]
 

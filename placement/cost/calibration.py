@@ -1,4 +1,4 @@
-"""Moves the cost model's constants from their published fit towards what an owner has measured."""
+"""Adjusts the cost model's constants, which are fitted to published runs, to what an owner has measured."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from rigserve.placement.cost.fitting import least_squares
 from rigserve.placement.cost.pipeline import Pipeline
 from rigserve.placement.cost.speed import first_draft_share
 
-FREEDOM = {
+PRIOR_SPREAD = {
     # The factor by which a rig could plausibly differ from the published ones. A run cannot tell these apart, so each
     # takes a part of the difference.
     "runtime_gib": 2,
@@ -32,13 +32,15 @@ _NOISE = {"pool": 0.003, "decode": 0.01, "streams": 0.1, "prefill": 0.01}
 
 
 class Measurement(NamedTuple):
+    """One figure that `rigserve validate` measured on a running pipeline."""
+
     kind: Literal["pool", "decode", "streams", "prefill"]
     size: int
-    """The context, the streams or the prompt's tokens."""
+    """The context for `pool`, the prompt's tokens for `prefill`, and otherwise the number of streams."""
     value: float
-    """Tokens, or tokens a second."""
+    """The measured tokens for `pool`, and otherwise the tokens per second."""
     tokens_per_step: float | None = None
-    """What drafting yielded on that text, which says nothing of the hardware."""
+    """The tokens that a step yielded. It depends on the text, so it is kept out of the hardware's constants."""
 
     @property
     def label(self) -> str:
@@ -46,6 +48,7 @@ class Measurement(NamedTuple):
         return names.get(self.kind, f"Prefill of {self.size:,}")
 
     def predict(self, pipeline: Pipeline, constants: Constants = FITTED) -> float:
+        """Return what the cost model predicts for `value`."""
         if self.tokens_per_step and pipeline.engine.mtp:
             constants = replace(constants, acceptance=first_draft_share(pipeline.engine.mtp, self.tokens_per_step))
         pipeline = replace(pipeline, constants=constants)
@@ -57,11 +60,11 @@ class Measurement(NamedTuple):
 
 
 def calibrate(pipeline: Pipeline, measurements: Sequence[Measurement]) -> Constants:
-    """`pipeline` is the one that was measured."""
-    start, spread = np.log([getattr(FITTED, name) for name in FREEDOM]), np.log(list(FREEDOM.values()))
+    """Return the constants that best explain the measurements of `pipeline`, while staying near the shipped ones."""
+    start, spread = np.log([getattr(FITTED, name) for name in PRIOR_SPREAD]), np.log(list(PRIOR_SPREAD.values()))
 
     def constants(logs: np.ndarray) -> Constants:
-        values = dict(zip(FREEDOM, map(math.exp, logs), strict=True))
+        values = dict(zip(PRIOR_SPREAD, map(math.exp, logs), strict=True))
         return replace(FITTED, **values | {"expert_reuse": min(1, values["expert_reuse"])})
 
     def residuals(logs: np.ndarray) -> np.ndarray:

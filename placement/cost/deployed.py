@@ -1,4 +1,4 @@
-"""A running replica, described well enough to predict it without its rig file. It holds no address, path or UUID."""
+"""Describes a running replica well enough to predict it without its rig file."""
 
 from itertools import accumulate
 from typing import Any, Self
@@ -20,10 +20,12 @@ _PRIVATE: dict[str, Any] = {"address": None, "interface": None, "uuids": (), "mo
 
 
 class Deployed(BaseModel):
+    """A replica's plan, rig, model and real KV pool. `of` leaves out every address, path and UUID."""
+
     plan: Plan
     rig: Rig
     config: dict[str, Any]
-    """The model's."""
+    """The model's config.json."""
     kv_pool_tokens: PositiveInt
 
     @classmethod
@@ -41,15 +43,11 @@ class Deployed(BaseModel):
 
 
 def pipeline_of(plan: Plan, rig: Rig, shape: ModelShape) -> Pipeline | None:
-    """None where nothing can be predicted: on the CPU engine, and for a card without speed figures."""
+    """Return the plan as a Pipeline that can be predicted, or None on the CPU engine or without speed figures."""
     layout = plan.layout
     groups = tuple(group_of(rig.host(placement.host), placement.gpus) for placement in plan.assignment.placements)
     if any(group.card.name == CPU or not group.card.has_speed for group in groups):
         return None
     settings = (PlanOptions(kv_cache=s.kv_cache, kernels=s.kernels, all_reduce=s.all_reduce) for s in layout.stages)
-    stage_configs = tuple(
-        stage_config_for(group, shape, each, False) for group, each in zip(groups, settings, strict=True)
-    )
-    return Pipeline(
-        shape, rig.network, EngineSettings.of(layout), groups, stage_configs, (0, *accumulate(layout.split))
-    )
+    configs = tuple(stage_config_for(group, shape, each, False) for group, each in zip(groups, settings, strict=True))
+    return Pipeline(shape, rig.network, EngineSettings.of(layout), groups, configs, (0, *accumulate(layout.split)))

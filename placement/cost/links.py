@@ -1,4 +1,4 @@
-"""The time of an all-reduce inside a stage, and of a hop between stages, in seconds."""
+"""Predicts the time of an all-reduce inside a stage, and of a hop between stages, in seconds."""
 
 import math
 from dataclasses import replace
@@ -22,43 +22,45 @@ SOCKET_HOP_S = 10e-6
 RDMA_HOP_S, RDMA_SHARE = 50e-6, 0.9
 TCP_HOP_S, TCP_SHARE = 300e-6, 0.6
 RELAY_S = 20e-6
-"""Sending one more tensor with a hop."""
+"""The time that one more tensor, the top-k selection, adds to a hop."""
 
 
-def all_reduce_s(stage_config: StageConfig, nbytes: float, constants: Constants) -> float:
-    ranks = stage_config.tp
+def all_reduce_s(config: StageConfig, nbytes: float, constants: Constants) -> float:
+    ranks = config.tp
     if ranks == 1:
         return 0
     steps = 2 * (ranks - 1)
     small = min(nbytes, SMALL_BYTES)
-    line = 1e9 * (
-        NVLINK_LANE_GB_S * int(stage_config.link[2:]) if is_nvlink(stage_config.link) else stage_config.pcie_gb_s
-    )
-    crowd = max(2, stage_config.crowd)
-    if not stage_config.peer_access:
+    line = 1e9 * (NVLINK_LANE_GB_S * int(config.link[2:]) if is_nvlink(config.link) else config.pcie_gb_s)
+    crowd = max(2, config.crowd)
+    if not config.peer_access:
         # Every byte goes up a switch's one uplink and comes down again. NCCL's LL protocol doubles the small part.
         latency_us = constants.crowded_us if crowd == ranks > 2 else constants.staged_us
         rate = line * constants.staged_share * 2 / crowd
         return math.log2(ranks) * latency_us * 1e-6 + (nbytes + small) * steps / ranks / rate
     rate = line * PEER_SHARE
     bulk = (nbytes - small) * steps / ranks / rate
-    if stage_config.all_reduce == "custom":
+    if config.all_reduce == "custom":
         # Each rank reads every other's copy, so all the cards behind switches contend, and not just neighbours.
         crowding = (ranks / 2 if crowd > 2 else 1) ** constants.crowding_exponent
         return CUSTOM_LAUNCH_S + (ranks - 1) * small * crowding / rate + bulk
     crowding = (crowd / 2) ** constants.crowding_exponent
-    step_s = PEER_STEP_S * (2 if stage_config.link == "SYS" else 1)
+    step_s = PEER_STEP_S * (2 if config.link == "SYS" else 1)
     return NCCL_LAUNCH_S + steps * step_s + 2 * small * steps / ranks * crowding / rate + bulk
 
 
-def exchange_s(stage_config: StageConfig, ranks: int, nbytes: float, constants: Constants) -> float:
-    """An all-gather into `nbytes`, or an all-to-all of them. NCCL moves half of what it would to all-reduce them."""
-    return all_reduce_s(replace(stage_config, tp=ranks, all_reduce="nccl"), nbytes / 2, constants)
+def exchange_s(config: StageConfig, ranks: int, nbytes: float, constants: Constants) -> float:
+    """Return the time of an all-gather into `nbytes`, or of an all-to-all of them.
+
+    NCCL moves half of what it would move to all-reduce them.
+    """
+    return all_reduce_s(replace(config, tp=ranks, all_reduce="nccl"), nbytes / 2, constants)
 
 
 def hop_s(
     a: StageConfig, b: StageConfig, crossing: str, network: Network, nbytes: float, constants: Constants
 ) -> float:
+    """Return the time to send `nbytes` from stage `a` to stage `b`. `crossing` is as `hop_between` returns it."""
     rate = 1e9 * min(end.pcie_gb_s * (PEER_SHARE if end.p2p else constants.staged_share) for end in (a, b))
     latency = constants.hop_ms * 1e-3
     if crossing == "socket":

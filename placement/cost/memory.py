@@ -1,4 +1,4 @@
-"""What one rank of a stage holds, and how many tokens of cache that leaves room for."""
+"""Predicts the memory that one rank of a stage takes, and how many tokens of KV cache fit in the rest."""
 
 from dataclasses import dataclass
 from itertools import accumulate
@@ -11,9 +11,9 @@ from rigserve.placement.plan import BLOCK_TOKENS, DraftWeights, Layout
 
 GIB = 2**30
 LOGITS_SCRATCH_BYTES = 128 * 2**20
-"""The indexer's scores, with our kernels and with vLLM's as we start it."""
+"""The indexer's scores take this much, both with our kernels and with vLLM's as we configure them."""
 DCP_LINKS_BYTES = 128 * 2**20
-"""NCCL's buffers for the two further communicators of context parallelism. Assumed."""
+"""NCCL's buffers for the two further communicators of DCP are assumed to take this much."""
 OWN_ENGINE_BYTES = 100 * 2**20
 """What our engine needs beyond the constants, which are fitted to the recipes. `rigserve bench pool` measures it."""
 SHORT_GATHER_TOKENS = 256 * 1024
@@ -28,9 +28,9 @@ class EngineSettings:
     max_seqs: int
     batched_tokens: int = 2048
     gathered_contexts: int | None = None
-    """Set for another engine's indexer, which gathers the keys of this many whole contexts."""
+    """This is set only to model another engine, whose indexer gathers the keys of this many whole contexts."""
     pipespec: bool | None = False
-    """None turns it on where it gains."""
+    """None turns PipeSpec on where it is known to help."""
     dcp: int = 1
     draft_weights: DraftWeights = "bf16"
 
@@ -40,50 +40,55 @@ class EngineSettings:
         return cls(*sizes, pipespec=layout.pipespec, dcp=layout.dcp, draft_weights=layout.draft_weights)
 
     def pipespec_on(self, stages: int) -> bool:
-        """With two stages it gains next to nothing. With one draft it should gain, but nobody has measured that."""
+        """Return whether a pipeline of this many stages uses PipeSpec.
+
+        With two stages it gains next to nothing. With one draft token it should gain, but nobody has measured that.
+        """
         return stages >= 3 and self.mtp >= 2 if self.pipespec is None else bool(self.pipespec and self.mtp)
 
 
 @dataclass(frozen=True)
 class StageMemory:
-    """Bytes on one rank."""
+    """The memory of one rank of a stage, in bytes."""
 
     card: int
     budget: int
+    """The part of the card that `memory_utilization` lets the engine use."""
     weights: int
     buffers: int
     token_bytes: int
-    """On average, where ranks share out the tokens."""
+    """The KV cache that one token takes. With DCP it is the average over the ranks."""
     page_tokens: int = BLOCK_TOKENS
 
     @property
     def room(self) -> int:
+        """Return the bytes that are left for the KV cache."""
         return self.budget - self.weights - self.buffers
 
     @property
     def tokens(self) -> int:
+        """Return the tokens of KV cache that fit, in whole pages."""
         return max(0, self.room // self.token_bytes // self.page_tokens * self.page_tokens)
 
     def need(self, context: int) -> int:
+        """Return the bytes that the rank needs to hold a context of this length."""
         return self.weights + self.buffers + context * self.token_bytes
 
 
 class MemoryModel:
-    """One station's memory for any run of layers `[start, end)`."""
+    """Predicts a rank's memory under one StageConfig, for any run of layers `[start, end)`."""
 
     def __init__(
-        self, shape: ModelShape, stage_config: StageConfig, engine: EngineSettings, constants: Constants = FITTED
+        self, shape: ModelShape, config: StageConfig, engine: EngineSettings, constants: Constants = FITTED
     ) -> None:
-        self._shape, self._stage_config, self._engine = shape, stage_config, engine
-        tp, self._page = stage_config.tp, BLOCK_TOKENS * engine.dcp
+        self._shape, self._config, self._engine = shape, config, engine
+        tp, self._page = config.tp, BLOCK_TOKENS * engine.dcp
 
         def weights(layer: Layer) -> int:
             return round(shape.per_rank(layer.nbytes, tp) + (layer.nbytes.experts + layer.unpacked_bytes) / tp)
 
         def token_bytes(layer: Layer) -> int:
-            return -(
-                -(shape.row_bytes(stage_config.kv_cache, tp) + layer.indexer * shape.index_key_bytes) // engine.dcp
-            )
+            return -(-(shape.row_bytes(config.kv_cache, tp) + layer.indexer * shape.index_key_bytes) // engine.dcp)
 
         self._weights = [0, *accumulate(map(weights, shape.blocks))]
         self._token_bytes = [0, *accumulate(map(token_bytes, shape.blocks))]
@@ -92,8 +97,8 @@ class MemoryModel:
         self._drafter_weights = shape.mtp_layers * weights(drafter) + head if drafter else 0
         self._drafter_token_bytes = shape.mtp_layers * token_bytes(drafter) if drafter else 0
 
-        self.budget = int(stage_config.card.memory_mib * 2**20 * stage_config.utilization)
-        staged = tp > 1 and not stage_config.peer_access
+        self.budget = int(config.card.memory_mib * 2**20 * config.utilization)
+        staged = tp > 1 and not config.peer_access
         self._runtime = round((constants.runtime_gib + staged * constants.staging_gib) * GIB)
         self._runtime += shape.sparse * LOGITS_SCRATCH_BYTES
         self._runtime += OWN_ENGINE_BYTES if engine.gathered_contexts is None else 0
@@ -108,19 +113,19 @@ class MemoryModel:
         self._workspace = 2 * 2 * engine.batched_tokens * shape.active_experts * shape.hidden
 
     def _gather_bytes(self, context: int) -> int:
-        """For each token of context."""
-        shape, stage_config = self._shape, self._stage_config
+        """Return the bytes of gathered keys that the indexer needs for each token of context."""
+        shape, config = self._shape, self._config
         if self._engine.gathered_contexts is not None:
             return self._engine.gathered_contexts * shape.index_key_bytes
-        if not shape.sparse or stage_config.kernels == "portable":
+        if not shape.sparse or config.kernels == "portable":
             return 0
-        flash_mla_copy = stage_config.kv_cache == "fp8" and stage_config.card.sm < 120
+        flash_mla_copy = config.kv_cache == "fp8" and config.card.sm < 120
         row = shape.row_bytes("bf16", 1) if flash_mla_copy else 8 * shape.index_key_bytes
         return row * (5 if context <= SHORT_GATHER_TOKENS else 2)
 
     def _sizes(self, start: int, end: int) -> tuple[int, int, int]:
-        """Weights, the buffers that do not grow with the context, and cache bytes a token."""
-        shape, tp = self._shape, self._stage_config.tp
+        """Return the bytes of weights, of the buffers that do not grow with the context, and of KV cache per token."""
+        shape, tp = self._shape, self._config.tp
         weights = self._weights[end] - self._weights[start]
         token_bytes = self._token_bytes[end] - self._token_bytes[start]
         buffers = self._runtime + self._workspace
@@ -136,14 +141,13 @@ class MemoryModel:
     def stage(self, start: int, end: int, context: int) -> StageMemory:
         weights, buffers, token_bytes = self._sizes(start, end)
         buffers += max(0, context * self._gather_bytes(context) - self._workspace)
-        return StageMemory(
-            self._stage_config.card.memory_mib * 2**20, self.budget, weights, buffers, token_bytes, self._page
-        )
+        return StageMemory(self._config.card.memory_mib * 2**20, self.budget, weights, buffers, token_bytes, self._page)
 
     def tokens(self, start: int, end: int, context: int | None) -> int:
-        """The stage's pool, at the longest context that fits if none is given. Below zero, the bytes that it lacks.
+        """Return the stage's pool in tokens, or if it does not fit, the bytes that it lacks as a negative number.
 
-        It never grows when a layer is added, which the search relies on.
+        Without a context, the longest that fits is assumed. The result never grows when a layer is added, which the
+        search relies on.
         """
         weights, buffers, token_bytes = self._sizes(start, end)
         room = self.budget - weights - buffers
@@ -159,5 +163,5 @@ class MemoryModel:
         return left // token_bytes // self._page * self._page if left >= 0 else left
 
     def whole_model(self) -> tuple[int, int]:
-        """Weights and cache bytes a token, were this station to hold every layer."""
+        """Return the bytes of weights, and of KV cache per token, that a rank would need for all the layers."""
         return self._weights[-1] + self._drafter_weights, self._token_bytes[-1] + self._drafter_token_bytes

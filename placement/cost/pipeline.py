@@ -1,4 +1,4 @@
-"""One fully decided pipeline, and what the models predict for it."""
+"""Defines Pipeline, in which every choice is made, and predicts its memory and speed."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -25,12 +25,17 @@ class Pipeline:
     constants: Constants = FITTED
 
     @property
+    def tp(self) -> int:
+        return self.stage_configs[0].tp
+
+    @property
     def split(self) -> tuple[int, ...]:
         return tuple(end - start for start, end in pairwise(self.cuts))
 
     @property
     def relays(self) -> bool:
-        return not all(map(self.shape.starts_cleanly, self.cuts[1:-1]))
+        """Return whether the hops carry the top-k selection, as they do if any stage starts without an indexer."""
+        return any(map(self.shape.needs_relay, self.cuts[1:-1]))
 
     @property
     def pipespec(self) -> bool:
@@ -38,11 +43,9 @@ class Pipeline:
 
     def plan(self, context: int) -> Plan:
         layout = Layout(
-            tp=self.stage_configs[0].tp,
+            tp=self.tp,
             dcp=self.engine.dcp,
-            stages=tuple(
-                stage_config.stage(layers) for stage_config, layers in zip(self.stage_configs, self.split, strict=True)
-            ),
+            stages=tuple(config.stage(layers) for config, layers in zip(self.stage_configs, self.split, strict=True)),
             context=context,
             max_seqs=self.engine.max_seqs,
             max_batched_tokens=self.engine.batched_tokens,
@@ -53,10 +56,10 @@ class Pipeline:
         return Plan(layout=layout, assignment=Assignment(placements=tuple(group.placement for group in self.groups)))
 
     def memory(self, context: int) -> tuple[StageMemory, ...]:
-        models = {one: MemoryModel(self.shape, one, self.engine, self.constants) for one in set(self.stage_configs)}
+        models = {each: MemoryModel(self.shape, each, self.engine, self.constants) for each in set(self.stage_configs)}
         return tuple(
-            models[stage_config].stage(start, end, context)
-            for stage_config, (start, end) in zip(self.stage_configs, pairwise(self.cuts), strict=True)
+            models[config].stage(start, end, context)
+            for config, (start, end) in zip(self.stage_configs, pairwise(self.cuts), strict=True)
         )
 
     def pool_tokens(self, context: int) -> int:
@@ -67,6 +70,7 @@ class Pipeline:
         return SpeedModel(self.shape, self.engine, self.network, self.constants)
 
     def stage_terms(self, load: PipelineLoad) -> list[Terms]:
+        """Return the time that one batch of the load takes on each stage, term by term."""
         crossings = [hop_between(a, b) for a, b in pairwise(self.groups)]
         return self.speed.stages(self.stage_configs, crossings, self.cuts, load.work)
 
@@ -75,15 +79,19 @@ class Pipeline:
         return load.seconds(sum(times), max(times))
 
     def step_ms(self) -> float:
+        """Return the time of one decode step for one stream, without PipeSpec."""
         return 1e3 * self.seconds(self.speed.in_batches(1, 1))
 
     def decode_tok_s(self, streams: int = 1) -> float:
-        """Over all the streams."""
+        """Return the tokens per second of all the streams together."""
         load = self.speed.decode(streams, len(self.groups))
         return load.tokens / self.seconds(load)
 
     def spread_tok_s(self, streams: int) -> float:
-        """Over all the streams, if spreading keeps the slowest stage as busy as it can be. No rig has measured this."""
+        """Return an upper bound on `decode_tok_s` when decodes are spread over the stages.
+
+        It assumes that the slowest stage is kept as busy as it can be. No rig has measured this.
+        """
         load = self.speed.in_batches(streams, min(streams, len(self.groups)))
         times = [sum(terms) for terms in self.stage_terms(load)]
         return load.tokens / max(sum(times), load.batches * max(times))

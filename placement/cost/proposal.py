@@ -1,4 +1,4 @@
-"""What the planner returns: a Plan, what to expect of it, and why it was chosen."""
+"""Defines what the planner returns: a Plan, its predictions, and the reasons why it was chosen."""
 
 from dataclasses import dataclass
 
@@ -10,18 +10,20 @@ from rigserve.placement.plan import Plan
 class Prediction:
     step_ms: float
     decode_tok_s: dict[int, float]
-    """Over all streams, by their number. Like `step_ms`, it is for a short context. One stream has PipeSpec where the
-    plan does. Several are as vLLM's own scheduler would run them."""
+    """The total speed for each number of streams. Like `step_ms`, it is for a short context.
+
+    One stream uses PipeSpec if the plan does. Several streams run as vLLM's own scheduler would run them.
+    """
     plain_tok_s: float
-    """One stream without PipeSpec."""
+    """The speed of one stream without PipeSpec."""
     spread_tok_s: dict[int, float]
-    """Several streams spread over the stages, at best."""
+    """An upper bound on the total speed of several streams, when their decodes are spread over the stages."""
     prompt_tokens: int
     prefill_tok_s: float
     step_terms_ms: dict[str, float]
     stage_step_ms: tuple[float, ...]
     stage_chunk_ms: tuple[float, ...]
-    """The time of one prefill chunk."""
+    """The time that each stage takes for one prefill chunk."""
 
 
 @dataclass(frozen=True)
@@ -36,16 +38,16 @@ class RunnerUp:
 class Proposal:
     plan: Plan
     memory: tuple[StageMemory, ...] = ()
-    """By stage. Empty on the CPU engine."""
+    """The memory of one rank of each stage. It is empty on the CPU engine."""
     predicted: Prediction | None = None
-    """None on the CPU engine, and for a card without speed figures."""
+    """This is None on the CPU engine, and for a card without speed figures."""
     reasons: tuple[tuple[str, str], ...] = ()
     """Each choice, and why it was made."""
     bottlenecks: tuple[tuple[str, str], ...] = ()
     caveats: tuple[str, ...] = ()
-    """Where the predictions go beyond what has been measured."""
+    """These say where the predictions go beyond what has been measured."""
     warnings: tuple[str, ...] = ()
-    """Where serving will differ from what was asked for, or may fail. Worth showing at start-up."""
+    """These say where serving may fail or will differ from what was asked for. Commands show them at start-up."""
     runners_up: tuple[RunnerUp, ...] = ()
 
     @property

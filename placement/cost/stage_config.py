@@ -1,4 +1,4 @@
-"""A group of cards with the settings that it would run: everything about a stage except its layers."""
+"""Chooses the KV cache format, kernels and all-reduce that a group of cards would run."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ from rigserve.placement.plan import AllReduce, Kernels, KvCache, Stage
 
 @dataclass(frozen=True)
 class StageConfig:
-    """Equal stations cost the same, wherever they are."""
+    """Everything that affects a stage's cost, except its layers. Equal configs cost the same on any host."""
 
     card: GpuSpec
     tp: int
@@ -43,7 +43,7 @@ class StageConfig:
 
 
 def stock_caches(card: GpuSpec) -> tuple[KvCache, ...]:
-    """The caches that vLLM's own sparse attention reads on this card."""
+    """Return the KV cache formats that vLLM's own sparse attention reads on this card."""
     by_generation: dict[int, tuple[KvCache, ...]] = {9: ("bf16", "fp8"), 10: ("bf16", "fp8"), 12: ("fp8",)}
     return by_generation.get(card.sm // 10, ())
 
@@ -65,7 +65,7 @@ def _cache_and_kernels(card: GpuSpec, options: PlanOptions, eight_bit: bool) -> 
 
 
 def stock_has_custom(tp: int, link: str) -> bool:
-    """Whether vLLM uses its custom all-reduce for such a group, given peer access."""
+    """Return whether vLLM uses its custom all-reduce for such a group, given peer access."""
     return tp == 2 or (is_nvlink(link) and tp in (4, 6, 8))
 
 
@@ -87,7 +87,10 @@ def _all_reduce(group: Group, options: PlanOptions) -> AllReduce:
 
 
 def stage_config_for(group: Group, shape: ModelShape, options: PlanOptions, eight_bit: bool) -> StageConfig:
-    """Raises UserError if these cards cannot run what the options ask for."""
+    """Return the group's config, or raise UserError if its cards cannot run what the options ask for.
+
+    `eight_bit` chooses between an 8-bit KV cache and bf16, unless the options name a format.
+    """
     host, card, tp = group.host, group.card, len(group.gpus)
     if tp % (options.dcp or 1):
         raise UserError(f"--dcp {options.dcp} must divide the TP size, and so cannot go with TP{tp}")

@@ -9,51 +9,54 @@ from rigserve.placement.hardware.rig import Rig
 from rigserve.placement.models.shape import ModelShape
 from rigserve.placement.options import PlanOptions
 from rigserve.placement.search.choose import Chooser
-from rigserve.placement.search.pipelines import Found
+from rigserve.placement.search.pipelines import Candidate
 
 HIGHEST_UTILIZATION = 0.97
-"""The highest that a published rig runs at."""
-EFFORT = 30_000
+"""No published rig runs at a higher `memory_utilization` than this."""
+REMEDY_EFFORT = 30_000
 
 
-def _fit(rig: Rig, shape: ModelShape, options: PlanOptions) -> Found | None:
+def _fit(rig: Rig, shape: ModelShape, options: PlanOptions) -> Candidate | None:
     try:
         chooser = Chooser(rig, shape, options)
     except UserError:
         return None
-    return next(iter(chooser.ranking(chooser.brief("latency", chooser.needs()[-1]), EFFORT)), None)
+    return next(iter(chooser.ranking(chooser.criteria("latency", chooser.min_pools()[-1]), REMEDY_EFFORT)), None)
 
 
 def _remedies(rig: Rig, shape: ModelShape, options: PlanOptions, dcp: int) -> Iterator[str]:
-    """Single changes, each checked by planning with it. `dcp` is that of the plan that came closest."""
+    """Yield single changes that make the model fit, each checked by planning with it.
 
-    def without(*names: str) -> Found | None:
+    `dcp` is the DCP size of the plan that came closest to fitting.
+    """
+
+    def without(*names: str) -> Candidate | None:
         return _fit(rig, shape, options.model_copy(update=dict.fromkeys(names)))
 
-    if options.layers and (found := without("layers")):
-        pipeline = found.pipeline
-        tp = "" if options.tp else f"--tp {pipeline.stage_configs[0].tp} "
+    if options.layers and (candidate := without("layers")):
+        pipeline = candidate.pipeline
+        tp = "" if options.tp else f"--tp {pipeline.tp} "
         yield f"{tp}--layers {','.join(map(str, pipeline.split))}"
-    if options.kv_cache == "bf16" and shape.sparse and (found := without("kv_cache")):
+    if options.kv_cache == "bf16" and shape.sparse and (candidate := without("kv_cache")):
         yield f"--kv-cache {'fp8' if options.kernels == 'stock' else 'int8'}"
-    if options.dcp and (found := without("dcp")):
-        yield f"--dcp {found.pipeline.engine.dcp}"
+    if options.dcp and (candidate := without("dcp")):
+        yield f"--dcp {candidate.pipeline.engine.dcp}"
     if options.draft_weights == "bf16" and without("draft_weights"):
         yield "--draft-weights int8"
     if options.kernels == "stock" and without("kernels"):
         yield "--kernels auto"
     open_ended = options.model_copy(update={"context": None, "prompt_tokens": None, "dcp": dcp})
-    if options.context and (found := _fit(rig, shape, open_ended)):
+    if options.context and (candidate := _fit(rig, shape, open_ended)):
         chooser = Chooser(rig, shape, open_ended)
-        longest = chooser.context((chooser.ranking(chooser.brief("context", 1), EFFORT) or [found])[0])
+        longest = chooser.context((chooser.ranking(chooser.criteria("context", 1), REMEDY_EFFORT) or [candidate])[0])
         if longest < options.context:
             yield f"--context {longest}"
     if options.mtp and without("mtp"):
         yield "--mtp 0"
     if shape.sparse and _fit(rig, shape, options.model_copy(update={"kv_cache": "nvfp4"})):
         yield "--kv-cache nvfp4"
-    if options.tp and (found := without("tp")):
-        yield f"--tp {found.pipeline.stage_configs[0].tp}"
+    if options.tp and (candidate := without("tp")):
+        yield f"--tp {candidate.pipeline.tp}"
     if options.hosts and without("hosts"):
         yield "leaving out --hosts"
     hosts = tuple(
@@ -65,15 +68,16 @@ def _remedies(rig: Rig, shape: ModelShape, options: PlanOptions, dcp: int) -> It
 
 
 def does_not_fit(rig: Rig, shape: ModelShape, options: PlanOptions, chooser: Chooser) -> UserError:
-    context = chooser.needs()[-1]
-    closest = chooser.ranking(chooser.brief("context", -math.inf), EFFORT)[0].pipeline
+    """Return an error that names the stage which lacks the most memory, and says what would make the model fit."""
+    context = chooser.min_pools()[-1]
+    closest = chooser.ranking(chooser.criteria("context", -math.inf), REMEDY_EFFORT)[0].pipeline
     memory = closest.memory(context)
     index = max(range(len(memory)), key=lambda stage: memory[stage].need(context) - memory[stage].budget)
     stage, group = memory[index], closest.groups[index]
-    shared = f", DCP{closest.engine.dcp}" if closest.engine.dcp > 1 else ""
+    dcp = f", DCP{closest.engine.dcp}" if closest.engine.dcp > 1 else ""
     message = (
         f"the model does not fit at a context of {context:,}. "
-        f"{'With' if options.layers else 'At best, with'} TP{len(group.gpus)}{shared} and layers "
+        f"{'With' if options.layers else 'At best, with'} TP{len(group.gpus)}{dcp} and layers "
         f"{','.join(map(str, closest.split))}, stage {index} on {group.host.name} needs "
         f"{stage.need(context) / GIB:.2f} GiB a card ({stage.weights / GIB:.2f} weights, "
         f"{stage.buffers / GIB:.2f} buffers, {context * stage.token_bytes / GIB:.2f} cache) and has "
@@ -84,6 +88,6 @@ def does_not_fit(rig: Rig, shape: ModelShape, options: PlanOptions, chooser: Cho
     if options != PlanOptions() and _fit(rig, shape, PlanOptions()):
         return UserError(f"{message}No single change is enough, but it fits with every option left out")
     lacking = len(group.gpus) * sum(stage.need(context) - stage.budget for stage in memory)
-    # A further card brings its own buffers with it.
+    # Each further card needs its own buffers, so it adds only the rest of its budget.
     cards = max(1, math.ceil(lacking / max(1, stage.budget - stage.buffers)))
     return UserError(f"{message}Add at least {cards} more {group.card.name}, or use a smaller checkpoint")

@@ -1,4 +1,4 @@
 """This package describes a rig: its card types, its hosts, their PCIe topology and which cards can form a stage.
 
-It may import `placement.plan` and `placement.constants`.
+It may import `placement.options`, `placement.plan` and `placement.constants`.
 """

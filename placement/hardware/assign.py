@@ -1,19 +1,17 @@
-"""Seats a Layout on the cards that are free."""
+"""Assigns the stages of a Layout to cards that are free."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from itertools import chain
 
 from rigserve.common.errors import PlacementError
-from rigserve.placement.hardware.groups import Group, crossings, groups_of, hop_between
+from rigserve.placement.hardware.groups import Group, Route, crossings, groups_of, hop_between
 from rigserve.placement.hardware.rig import Host
 from rigserve.placement.hardware.topology import distance
 from rigserve.placement.plan import Assignment, Layout, Stage
 
 BEAM = 48
-"""Partial routes kept at each stage."""
-
-Route = tuple[Group, ...]
+"""The beam search keeps this many partial routes after each stage."""
 
 
 def _suits(group: Group, stage: Stage) -> bool:
@@ -26,23 +24,23 @@ def _suits(group: Group, stage: Stage) -> bool:
 
 
 def _unmatched(choices: Sequence[Sequence[Group]], taken: Collection[Group] = ()) -> int | None:
-    """The first stage left without a group in a largest matching, if there is one."""
+    """Match stages to groups that are not taken, and return the first stage that gets none, or None if all get one."""
     holder: dict[Group, int] = {}
 
-    def placement(stage: int, tried: set[Group]) -> bool:
+    def match(stage: int, tried: set[Group]) -> bool:
         for group in sorted(choices[stage], key=holder.__contains__):
             if group not in tried:
                 tried.add(group)
-                if group not in holder or placement(holder[group], tried):
+                if group not in holder or match(holder[group], tried):
                     holder[group] = stage
                     return True
         return False
 
-    return next((stage for stage in range(len(choices)) if not placement(stage, set(taken))), None)
+    return next((stage for stage in range(len(choices)) if not match(stage, set(taken))), None)
 
 
-def _offer(layout: Layout, hosts: Sequence[Host], free: Mapping[str, Collection[int]] | None) -> list[Group]:
-    """Each host is partitioned whole, so that what one replica leaves is still in good groups for the next."""
+def _free_groups(layout: Layout, hosts: Sequence[Host], free: Mapping[str, Collection[int]] | None) -> list[Group]:
+    """Group all the free cards of each host, so that what one replica leaves is still well grouped for the next."""
     worst = max((stage.link for stage in layout.stages), key=distance)
     return [
         group
@@ -55,7 +53,7 @@ def _choices(stages: Sequence[Stage], groups: Sequence[Group]) -> list[list[Grou
     return [[group for group in groups if _suits(group, stage)] for stage in stages]
 
 
-def _shortage(layout: Layout, index: int, offered: int, cards: Counter[str]) -> PlacementError:
+def _shortage(layout: Layout, index: int, suitable: int, cards: Counter[str]) -> PlacementError:
     stage = layout.stages[index]
     what = f"a free {stage.gpu} card"
     if layout.tp > 1:
@@ -66,18 +64,19 @@ def _shortage(layout: Layout, index: int, offered: int, cards: Counter[str]) -> 
     have = ", ".join(f"{count} {name}" for name, count in sorted(cards.items())) or "none"
     return PlacementError(
         f"stage {index} needs {what}. The layout has {alike} {stage.gpu} stage(s), "
-        f"and {offered} group(s) suit this one. Free cards: {have}"
+        f"and {suitable} group(s) suit this one. Free cards: {have}"
     )
 
 
 def _best_route(layout: Layout, choices: list[list[Group]]) -> Route:
+    """Choose one of `choices` for each stage by beam search, keeping only partial routes that can be completed."""
     groups = list(dict.fromkeys(chain.from_iterable(choices)))
     on_host = Counter(group.host.name for group in groups)
     on_socket = Counter((group.host.name, group.socket) for group in groups)
     order = {group: index for index, group in enumerate(groups)}
     demand = Counter(chain.from_iterable(choices))
 
-    def rank(route: Route) -> tuple[int, ...]:
+    def sort_key(route: Route) -> tuple[int, ...]:
         hosts, sockets = crossings(route)
         last, to_come = route[-1], len(choices) - len(route)
         used_hosts = Counter(group.host.name for group in route)
@@ -89,7 +88,7 @@ def _best_route(layout: Layout, choices: list[list[Group]]) -> Route:
             -min(to_come, on_host[last.host.name] - used_hosts[last.host.name]),
             sockets,
             -min(to_come, on_socket[last.host.name, last.socket] - on_this_socket),
-            # Groups that stricter stages could use, and roomy hosts, are left for the next replica.
+            # Groups that stricter stages could use, and hosts with many groups, are left for the next replica.
             sum(demand[group] for group in route),
             sum(on_host[name] for name in used_hosts),
             sum(distance(group.link) for group in route),
@@ -106,7 +105,7 @@ def _best_route(layout: Layout, choices: list[list[Group]]) -> Route:
                     alike.setdefault((group.host.name, group.socket, group.link), group)
             longer += [(*route, group) for group in alike.values()]
         kept: dict[object, Route] = {}
-        for route in sorted(longer, key=rank):
+        for route in sorted(longer, key=sort_key):
             state = (frozenset(route), route[-1].host.name, route[-1].socket)
             if state not in kept and _unmatched(choices[index + 1 :], route) is None:
                 kept[state] = route
@@ -117,12 +116,12 @@ def _best_route(layout: Layout, choices: list[list[Group]]) -> Route:
 
 
 def assign(layout: Layout, hosts: Sequence[Host], free: Mapping[str, Collection[int]] | None = None) -> Assignment:
-    """Picks a group for each stage, crossing hosts and then sockets as rarely as it can.
+    """Pick a group for each stage, crossing hosts and then sockets as rarely as possible, or raise PlacementError.
 
-    `free` gives the usable card indices by host name; a host that it leaves out has none. None means every card.
-    The result does not depend on the order of `hosts`.
+    `free` gives the usable card indices by host name; a host that it leaves out has none. None means every card. The
+    result does not depend on the order of `hosts`.
     """
-    choices = _choices(layout.stages, _offer(layout, hosts, free))
+    choices = _choices(layout.stages, _free_groups(layout, hosts, free))
     if (stage := _unmatched(choices)) is not None:
         cards = Counter(
             name
@@ -137,7 +136,7 @@ def assign(layout: Layout, hosts: Sequence[Host], free: Mapping[str, Collection[
 def replicas_that_fit(
     layout: Layout, hosts: Sequence[Host], usable: Mapping[str, Collection[int]] | None = None
 ) -> int:
-    """How many times in a row `assign` succeeds on idle hosts."""
+    """Return how many times in a row `assign` succeeds on idle hosts."""
     free = {host.name: set(usable[host.name] if usable else range(host.gpu_count)) for host in hosts}
     count = 0
     while True:

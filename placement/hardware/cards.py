@@ -1,4 +1,4 @@
-"""Card types: the spec that the planner needs, and a catalogue. docs/rig-files.md gives each figure's source."""
+"""Defines what the planner knows of a card type, and lists known types. docs/rig-files.md gives the sources."""
 
 import re
 from typing import Annotated, Any
@@ -24,7 +24,7 @@ def _label(value: str) -> str:
 
 
 def to_label(text: str) -> str:
-    """The nearest valid name."""
+    """Return the valid name that is nearest to `text`."""
     return re.sub(r"[^A-Za-z0-9_.]+", "-", text)[:63].strip("-_.")
 
 
@@ -40,7 +40,7 @@ Pcie = Annotated[str, BeforeValidator(_pcie)]
 
 
 def pcie_gb_s(pcie: str) -> float:
-    """The line rate in one direction."""
+    """Return the line rate of a link such as `gen4x16`, in one direction."""
     return _LANE_GB_S[int(pcie[3])] * int(pcie[5:])
 
 
@@ -72,13 +72,13 @@ CATALOGUE: dict[str, dict[str, Any]] = {
 
 
 def _catalogue_name(name: str) -> str:
-    """`RTX 4090` and `rtx4090` both mean `rtx-4090`."""
+    """Return the catalogue's spelling of a name, if it has one: `RTX 4090` and `rtx4090` both mean `rtx-4090`."""
     squashed = re.sub(r"nvidia|geforce|[\s_-]", "", name.lower())
     return next((known for known in CATALOGUE if known.replace("-", "") == squashed), name)
 
 
 class GpuSpec(Frozen):
-    """A catalogue name alone is a whole spec, and fills in whatever a longer one leaves out."""
+    """A card type. A name from the catalogue is enough, and fills in every field that a spec leaves out."""
 
     name: Label
     memory_mib: int = Field(ge=0, le=2**22)
@@ -87,7 +87,7 @@ class GpuSpec(Frozen):
     """Compute capability, 86 for 8.6."""
     bandwidth_gb_s: float | None = Field(None, ge=1, le=1e6)
     tflops: float | None = Field(None, ge=1, le=1e6)
-    """Dense BF16 products."""
+    """The rate of dense BF16 matrix products."""
     power_w: float | None = Field(None, ge=1, le=1e4)
     """The draw at full load. A lower cap slows prefill."""
     pcie: Pcie = "gen4x16"

@@ -1,4 +1,4 @@
-"""Which cards of a host work together as tensor-parallel groups."""
+"""Divides a host's cards into tensor-parallel groups."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -18,15 +18,17 @@ Cards = tuple[int, ...]
 
 @dataclass(frozen=True, eq=False)
 class Group:
+    """The cards of one host that run one stage together."""
+
     host: Host
     gpus: Cards
     card: GpuSpec
-    """The smallest of its cards."""
+    """The spec of the group's card with the least memory."""
     link: str
     socket: int | None
     """Which of the host's sockets holds it, or None if it spans several."""
     crowd: int
-    """The most of its cards that are behind one PCIe switch."""
+    """The largest number of its cards that share one PCIe switch."""
 
     @property
     def peer_access(self) -> bool:
@@ -36,6 +38,10 @@ class Group:
     def placement(self) -> StagePlacement:
         uuids = tuple(self.host.uuids[gpu] for gpu in self.gpus) if self.host.uuids else ()
         return StagePlacement(host=self.host.name, gpus=self.gpus, uuids=uuids, link=self.link)
+
+
+Route = tuple[Group, ...]
+"""The groups of a pipeline's stages, in order."""
 
 
 def group_of(host: Host, gpus: Sequence[int]) -> Group:
@@ -48,6 +54,7 @@ def group_of(host: Host, gpus: Sequence[int]) -> Group:
 
 
 def _is_tree(topology: Topology, gpus: Sequence[int]) -> bool:
+    """Return whether the links nest as PCIe's do. In an NVLink mesh, two neighbours of a card may be far apart."""
     return all(
         distance(topology.worst(island)) <= distance(link)
         for link in topology.levels()
@@ -56,7 +63,10 @@ def _is_tree(topology: Topology, gpus: Sequence[int]) -> bool:
 
 
 def _bottom_up(topology: Topology, gpus: Sequence[int], tp: int) -> list[Cards]:
-    """On a tree this gives, for every link at once, the most groups that are no worse than it."""
+    """Form groups greedily, on the closest links first.
+
+    On a tree this gives, for every kind of link at once, the most groups whose links are no worse than it.
+    """
 
     def wiring(gpu: int) -> list[int]:
         return sorted(distance(topology.link(gpu, other)) for other in gpus)
@@ -86,7 +96,7 @@ def _bottom_up(topology: Topology, gpus: Sequence[int], tp: int) -> list[Cards]:
 
 
 def _exact(topology: Topology, gpus: Cards, tp: int) -> list[Cards]:
-    """The partition whose worst group is best, then its second worst, and so on."""
+    """Try every partition, and return the one whose worst group is best, then its second worst, and so on."""
 
     @cache
     def best(left: Cards) -> tuple[list[int], list[Cards]]:
@@ -115,7 +125,10 @@ def _partition(topology: Topology, gpus: Cards, tp: int, worst: str) -> list[Car
 
 
 def groups_of(host: Host, tp: int, free: Collection[int] | None = None, worst: str = "SYS") -> list[Group]:
-    """Disjoint groups of one card type each, on the closest links. Neighbours in the list are close in the host."""
+    """Divide the host's free cards into groups of `tp` cards of one type, on the closest links.
+
+    No group has a link worse than `worst`. Groups that are neighbours in the list are close in the host.
+    """
     types = host.gpu_types
     groups = []
     for name in sorted(set(types)):
@@ -130,13 +143,13 @@ def groups_of(host: Host, tp: int, free: Collection[int] | None = None, worst: s
 
 
 def crossings(route: Sequence[Group]) -> tuple[int, int]:
-    """How many hops of a pipeline cross hosts, and how many of the others cross sockets."""
+    """Return how many hops of a route cross hosts, and how many of the others cross sockets."""
     hops = [hop_between(a, b) for a, b in pairwise(route)]
     return hops.count("network"), hops.count("socket")
 
 
 def hop_between(a: Group, b: Group) -> str:
-    """What a pipeline hop crosses: `network`, `socket` or nothing (`local`)."""
+    """Return what a pipeline hop crosses: `network`, `socket` or nothing (`local`)."""
     if a.host.name != b.host.name:
         return "network"
     return "local" if a.socket is not None and a.socket == b.socket else "socket"

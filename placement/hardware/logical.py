@@ -1,4 +1,4 @@
-"""Hosts for the CPU engine, which have as many logical GPUs as they are asked for."""
+"""Makes hosts for the CPU engine, which have as many logical GPUs as the options ask for."""
 
 from rigserve.common.errors import UserError
 from rigserve.placement.hardware.cards import CPU, GpuSpec

@@ -1,4 +1,4 @@
-"""Hosts and rigs, and the file that describes them."""
+"""Defines hosts and rigs, and reads and writes rig files. docs/rig-files.md explains each key."""
 
 import re
 from collections import Counter
@@ -43,7 +43,7 @@ class Host(_Section):
     interface: str | None = None
     """The network interface for NCCL and Gloo."""
     gpu: tuple[GpuSpec, ...] = Field(min_length=1)
-    """One entry for all the cards, or one for each. Read `cards`."""
+    """This has one entry for all the cards, or one for each. The property `cards` always has one for each."""
     topology: Topology
     uuids: tuple[str, ...] = ()
     pcie: Pcie | None = None
@@ -168,6 +168,6 @@ class _Dumper(yaml.SafeDumper):
 
 
 def dump_rig(rig: Rig) -> str:
-    """The text of a rig file, with topologies inline and defaults left out."""
+    """Return the text of a rig file, with topologies inline and defaults left out."""
     data = rig.model_dump(mode="json", exclude_defaults=True)
     return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True)

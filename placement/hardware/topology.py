@@ -1,4 +1,4 @@
-"""How the cards of one host are wired."""
+"""Describes how the cards of one host are wired."""
 
 from collections.abc import Iterable, Sequence
 from functools import cache
@@ -15,7 +15,7 @@ PCIE_LINKS = ("PIX", "PXB", "PHB", "NODE", "SYS")
 
 @cache
 def distance(link: str) -> int:
-    """Orders links, closest first. NVLink is below zero, and closer the more lanes it has."""
+    """Return a number that orders links, closest first. NVLink is below zero, and closer the more lanes it has."""
     if link == "X":
         return -100
     return -int(link[2:]) if link.startswith("NV") else PCIE_LINKS.index(link)
@@ -26,7 +26,7 @@ def is_nvlink(link: str) -> bool:
 
 
 class Topology(Frozen):
-    """Validates from, and serialises to, the text that `nvidia-smi topo -m` prints."""
+    """The links between a host's cards. It validates from, and serialises to, the text of `nvidia-smi topo -m`."""
 
     links: tuple[tuple[str, ...], ...]
     numa: tuple[int | None, ...]
@@ -58,14 +58,15 @@ class Topology(Frozen):
         return self.links[a][b]
 
     def worst(self, gpus: Iterable[int]) -> str:
+        """Return the furthest link between any two of these cards, or `X` for one card."""
         return max((self.links[a][b] for a, b in combinations(gpus, 2)), key=distance, default="X")
 
     def levels(self) -> list[str]:
-        """The links that occur between cards, closest first."""
+        """Return the kinds of link that occur between cards, closest first."""
         return sorted({link for row in self.links for link in row} - {"X"}, key=distance)
 
     def islands(self, link: str, gpus: Sequence[int] | None = None) -> list[tuple[int, ...]]:
-        """The sets of cards that are connected through `link` or closer ones."""
+        """Return the sets of cards that are connected through `link` or closer ones."""
         left = list(range(self.gpu_count) if gpus is None else gpus)
         found = []
         while left:
@@ -78,6 +79,6 @@ class Topology(Frozen):
         return found
 
     def summary(self) -> str:
-        """Each link with the most cards that it connects, such as `PIX4-SYS8` or `NV18x8`. A valid Ray label value."""
+        """Return a Ray label value that gives each link and the most cards it connects: `PIX4-SYS8` or `NV18x8`."""
         parts = [f"{link}{'x' if is_nvlink(link) else ''}{max(map(len, self.islands(link)))}" for link in self.levels()]
         return "-".join(parts[:7]) or "single"

@@ -1,4 +1,4 @@
-"""The text of `nvidia-smi topo -m`, as saved or pasted. Mistakes raise ValueError with the line and the fix."""
+"""Parses and writes the text of `nvidia-smi topo -m`. A mistake raises ValueError with its line and a remedy."""
 
 import re
 from collections.abc import Sequence
@@ -34,7 +34,7 @@ def _cells(number: int, words: list[str], count: int) -> tuple[str, ...]:
 
 
 def _numa(header: list[str], words: list[str]) -> int | None:
-    """Counted from the right, because the CPU Affinity cell may be empty."""
+    """Return a row's NUMA node. Its cell is counted from the right, because the CPU Affinity cell may be empty."""
     titles = " ".join(header)
     if "NUMA AFFINITY" not in titles:
         return None
@@ -45,7 +45,7 @@ def _numa(header: list[str], words: list[str]) -> int | None:
 
 
 def parse_matrix(text: str) -> tuple[Matrix, tuple[int | None, ...]]:
-    """Returns the links between GPUs and each GPU's NUMA node. Prompts, NICs and the legend are passed over."""
+    """Return the links between GPUs and each GPU's NUMA node. Prompts, NICs and the legend are ignored."""
     clean = _DECORATION.sub(" ", _COLOUR.sub("", text)).upper()
     lines = [(number, line.split()) for number, line in enumerate(clean.splitlines(), 1)]
     lines = [(number, words) for number, words in lines if words and _GPU.fullmatch(words[0])]

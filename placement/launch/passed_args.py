@@ -1,4 +1,4 @@
-"""The arguments that a user passes on to vLLM, beside those that the plan sets."""
+"""Checks the arguments that a user passes on to vLLM against those that the plan sets."""
 
 import re
 from collections.abc import Sequence
@@ -30,8 +30,8 @@ _PLANNED_FLAGS = {
     ),
 }
 
-# Arguments that go with only one value of a plan option.
-_DEMANDS = (
+# Each row gives a plan option, a value, and the vLLM arguments that work only when the option has that value.
+_REQUIRED_OPTIONS = (
     ("dcp", 1, r"--(dcp-comm-backend|d?cp-kv-cache-interleave-size)"),
     # Our loader quantises vLLM's own MTP layer, for Marlin, and its head gives BF16.
     ("draft_weights", "bf16", r"--load-format (?!auto)|--moe-backend (?!auto|marlin)|--speculative-config|head-dtype"),
@@ -51,14 +51,15 @@ def _as_text(args: Sequence[str]) -> str:
 
 
 def refuse_beside_exl3(args: Sequence[str]) -> None:
+    """Raise UserError if one of vLLM's arguments cannot be used with EXL3 experts."""
     if found := re.search(r"--load-format (?!auto)|--enable-expert-parallel|(?<!\S)-ep\b", _as_text(args)):
         raise UserError(f"EXL3 experts cannot run with vLLM's {found[0].strip()}; leave it out")
 
 
 def options_beside(args: Sequence[str], options: PlanOptions) -> PlanOptions:
-    """`options`, with what the arguments demand. Refuses arguments that contradict them."""
+    """Return `options` with the values that vLLM's arguments require, or raise UserError if they conflict."""
     _refuse_planned(args)
-    for name, value, pattern in _DEMANDS:
+    for name, value, pattern in _REQUIRED_OPTIONS:
         if found := re.search(pattern, _as_text(args)):
             if getattr(options, name) not in (None, value):
                 raise UserError(f"vLLM's {found[0].strip()} goes only with --{name.replace('_', '-')} {value}")

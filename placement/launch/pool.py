@@ -17,9 +17,9 @@ def require_pool(plan: Plan, pages: Sequence[int]) -> None:
         return
     safe = int(tokens * _SAFE_SHARE)
     fits = safe // 1024 * 1024 or safe
-    shorten = f"A context of {fits:,} would fit: plan again with `--context {fits}`. Or else g" if fits else "G"
+    advice = f"A context of {fits:,} would fit: plan again with `--context {fits}`. Or else give" if fits else "Give"
     raise UserError(
         f"stage {rank // layout.tp} (host {plan.placement_of(rank).host}, GPU {plan.gpu_of(rank)}) has room for "
-        f"{tokens:,} tokens of KV cache, and the context is {layout.context:,}. {shorten}ive that stage fewer layers, "
+        f"{tokens:,} tokens of KV cache, and the context is {layout.context:,}. {advice} that stage fewer layers, "
         "or raise its host's `memory_utilization`."
     )

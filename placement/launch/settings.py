@@ -1,4 +1,4 @@
-"""How a Plan becomes a running vLLM: its flags, each process's environment, and Ray's bundles."""
+"""Derives vLLM's flags, each process's environment and Ray's bundles from a Plan."""
 
 import json
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ DEFAULT_ENV = {
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
     "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
 }
-"""For every process that imports vLLM. A host's `env` overrides it."""
+"""Every process that imports vLLM gets these variables. A host's `env` overrides them."""
 
 RankPhase = Literal[
     "starting ranks",
@@ -40,7 +40,7 @@ _CPU_POOL_TOKENS = 16384
 
 
 def unquantised_cache_type(dtype: object) -> str:
-    """vLLM's name for a KV cache in the model's own type, which is given as torch's dtype or by its name.
+    """Return vLLM's name for a KV cache in the model's own type, which is given as torch's dtype or by its name.
 
     With `auto`, a checkpoint may turn the cache into an FP8 one. vLLM has no other name for an fp32 cache.
     """
@@ -76,7 +76,7 @@ class Launch(Frozen):
     """For each rank, the bundle of the placement group that holds its card."""
     rdma: bool = False
     progress_key: str = ""
-    """Where in Ray's key-value store the ranks report their phase. Empty outside a cluster."""
+    """The ranks report their phase under this key in Ray's key-value store. It is empty outside a cluster."""
 
     @classmethod
     def of(cls, vllm_config: Any) -> Self:
@@ -94,19 +94,19 @@ class Launch(Frozen):
         return uuids[rank % self.plan.layout.tp] if uuids else None
 
     def ranks_on_card(self, rank: int) -> int:
-        """More than one only where stages share a card, to try a pipeline without the cards for it."""
+        """Return how many ranks use this rank's card. Stages share a card only to try a pipeline on too few cards."""
         uuid = self.uuid_of(rank)
         return sum(self.uuid_of(other) == uuid for other in range(self.plan.layout.ranks)) if uuid else 1
 
     def activity_key(self, stage: int) -> str:
-        """Where in Ray's key-value store a running stage keeps its counts."""
+        """Return the key in Ray's key-value store under which a running stage keeps its counts."""
         return f"activity/{self.progress_key}/{stage}"
 
     def additional_config(self) -> dict[str, Any]:
         return {_CONFIG_KEY: self.model_dump(mode="json")}
 
     def vllm_args(self, config: Mapping[str, Any]) -> list[str]:
-        """Flags for vLLM's own parser, given the model's config.json. The user's come after these, and so win."""
+        """Return vLLM's flags, given the model's config.json. The user's flags come after these, and so win."""
         layout = self.plan.layout
         flags: dict[str, object] = {
             "tensor-parallel-size": layout.tp,
@@ -128,7 +128,7 @@ class Launch(Frozen):
             "enable-prompt-tokens-details": None,
         }
         if layout.dcp > 1:
-            # Our attention does its own all-to-all. For its own, vLLM would copy every head's values to every rank.
+            # Our attention does its own all-to-all. With vLLM's, every head's values would be copied to every rank.
             flags |= {"decode-context-parallel-size": layout.dcp, "dcp-comm-backend": "ag_rs"}
         if self.on_cpu:
             pool_pages = max(layout.context, _CPU_POOL_TOKENS) // layout.page_tokens + 2
@@ -173,7 +173,7 @@ class Launch(Frozen):
         return {"kv_connector": "OffloadingConnector", "kv_role": "kv_both", "kv_connector_extra_config": spec}
 
     def engine_env(self, host_env: Mapping[str, str]) -> dict[str, str]:
-        """For every process of the engine: our defaults, then the owner's settings, then what the plan fixes."""
+        """Return the variables of every engine process. The host's override our defaults, and the plan's win."""
         env = {
             "VLLM_NO_USAGE_STATS": "1",
             "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
@@ -190,9 +190,9 @@ class Launch(Frozen):
         return {**DEFAULT_ENV, **host_env, **env}
 
     def rank_env(self, rank: int) -> dict[str, str]:
-        """The engine's environment, over our defaults for the rank's network and cards."""
-        site, placement = self.host_settings_of(rank), self.plan.placement_of(rank)
-        p2p = site.p2p or placement.link.startswith("NV")
+        """Return our defaults for the rank's network and cards, overridden by `engine_env`."""
+        settings, placement = self.host_settings_of(rank), self.plan.placement_of(rank)
+        p2p = settings.p2p or placement.link.startswith("NV")
         rdma = self.rdma and len(self.plan.assignment.hosts) > 1
         env = {
             # Off Ampere the driver compiles Marlin at first use, and its default cache is too small to keep that.
@@ -203,26 +203,26 @@ class Launch(Frozen):
             # also refuses them beside a host cache.
             "PYTORCH_CUDA_ALLOC_CONF": f"expandable_segments:{not (p2p or self.plan.layout.host_cache_tokens)}",
         }
-        if site.address:
-            env["VLLM_HOST_IP"] = site.address
-        if site.interface:
-            # Without the sign, NCCL takes the name as a prefix.
-            env |= {"GLOO_SOCKET_IFNAME": site.interface, "NCCL_SOCKET_IFNAME": f"={site.interface}"}
+        if settings.address:
+            env["VLLM_HOST_IP"] = settings.address
+        if settings.interface:
+            # Without the `=`, NCCL takes the name as a prefix.
+            env |= {"GLOO_SOCKET_IFNAME": settings.interface, "NCCL_SOCKET_IFNAME": f"={settings.interface}"}
         if p2p:
             env |= {"NCCL_P2P_LEVEL": "SYS", "NCCL_PROTO": "LL,LL128,Simple"}
         if p2p and rdma:
             env["NCCL_NET_GDR_LEVEL"] = "SYS"
         if self.ranks_on_card(rank) > 1:
             env["NCCL_HOSTID"] = f"rank-{rank}"  # NCCL refuses two ranks of one host on one card.
-        return env | self.engine_env(site.env)
+        return env | self.engine_env(settings.env)
 
     def host_env(self, host: str) -> dict[str, str]:
-        """The environment of the host's first rank."""
+        """Return the environment of the host's first rank."""
         hosts = [placement.host for placement in self.plan.assignment.placements]
         return self.rank_env(hosts.index(host) * self.plan.layout.tp)
 
     def on_host(self, host: str) -> Self:
-        """This launch with only the host's stages, for checks that run on one host."""
+        """Return this launch with only the host's stages, for checks that run on one host."""
         pairs = zip(self.plan.layout.stages, self.plan.assignment.placements, strict=True)
         stages, placements = zip(
             *((stage, placement) for stage, placement in pairs if placement.host == host), strict=True
@@ -233,14 +233,14 @@ class Launch(Frozen):
         return type(self)(plan=plan, host_settings={host: self.host_settings[host]}, on_cpu=self.on_cpu)
 
     def local_rank(self, rank: int) -> int:
-        """Its card's place among the visible ones."""
+        """Return the index of the rank's card among its visible cards."""
         uuid = self.uuid_of(rank)
         return (
             rank % self.plan.layout.tp if self.on_cpu or not uuid else self.visible_cards(rank).split(",").index(uuid)
         )
 
     def visible_cards(self, rank: int) -> str:
-        """CUDA_VISIBLE_DEVICES for a rank: its own stage first, then the replica's other cards on its host.
+        """Return the rank's CUDA_VISIBLE_DEVICES: its own stage first, then the replica's other cards on its host.
 
         vLLM reads the capability of the first visible card, and tests peer access among the first `tp`.
         """
@@ -252,5 +252,5 @@ class Launch(Frozen):
 
 
 def bundles(plan: Plan) -> list[tuple[str, dict[str, float]]]:
-    """One bundle a rank, with the host that must hold it."""
+    """Return one placement-group bundle for each rank, with the host that must hold it."""
     return [(plan.placement_of(rank).host, {"GPU": 1.0}) for rank in range(plan.layout.ranks)]

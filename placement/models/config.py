@@ -69,7 +69,7 @@ class _Config(BaseModel):
         return self.moe_intermediate_size or self.intermediate_size
 
     def has_indexer(self, layer: int) -> bool:
-        """The same order of precedence as vLLM's. An MTP layer always has one."""
+        """Read the config's keys in the same order of precedence as vLLM. An MTP layer always has an indexer."""
         if not self.index_topk or layer >= self.num_hidden_layers:
             return bool(self.index_topk)
         if marks := self.indexer_types or self.index_topk_pattern:
@@ -85,7 +85,7 @@ class _Linear(NamedTuple):
     rows: int
     columns: int
     role: str = "split"
-    """The field of Weights that it counts towards."""
+    """The field of LayerWeights that it counts towards."""
     quantised: bool = True
 
 
@@ -172,7 +172,7 @@ def _validate(config: Mapping[str, Any], where: object) -> _Config:
 def shape_from_config(
     config: Mapping[str, Any], stored: Mapping[str, int] | None = None, where: object = "config.json"
 ) -> ModelShape:
-    """`stored` holds sizes from safetensors headers, which win over what the quantisation block implies."""
+    """Return the model's shape. Sizes in `stored`, from safetensors headers, win over those that the config implies."""
     c, stored = _validate(config, where), stored or {}
     count, exl3 = c.num_hidden_layers, exl3_of(config, where)
     present = {module.split(".")[2] for module in stored if module.startswith("model.layers.")}
@@ -214,14 +214,14 @@ def shape_from_config(
 
 
 def linears_by_layer(config: Mapping[str, Any], where: object) -> list[dict[str, tuple[int, int]]]:
-    """Each layer's weights as (rows, columns), the first MTP layer included. Expert 0 stands for all."""
+    """Return each layer's weights as (rows, columns), including the first MTP layer's. Expert 0 stands for all."""
     c = _validate(config, where)
     layers = range(c.num_hidden_layers + 1)
     return [{each.name: (each.rows, each.columns) for each in _linears(c, layer)} for layer in layers]
 
 
 def config_from_folder(folder: Path) -> dict[str, Any]:
-    """Its config.json, with the quantisation block that older ModelOpt checkpoints keep in a file of its own."""
+    """Read config.json, and add the quantisation block that older ModelOpt checkpoints keep in a separate file."""
     path, modelopt = folder / "config.json", folder / "hf_quant_config.json"
     config = parse_json(read_bytes(path, MAX_CONFIG_BYTES), path)
     if not config.get("quantization_config") and modelopt.exists():
@@ -230,5 +230,5 @@ def config_from_folder(folder: Path) -> dict[str, Any]:
 
 
 def shape_from_folder(folder: Path) -> ModelShape:
-    """The folder needs `config.json` only."""
+    """Return the shape of the model in a folder. It needs only config.json, but uses any shards that are there."""
     return shape_from_config(config_from_folder(folder), stored_sizes(folder), folder / "config.json")

@@ -1,4 +1,4 @@
-"""Checkpoints whose routed experts are EXL3, already cut into one slice for each tensor-parallel rank."""
+"""Describes checkpoints whose routed experts are EXL3, already cut into one slice for each tensor-parallel rank."""
 
 import re
 from collections.abc import Mapping
@@ -10,9 +10,9 @@ from rigserve.common.errors import UserError
 from rigserve.common.invalid import InvalidValue
 
 KEY = "hybrid_tr3_tail"
-"""The block of `config.json` that marks one."""
+"""This block of `config.json` marks such a checkpoint."""
 MULTIPLIER = 0xCBAC1FED
-"""That of the `mcg` codebook, the only one that we decode."""
+"""The multiplier of the `mcg` codebook, which is the only codebook that we decode."""
 BITS = (3, 4)
 TILE = 16
 BLOCK = 128
@@ -38,7 +38,7 @@ class Exl3(BaseModel, frozen=True):
         return self.rotation_layout == "shared_h_v1"
 
     def nbytes(self, width: int, hidden: int) -> int:
-        """One projection's slices at the fewest bits. Only the files tell which experts have more."""
+        """Return the size of one projection's slices at the fewest bits. Only the files tell which have more."""
         return width * hidden * min(BITS) // 8 + 2 * width + self.tp * (4 + 2 * hidden * (not self.shared))
 
     def tp_problem(self, tp: int) -> str | None:
@@ -46,6 +46,7 @@ class Exl3(BaseModel, frozen=True):
 
 
 def exl3_of(config: Mapping[str, Any], where: object) -> Exl3 | None:
+    """Return the config's EXL3 block, or None if it has none. Raise UserError for a kind that we cannot read."""
     if config.get(KEY) is None:
         if isinstance(block := config.get("quantization_config"), dict) and block.get("quant_method") == "exl3":
             raise UserError(f"{where}: rigserve reads EXL3 only as routed experts cut by rank, with a {KEY} block")
@@ -57,18 +58,19 @@ def exl3_of(config: Mapping[str, Any], where: object) -> Exl3 | None:
 
 
 class Exl3Tensor(NamedTuple):
-    """What a tensor's name says of it."""
+    """The parts of an EXL3 tensor's name."""
 
     layer: int
     expert: int | None
-    """None for a vector that the layer's experts share."""
+    """This is None for a vector that the layer's experts share."""
     projection: str
     rank: int | None
-    """None for one that is not cut."""
+    """This is None for a tensor that is not cut by rank."""
     kind: str
 
 
 def part_of(tensor: str) -> Exl3Tensor | None:
+    """Parse the name of an EXL3 tensor. Return None for any other tensor."""
     if not (match := _TENSOR.fullmatch(tensor)):
         return None
     expert, rank = (None if number is None else int(number) for number in match.group(2, 4))

@@ -1,4 +1,4 @@
-"""The headers of safetensors files: where each tensor lies, and the stored size of each module."""
+"""Reads the headers of safetensors files, which say where each tensor lies and how large it is."""
 
 import math
 import re
@@ -10,7 +10,7 @@ from rigserve.common.errors import UserError
 from rigserve.common.files import parse_json
 
 MAX_HEADER_BYTES = 100_000_000
-"""The format's own limit."""
+"""The safetensors format itself sets this limit."""
 ITEM_BYTES = {
     **dict.fromkeys(("F64", "I64", "U64"), 8),
     **dict.fromkeys(("F32", "I32", "U32"), 4),
@@ -23,10 +23,12 @@ _EXPERT = re.compile(r"(?<=\.experts\.)\d+")
 
 
 class Entry(NamedTuple):
+    """One tensor of a safetensors file."""
+
     dtype: str
     shape: tuple[int, ...]
     start: int
-    """Counted from the start of the file, as `end` is."""
+    """`start` and `end` are counted from the start of the file."""
     end: int
 
     @property
@@ -35,7 +37,7 @@ class Entry(NamedTuple):
 
 
 def _header(path: Path) -> tuple[dict[str, Any], int, int]:
-    """The tensors' records, where their data starts, and the file's size."""
+    """Return the tensors' records, the offset at which their data starts, and the file's size."""
     try:
         # Opening a pipe that nobody writes to would wait for ever.
         if not path.is_file():
@@ -61,7 +63,7 @@ def _entry(record: Any, base: int) -> Entry:
 
 
 def read_entries(path: Path) -> dict[str, Entry]:
-    """A shard's tensors in file order. They are known to fill the file exactly, so a truncated one is refused."""
+    """Return a shard's tensors in file order. Raise UserError unless they fill the file exactly."""
     records, position, size = _header(path)
     entries, name = {}, ""
     try:
@@ -81,7 +83,7 @@ def read_entries(path: Path) -> dict[str, Entry]:
 
 
 def stored_sizes(folder: Path) -> dict[str, int]:
-    """Bytes by module name, scales included. Expert 0 stands for the mean expert of its layer.
+    """Return the bytes of each module, scales included. Expert 0 stands for the mean expert of its layer.
 
     A host may hold only its own shards, so any module may be absent.
     """

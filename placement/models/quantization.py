@@ -1,4 +1,4 @@
-"""How many bytes a linear layer takes under a checkpoint's quantisation block."""
+"""Works out how many bytes a linear layer takes under a checkpoint's quantisation block."""
 
 import fnmatch
 import re
@@ -11,7 +11,7 @@ from typing import Any
 class Format:
     bits: int
     group: int = 0
-    """Weights that share a scale, or 0 for one scale a row."""
+    """The number of weights that share a scale, or 0 if each row has one scale."""
     scale_bytes: float = 2
 
     def nbytes(self, rows: int, columns: int) -> int:
@@ -26,7 +26,7 @@ DRAFT_FORMATS = {"bf16": BF16, "int8": INT8, "nvfp4": NVFP4}
 
 
 def _modules(patterns: Iterable[str]) -> re.Pattern[str]:
-    """Matches the modules that a list names, by `re:` expression, by glob, or by a run of their dotted name."""
+    """Return a pattern for the modules that a list names, by `re:` expression, by glob, or by part of a dotted name."""
 
     def translate(pattern: str) -> str:
         if pattern == "Linear":
@@ -48,13 +48,13 @@ def _compressed_format(weights: Mapping[str, Any]) -> Format:
 
 
 def has_integer_activations(block: Mapping[str, Any]) -> bool:
-    """Whether integer weights multiply quantised activations, as in W8A8 and W4A8 checkpoints."""
+    """Return whether integer weights multiply quantised activations, as in W8A8 and W4A8 checkpoints."""
     groups = (block.get("config_groups") or {}).values()
     return any(group.get("input_activations") and (group.get("weights") or {}).get("type") == "int" for group in groups)
 
 
 class Quantization:
-    """Raises ValueError for a block that it cannot read."""
+    """Gives each module's format under a quantisation block. A block that it cannot read raises ValueError."""
 
     def __init__(self, block: Mapping[str, Any]) -> None:
         try:

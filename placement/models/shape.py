@@ -14,9 +14,9 @@ class LayerWeights:
     split: int = 0
     replicated: int = 0
     kv_heads: int = 0
-    """Key and value projections, which split no further than one head a rank."""
+    """The key and value projections, which are split no further than one head for each rank."""
     experts: int = 0
-    """All the routed experts. Each is split."""
+    """All the routed experts. Each of them is split over the ranks."""
 
     @property
     def total(self) -> int:
@@ -29,11 +29,11 @@ class Layer:
     params: LayerWeights
     indexer: bool = False
     unpacked_bytes: int = 0
-    """The BF16 copy that vLLM keeps of a quantised `kv_b_proj`. It is split."""
+    """The size of the BF16 copy that vLLM keeps of a quantised `kv_b_proj`. It is split over the ranks."""
     trellises: bool = False
     """Whether its routed experts are EXL3."""
     draft_params: LayerWeights = LayerWeights()
-    """Those of an MTP layer's parameters that can be quantised at load."""
+    """The parameters of an MTP layer that can be quantised at load."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class ModelShape:
     head_bytes: int
     tied_head: bool
     latent_dim: int = 0
-    """The compressed KV of multi-head latent attention, or 0."""
+    """The width of the compressed KV in multi-head latent attention, or 0 for other attention."""
     rope_dim: int = 0
     experts: int = 0
     active_experts: int = 0
@@ -80,19 +80,19 @@ class ModelShape:
 
     @property
     def index_key_bytes(self) -> int:
-        """FP8 values and an fp32 scale for each 128, whatever the cache type."""
+        """Return the size of one indexer key: FP8 values and an fp32 scale for each 128, in any KV cache format."""
         return self.index_dim + 4 * -(-self.index_dim // 128)
 
-    def starts_cleanly(self, layer: int) -> bool:
-        """Whether a stage can start here without the top-k selection of the stage before."""
-        return not self.sparse or self.blocks[layer].indexer
+    def needs_relay(self, layer: int) -> bool:
+        """Return whether a stage that starts on this layer needs the top-k selection of the stage before it."""
+        return self.sparse and not self.blocks[layer].indexer
 
     def per_rank(self, weights: LayerWeights, tp: int) -> float:
-        """A rank's share of everything but the routed experts."""
+        """Return one rank's share of all the weights but the routed experts."""
         return weights.replicated + weights.split / tp + weights.kv_heads / min(tp, self.kv_heads)
 
     def row_bytes(self, cache: KvCache, tp: int) -> int:
-        """What a token adds to one layer's cache on one rank. A latent is not split across ranks."""
+        """Return what a token adds to one layer's KV cache on one rank. TP does not split a latent."""
         if not self.latent_dim:
             return 2 * 2 * self.head_dim * max(1, self.kv_heads // tp)
         if cache == "bf16":
@@ -102,7 +102,7 @@ class ModelShape:
         return self.latent_dim + 4 * -(-self.latent_dim // 128) + 2 * self.rope_dim
 
     def drafter(self, form: DraftWeights) -> Layer | None:
-        """The MTP layer as it is held."""
+        """Return the MTP layer with the sizes that it has once it is loaded in this format."""
         if self.mtp is None:
             return None
         sizes = zip(astuple(self.mtp.nbytes), astuple(self.mtp.draft_params), strict=True)
@@ -110,25 +110,28 @@ class ModelShape:
         return replace(self.mtp, nbytes=LayerWeights(*held))
 
     def draft_head_bytes(self, form: DraftWeights) -> int:
-        """The drafter's own copy of the head, or 0 where it uses the target's."""
+        """Return the size of the drafter's own copy of the head, or 0 if it uses the target model's."""
         if form == "bf16" or self.head_bytes < self.embedding_bytes:
             return 0
         return DRAFT_FORMATS[form].nbytes(self.vocab, self.hidden)
 
     def draft_problem(self, tp: int) -> str | None:
-        """Why the drafter cannot be quantised at load, if it cannot."""
+        """Return why the drafter cannot be quantised at load, or None if it can."""
         if not (self.sparse and self.mtp):
             return "only a sparse (DSA) model's MTP layer is quantised at load"
         if self.hidden % INT8.group or self.expert_width % (INT8.group * tp):
             return f"at TP{tp} an expert is {self.hidden} x {self.expert_width // tp}, not a multiple of {INT8.group}"
         return None
 
-    def usual_draft_weights(self, tp: int) -> DraftWeights:
-        """Where the experts are quantised already, a copy of the head would only take room."""
+    def default_draft_weights(self, tp: int) -> DraftWeights:
+        """Return int8 if the drafter's experts can be quantised at load, and otherwise bf16.
+
+        If they are quantised already, int8 would only add a copy of the head.
+        """
         return "int8" if self.mtp and self.mtp.draft_params.experts and not self.draft_problem(tp) else "bf16"
 
     def tp_problem(self, tp: int) -> str | None:
-        """Why vLLM cannot split this model `tp` ways, if it cannot."""
+        """Return why vLLM cannot split this model `tp` ways, or None if it can."""
         if self.exl3 and (problem := self.exl3.tp_problem(tp)):
             return problem
         if self.heads % tp:

@@ -1,4 +1,4 @@
-"""Which files of a checkpoint each stage needs."""
+"""Works out which files of a checkpoint each stage needs."""
 
 import re
 from collections.abc import Collection, Iterable, Sequence
@@ -13,7 +13,7 @@ from rigserve.placement.plan import Assignment, Layout
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 MAX_INDEX_BYTES = 128 << 20
-"""GLM-5.3's is about a fifth of this."""
+"""GLM-5.3's index is about a fifth of this size."""
 MAX_COMPANION_BYTES = 256 << 20
 
 _LAYER = re.compile(r"model\.layers\.(\d{1,9})\.")
@@ -21,7 +21,7 @@ _WEIGHT_FILES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 
 
 def is_plain_name(name: object) -> bool:
-    """Whether a name stays inside its folder, and fits on one line of a list."""
+    """Return whether a file name stays inside its folder, and fits on one line of a list."""
     return (
         isinstance(name, str)
         and name.isprintable()
@@ -36,11 +36,12 @@ def layer_of(tensor: str) -> int | None:
 
 
 def summary(faults: Sequence[str], shown: int = 3) -> str:
+    """Join the first few faults into one line, and count the others."""
     return "; ".join(faults[:shown]) + (f"; and {len(faults) - shown:,} more" if len(faults) > shown else "")
 
 
 def read_index(folder: Path) -> dict[str, str]:
-    """The shard of each tensor. A folder without an index must hold all its shards, whose headers then stand in."""
+    """Return the shard of each tensor. A folder without an index must hold all its shards, whose headers are read."""
     path = folder / INDEX
     if path.exists():
         index = parse_json(read_bytes(path, MAX_INDEX_BYTES), path).get("weight_map")
@@ -58,7 +59,7 @@ def read_index(folder: Path) -> dict[str, str]:
 
 
 def companions(folder: Path) -> list[str]:
-    """The small files beside the weights: the config, index, tokenizer, template, licence and so on."""
+    """List the small files beside the weights: the config, index, tokenizer, template, licence and so on."""
     try:
         return sorted(
             path.name
@@ -73,7 +74,7 @@ def companions(folder: Path) -> list[str]:
 
 
 class Shards:
-    """A checkpoint's index, read against a layout. A tensor of no known place goes to every stage."""
+    """Says which tensors and shards each stage of a layout needs. Every stage gets a tensor whose place is unknown."""
 
     def __init__(self, folder: Path, layout: Layout) -> None:
         self.index, self._layout = read_index(folder), layout
@@ -85,7 +86,7 @@ class Shards:
         self._last = len(layout.stages) - 1
 
     def in_stage(self, tensor: str, stage: int) -> bool:
-        """Whether the target model holds it there."""
+        """Return whether the target model needs the tensor on this stage."""
         if (layer := layer_of(tensor)) is not None:
             return layer < len(self._stage_of_layer) and self._stage_of_layer[layer] == stage
         if tensor.startswith("model.embed_tokens."):
@@ -93,11 +94,12 @@ class Shards:
         return stage == self._last or not tensor.startswith(("lm_head.", "model.norm."))
 
     def in_drafter(self, tensor: str) -> bool:
-        """The MTP layer, and all outside the layers: the drafter holds its own copy of the embedding."""
+        """Return whether the tensor is in the MTP layer or outside all layers: the drafter has its own embedding."""
         layer = layer_of(tensor)
         return layer is None or layer >= len(self._stage_of_layer)
 
     def of_stages(self, stages: Collection[int]) -> list[str]:
+        """Return the names of the shards that these stages need."""
         drafts = self._layout.mtp > 0 and self._last in stages
         needed: set[str] = set()
         for tensor, shard in self.index.items():
@@ -125,7 +127,7 @@ def _damaged(folder: Path, shards: Iterable[str]) -> Iterable[str]:
 
 
 def shard_faults(model_path: str, layout: Layout, stages: Collection[int]) -> list[str]:
-    """Why this host's folder cannot load these stages. A Hugging Face id has no faults, as vLLM fetches it."""
+    """Return why this host's folder cannot load these stages. A Hugging Face id has no faults, as vLLM fetches it."""
     if not model_path.startswith(("/", "~")):
         return []
     folder = Path(model_path).expanduser()

@@ -7,26 +7,26 @@ from rigserve.placement.cost.pipeline import Pipeline
 from rigserve.placement.cost.proposal import Proposal
 from rigserve.placement.cost.stage_config import stage_config_for
 from rigserve.placement.hardware.assign import assign
-from rigserve.placement.hardware.groups import group_of, groups_of
+from rigserve.placement.hardware.groups import Route, group_of, groups_of
 from rigserve.placement.hardware.rig import Rig
 from rigserve.placement.hardware.topology import distance
 from rigserve.placement.models.shape import ModelShape
 from rigserve.placement.options import DEFAULT_MAX_SEQS, PlanOptions
 from rigserve.placement.plan import Layout, Stage
 from rigserve.placement.search.option_checks import too_few_groups
-from rigserve.placement.search.routes import Route, following
+from rigserve.placement.search.routes import route_through
 
 CPU_CONTEXT = 8192
 CPU_DRAFTS = 2
 CPU_BATCHED_TOKENS = 512
-"""A step of a card's 2,048 could outlast the health check."""
+"""On a CPU, a step of the 2,048 tokens that a GPU takes could outlast the health check."""
 
 
 def _route(rig: Rig, options: PlanOptions) -> Route:
     tp, stages = options.tp or options.dcp or 1, options.stages or 1
     groups = sorted((group for host in rig.hosts for group in groups_of(host, tp)), key=lambda g: distance(g.link))
     if options.hosts:
-        for route in following(groups, options.hosts):
+        for route in route_through(groups, options.hosts):
             return route
     elif len(groups) >= stages:
         stage = Stage(gpu=groups[0].card.name, layers=1, link=groups[stages - 1].link)
@@ -36,15 +36,16 @@ def _route(rig: Rig, options: PlanOptions) -> Route:
 
 
 def plan_for_cpu(rig: Rig, shape: ModelShape, options: PlanOptions) -> Proposal:
+    """Plan the stages that the options ask for, and split the layers evenly unless they give a split."""
     route = _route(rig, options)
-    share, spare = divmod(shape.layers, len(route))
-    split = options.layers or [share + (stage < spare) for stage in range(len(route))]
+    each, spare = divmod(shape.layers, len(route))
+    split = options.layers or [each + (stage < spare) for stage in range(len(route))]
     drafts = (CPU_DRAFTS if shape.mtp else 0) if options.mtp is None else options.mtp
     engine = EngineSettings(
         drafts,
         options.max_seqs or DEFAULT_MAX_SEQS,
         CPU_BATCHED_TOKENS,
-        pipespec=bool(options.pipespec),  # Stages share the cores, so a second chunk has no idle one to fill.
+        pipespec=bool(options.pipespec),  # Stages share the cores, so none is idle for PipeSpec to fill.
         dcp=options.dcp or 1,
         draft_weights=(options.draft_weights if drafts else None) or "bf16",
     )

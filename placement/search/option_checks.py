@@ -72,6 +72,7 @@ def check_options(rig: Rig, shape: ModelShape, options: PlanOptions) -> None:
 
 
 def too_few_groups(options: PlanOptions) -> PlacementError:
+    """Return the error for a rig that has enough cards, but cannot group them as the options ask."""
     where = f" on {', '.join(dict.fromkeys(options.hosts))}" if options.hosts else ""
     return PlacementError(
         f"the rig cannot form {options.stages or 1} group(s) of {options.tp or options.dcp or 1} cards{where}: "

@@ -1,6 +1,6 @@
-"""Tables of what each station takes and holds, built once and shared by every route of a search.
+"""Caches the time and memory that layers take under each StageConfig, for all the routes of one search.
 
-Stations go by their index here, which hashes far faster than their fields.
+A `config` here is an index into `CostTables.stage_configs`, because an index hashes far faster than a StageConfig.
 """
 
 from collections import Counter
@@ -19,103 +19,106 @@ from rigserve.placement.options import DEFAULT_MAX_SEQS, PlanOptions
 from rigserve.placement.search.split import Capacity
 
 
-class Course(NamedTuple):
-    """A route, as far as cost can tell: its stations, and what each hop crosses."""
+class RouteKey(NamedTuple):
+    """Everything about a route that affects its cost. Routes with equal keys need to be split only once."""
 
-    stage_configs: tuple[int, ...]
+    configs: tuple[int, ...]
     crossings: tuple[str, ...]
+    """What each hop crosses, as `hop_between` names it."""
     eight_bit: bool
 
 
-class _Least(NamedTuple):
-    """On any of some stations, layer n takes at least `base[n] + extra[station]`, and typical layers take just that."""
+class _LayerBounds(NamedTuple):
+    """Lower bounds on the layers' times, over a set of configs.
+
+    Layer n takes at least `base[n] + typical[config]`. For the most common kind of layer this is exact.
+    """
 
     base: list[int]
-    extra: dict[int, int]
+    typical: dict[int, int]
+    """The time of the most common kind of layer under each config."""
     rest: list[int]
-    """The least time of the layers from each one on."""
+    """The layers from `n` on take at least `rest[n]`."""
 
 
-class Costs:
-    """Times are in nanoseconds. With no `work`, they are all zero."""
+class CostTables:
+    """Computes each table on first use. Times are in nanoseconds, and are all zero if `work` is None."""
 
     def __init__(
         self, shape: ModelShape, network: Network, options: PlanOptions, stage_configs: Sequence[StageConfig]
     ) -> None:
         self._shape, self._network, self._options, self.stage_configs = shape, network, options, stage_configs
-        self._layers = [layer for layer, _ in Counter(shape.blocks).most_common()]
-        self._layer_of = [self._layers.index(layer) for layer in shape.blocks]
+        self._kinds = [layer for layer, _ in Counter(shape.blocks).most_common()]
+        self._kind_of = [self._kinds.index(layer) for layer in shape.blocks]
         self.speed = cache(self._speed)
         self.capacity = cache(self._capacity)
         self.times = cache(self._times)
-        self._each = cache(self._make_each)
+        self._layer_times = cache(self._make_layer_times)
         self._hop = cache(self._make_hop)
-        self._least = cache(self._make_least)
+        self._bounds = cache(self._make_bounds)
 
     def _speed(self, drafts: int) -> SpeedModel:
         options, tp = self._options, self.stage_configs[0].tp if self.stage_configs else 1
-        form = options.draft_weights or self._shape.usual_draft_weights(tp)
+        draft_weights = options.draft_weights or self._shape.default_draft_weights(tp)
         engine = EngineSettings(
             drafts,
             options.max_seqs or DEFAULT_MAX_SEQS,
             pipespec=options.pipespec,
             dcp=options.dcp or 1,
-            draft_weights=form if drafts else "bf16",
+            draft_weights=draft_weights if drafts else "bf16",
         )
         return SpeedModel(self._shape, engine, self._network, self._options.constants)
 
-    def _capacity(self, stage_config: int, drafts: int, need: float) -> Capacity:
-        memory = MemoryModel(
-            self._shape, self.stage_configs[stage_config], self.speed(drafts).engine, self._options.constants
-        )
-        return Capacity(memory, self._shape.layers, self._options.context, need)
+    def _capacity(self, config: int, drafts: int, min_pool: float) -> Capacity:
+        speed = self.speed(drafts)
+        memory = MemoryModel(self._shape, self.stage_configs[config], speed.engine, speed.constants)
+        return Capacity(memory, self._shape.layers, self._options.context, min_pool)
 
-    def _make_each(self, stage_config: int, drafts: int, work: Work | None) -> list[int]:
+    def _make_layer_times(self, config: int, drafts: int, work: Work | None) -> list[int]:
+        """Return each layer's time. The last layer's includes the head and drafting."""
         if work is None:
             return [0] * self._shape.layers
-        speed, where = self.speed(drafts), self.stage_configs[stage_config]
-        distinct = [round(1e9 * sum(speed.layer(where, layer, work))) for layer in self._layers]
-        each = [distinct[index] for index in self._layer_of]
-        each[-1] += round(1e9 * sum(speed.tail(where, work)))
-        return each
+        speed, stage_config = self.speed(drafts), self.stage_configs[config]
+        by_kind = [round(1e9 * sum(speed.layer(stage_config, layer, work))) for layer in self._kinds]
+        times = [by_kind[kind] for kind in self._kind_of]
+        times[-1] += round(1e9 * sum(speed.tail(stage_config, work)))
+        return times
 
-    def _times(self, stage_config: int, drafts: int, work: Work | None) -> list[int]:
-        """Running totals by layer. The last includes the head and drafting."""
-        return [0, *accumulate(self._each(stage_config, drafts, work))]
+    def _times(self, config: int, drafts: int, work: Work | None) -> list[int]:
+        """Return the running totals of the layers' times, starting at 0."""
+        return [0, *accumulate(self._layer_times(config, drafts, work))]
 
     def _make_hop(self, a: int, b: int, crossing: str, work: Work | None, relay: bool) -> int:
-        return (
-            round(1e9 * self.speed(0).hop(self.stage_configs[a], self.stage_configs[b], crossing, work, relay))
-            if work
-            else 0
-        )
+        configs = self.stage_configs
+        return round(1e9 * self.speed(0).hop(configs[a], configs[b], crossing, work, relay)) if work else 0
 
-    def hops(self, course: Course, work: Work | None, relay: bool) -> list[int]:
-        """The hop into each stage."""
-        pairs = zip(pairwise(course.stage_configs), course.crossings, strict=True)
+    def hops(self, key: RouteKey, work: Work | None, relay: bool) -> list[int]:
+        """Return the time of the hop into each stage, which is 0 for the first."""
+        pairs = zip(pairwise(key.configs), key.crossings, strict=True)
         return [0, *(self._hop(a, b, crossing, work, relay) for (a, b), crossing in pairs)]
 
-    def _make_least(self, used: frozenset[int], drafts: int, work: Work | None) -> _Least:
-        each = {one: self._each(one, drafts, work) for one in used}
-        typical = self._layer_of.index(0)
-        extra = {one: times[typical] for one, times in each.items()}
-        columns = list(zip(*each.values(), strict=True))
-        lowest = {column: (min(column), min(map(sub, column, extra.values()))) for column in set(columns)}
+    def _make_bounds(self, configs: frozenset[int], drafts: int, work: Work | None) -> _LayerBounds:
+        layer_times = {config: self._layer_times(config, drafts, work) for config in configs}
+        typical = {config: times[self._kind_of.index(0)] for config, times in layer_times.items()}
+        # A column holds one layer's time under each config.
+        columns = list(zip(*layer_times.values(), strict=True))
+        lowest = {column: (min(column), min(map(sub, column, typical.values()))) for column in set(columns)}
         rest = accumulate((lowest[column][0] for column in reversed(columns)), initial=0)
-        return _Least([lowest[column][1] for column in columns], extra, list(rest)[::-1])
+        return _LayerBounds([lowest[column][1] for column in columns], typical, list(rest)[::-1])
 
-    def least_rest(self, course: Course, drafts: int, work: Work | None) -> list[int]:
-        return self._least(frozenset(course.stage_configs), drafts, work).rest
+    def least_rest(self, key: RouteKey, drafts: int, work: Work | None) -> list[int]:
+        """Return, for each layer, a lower bound on the time of the layers from that one on."""
+        return self._bounds(frozenset(key.configs), drafts, work).rest
 
-    def least_total(self, course: Course, drafts: int, work: Work | None, ends: Sequence[range]) -> int:
-        """No split whose stages end within `ends` takes less time in all."""
-        base, extra, _ = self._least(frozenset(course.stage_configs), drafts, work)
-        last = course.stage_configs[-1]
-        total = sum(base[:-1]) + self._each(last, drafts, work)[-1] - extra[last] + sum(self.hops(course, work, False))
-        # Every stage takes a layer, and the others go to the cheapest stations that could hold them.
-        spare, starts = self._shape.layers - len(ends), [0, *(window.start for window in ends)]
-        widest = (window.stop - 1 - start for window, start in zip(ends, starts, strict=False))
-        for cost, most in sorted(zip((extra[one] for one in course.stage_configs), widest, strict=True)):
+    def least_total(self, key: RouteKey, drafts: int, work: Work | None, ends: Sequence[range]) -> int:
+        """Return a lower bound on the total time of any split whose stages end within `ends`."""
+        base, typical, _ = self._bounds(frozenset(key.configs), drafts, work)
+        last_layer = self._layer_times(key.configs[-1], drafts, work)[-1] - typical[key.configs[-1]]
+        total = sum(base[:-1]) + last_layer + sum(self.hops(key, work, False))
+        # Every stage takes one layer, and the other layers go to the fastest stages that could hold them.
+        spare, starts = self._shape.layers - len(ends), [0, *(each.start for each in ends)]
+        most_layers = (each.stop - 1 - start for each, start in zip(ends, starts, strict=False))
+        for time, most in sorted(zip((typical[config] for config in key.configs), most_layers, strict=True)):
             taken = min(spare, most - 1)
-            total, spare = total + cost * (1 + taken), spare - taken
+            total, spare = total + time * (1 + taken), spare - taken
         return total

@@ -1,4 +1,4 @@
-"""The file that holds the fastest kernel variants for one model of card. It outlives releases."""
+"""Reads and writes the file of the fastest kernel variants for one model of card. Later releases must read it too."""
 
 from pathlib import Path
 
@@ -14,16 +14,16 @@ _Variant = tuple[PositiveInt, PositiveInt]
 
 
 class Tuning(BaseModel):
-    """Work that is not listed, or whose variant this release lacks, runs as on a card that was never tuned."""
+    """The file's contents. A shape that is not listed, or whose variant this release lacks, runs untuned."""
 
     version: int = Field(1, ge=1, le=1)
     attention: dict[str, tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt]] = {}
     projections: dict[str, _Variant] = {}
-    """Only where ours beat Marlin."""
+    """A shape is listed only if our kernel beat Marlin on it."""
     experts: dict[str, tuple[_Variant, _Variant]] = {}
-    """Likewise."""
+    """Here too, a shape is listed only if our kernels beat Marlin."""
     workloads: dict[str, str] = {}
-    """By the key of each workload that has been tuned, the release that tuned it."""
+    """This maps the `KernelShapes.key` of each tuned workload to the release that tuned it."""
 
 
 def path_for(card: str) -> Path:

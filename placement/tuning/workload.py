@@ -1,4 +1,4 @@
-"""The shapes at which one rank of a stage runs the kernels that can be tuned."""
+"""Works out the shapes at which one rank of a stage runs the kernels that can be tuned."""
 
 import hashlib
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ _COLUMN_TILE = 64
 
 class _Projection(NamedTuple):
     weights: tuple[str, ...]
-    """Those that vLLM fuses into one product."""
+    """The weights that vLLM fuses into one product."""
     split: str | None
     """The side that tensor parallelism divides."""
 
@@ -48,16 +48,16 @@ class AttentionShape(Frozen):
     top_k: int
     dcp: int
     token_counts: tuple[int, ...]
-    """Those of the usual decode steps."""
+    """The numbers of tokens in the usual decode steps."""
 
 
 class KernelShapes(Frozen):
     projections: dict[str, tuple[int, int]] = Field(default_factory=dict)
     """The inputs and outputs of each INT8 projection, by name."""
     experts: ExpertShape | None = None
-    """Only for NVFP4 experts."""
+    """This is set only for NVFP4 experts."""
     attention: AttentionShape | None = None
-    """Only on a stage that runs our attention."""
+    """This is set only on a stage that runs our attention."""
 
     def __bool__(self) -> bool:
         return bool(self.projections or self.experts or self.attention)
@@ -68,9 +68,10 @@ class KernelShapes(Frozen):
 
 
 def workload_of(config: Mapping[str, Any], layout: Layout, stage: Stage) -> KernelShapes:
-    """Empty for a model without sparse attention. It includes the drafter on every stage, so that stages share it.
+    """Return the shapes to tune for a stage. A model without sparse attention has none.
 
-    Raises UserError if the planner cannot read `config`.
+    The drafter's shapes are included on every stage, so that stages have equal workloads and share one tuning. Raises
+    UserError if the planner cannot read `config`.
     """
     shape, tp = shape_from_config(config), layout.tp
     if not shape.sparse:
