@@ -1,4 +1,4 @@
-"""The plan options, declared once for every command that plans."""
+"""Declares the planner's flags once, for every command that plans."""
 
 import functools
 import inspect
@@ -14,12 +14,19 @@ from rigserve.common.invalid import InvalidValue
 from rigserve.placement.options import DEFAULT_MAX_SEQS, DEFAULT_PROMPT_TOKENS, Goal, PlanOptions
 from rigserve.placement.plan import DraftWeights, KvCache
 
+_DCP_HELP = "Decode context parallelism (DCP): the cards that split each KV cache. Default: as many as --context needs."
+_PIPESPEC_HELP = (
+    "PipeSpec sends a lone request's next draft tokens into idle stages before earlier ones are verified. "
+    "Default: on where it helps."
+)
+
 
 def _option(text: str, metavar: str | None = None) -> Any:
     return typer.Option(help=text, metavar=metavar, show_default=False)
 
 
 def tokens(flag: str, text: str | None) -> int | None:
+    """Parse a number of tokens such as `131,072` or `128K`. `flag` names the option in the error."""
     if text is None:
         return None
     match = re.fullmatch(r"(\d{1,12}|\d{1,3}(?:[,_]\d{3}){1,3})([km]?)", text.strip().lower(), re.ASCII)
@@ -29,33 +36,33 @@ def tokens(flag: str, text: str | None) -> int | None:
 
 
 def items(text: str | None) -> list[str] | None:
+    """Split a list at commas or spaces."""
     return None if text is None else re.split(r"\s*,\s*|\s+", text.strip())
 
 
 def _parse(
-    tp: Annotated[int | None, _option("Cards in each stage.", "N")] = None,
-    dcp: Annotated[int | None, _option("Cards that share out the cache. Default: as --context needs.", "N")] = None,
+    tp: Annotated[int | None, _option("Tensor parallelism (TP): the cards in each stage.", "N")] = None,
+    dcp: Annotated[int | None, _option(_DCP_HELP, "N")] = None,
     layers: Annotated[str | None, _option("Layers in each stage, like 22,20,20,16.", "LIST")] = None,
     hosts: Annotated[str | None, _option("The host of each stage, like bw,cmp,cmp.", "LIST")] = None,
-    kv_cache: Annotated[KvCache | None, _option("Default: 8 bits, where bf16 would cost context.")] = None,
-    mtp: Annotated[int | None, _option("Draft tokens a step; 0 turns drafting off.", "K")] = None,
-    draft_weights: Annotated[
-        DraftWeights | None, _option("The drafter's format. Default: int8 where it can be.")
+    kv_cache: Annotated[KvCache | None, _option("KV cache format. Default: 8 bits if bf16 would cost context.")] = None,
+    mtp: Annotated[
+        int | None, _option("Draft tokens per step, by multi-token prediction (MTP); 0 is off.", "K")
     ] = None,
-    pipespec: Annotated[
-        bool | None, _option("Send a lone request's next drafts behind its first. Default: where it gains.")
-    ] = None,
+    draft_weights: Annotated[DraftWeights | None, _option("The MTP layer's format. Default: int8 if possible.")] = None,
+    pipespec: Annotated[bool | None, _option(_PIPESPEC_HELP)] = None,
     host_cache: Annotated[str | None, _option("Tokens of evicted prefixes to keep in host memory.", "N")] = None,
-    all_reduce: Annotated[Literal["auto", "nccl", "custom"] | None, _option("auto picks for each stage.")] = None,
+    all_reduce: Annotated[Literal["auto", "nccl", "custom"] | None, _option("auto chooses for each stage.")] = None,
     kernels: Annotated[
-        Literal["auto", "portable", "stock"] | None, _option("Sparse attention: ours (auto), or vLLM's (stock).")
+        Literal["auto", "portable", "stock"] | None,
+        _option("Sparse attention kernels: ours (auto, portable) or vLLM's (stock)."),
     ] = None,
-    context: Annotated[str | None, _option("Tokens in a request. Default: the longest that fits.", "N")] = None,
+    context: Annotated[str | None, _option("Most tokens in a request. Default: the most that fit.", "N")] = None,
     max_seqs: Annotated[int | None, _option(f"Requests decoded at once. Default: {DEFAULT_MAX_SEQS}.", "N")] = None,
     prompt_tokens: Annotated[
-        str | None, _option(f"The prompt for which prefill is predicted. Default: {DEFAULT_PROMPT_TOKENS}.", "N")
+        str | None, _option(f"The prompt length to predict prefill for. Default: {DEFAULT_PROMPT_TOKENS}.", "N")
     ] = None,
-    optimize: Annotated[Goal | None, _option("What the search aims for. Default: latency.")] = None,
+    optimize: Annotated[Goal | None, _option("What the search optimises. Default: latency.")] = None,
 ) -> PlanOptions:
     values = {
         "tp": tp,
@@ -83,7 +90,7 @@ def _parse(
 
 
 def with_plan_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Replaces a typer command's `options: PlanOptions` parameter with the flags that make one."""
+    """Replace a typer command's `options: PlanOptions` parameter with the flags from which one is made."""
     flags = inspect.signature(_parse).parameters
     own = inspect.signature(command, eval_str=True).parameters
     parameters = [

@@ -1,4 +1,4 @@
-"""`rigserve plan`."""
+"""The `rigserve plan` command, which prints a plan and its predictions without starting anything."""
 
 import json
 from pathlib import Path
@@ -30,7 +30,7 @@ def plan(
     model: Annotated[str, typer.Option("--model", metavar="MODEL", help="A preset, a folder or a Hugging Face id.")],
     options: PlanOptions,
     as_json: AsJson = False,
-    svg: Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw the rig and the route.")] = None,
+    svg: Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw the plan as an SVG picture.")] = None,
     calibrate: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Fit the cost model to this run of `rigserve validate`.")
     ] = None,
@@ -38,7 +38,7 @@ def plan(
         bool, typer.Option("--launch", help="Also print vLLM's flags and each host's environment.")
     ] = False,
 ) -> None:
-    """Print the best plan for a rig, or check the one you spell out."""
+    """Print the best plan for a rig. Options that you give are kept, and the rest are searched."""
     rig, shape, calibration = load_rig(rig_file), read_shape(model), None
     if calibrate:
         from rigserve.validate.calibrate import calibration_from

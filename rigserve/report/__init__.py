@@ -1,1 +1,4 @@
-"""A proposal as a table, as JSON and as a picture."""
+"""This package presents the planner's Proposal as text, as JSON and as an SVG picture.
+
+It may import `placement` and the other packages below it, but not the commands.
+"""

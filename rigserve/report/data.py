@@ -1,4 +1,4 @@
-"""Proposals as JSON. docs/planning.md lists the keys; later releases may add to them but not change them."""
+"""Turns a Proposal into JSON. docs/planning.md lists the keys; later releases may add keys but not change them."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""What `rigserve plan --launch` prints: the flags and variables with which a replica would start vLLM."""
+"""Formats the flags and variables with which a replica would start vLLM, for `rigserve plan --launch`."""
 
 import shlex
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ def launch_data(launch: Launch, config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def launch_text(data: Mapping[str, Any]) -> str:
-    """One flag or variable a line, quoted for a shell."""
+    """Format the result of `launch_data` with one flag or variable on each line, quoted for a shell."""
     sections = {"vLLM's flags": [shlex.quote(arg) for arg in data["vllm_args"]]}
     for host, env in data["env"].items():
         sections[f"Environment on host {host}"] = [f"{name}={shlex.quote(env[name])}" for name in sorted(env)]

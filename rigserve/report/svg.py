@@ -14,7 +14,7 @@ from rigserve.report.table import headline, layer_ranges
 CARD_W, CARD_H = 96, 92
 PAD, TITLE, MARGIN = 10, 22, 20
 LANE = 62
-"""The strip under a host's cards, where its stages and the route are drawn."""
+"""The height of the strip under a host's cards, where its stages and the route are drawn."""
 HOST_GAP = 44
 INK, FAINT, LINE = "#1f2933", "#616e7c", "#b8c2cc"
 STAGE_COLOURS = ("#2563eb", "#0f766e", "#b45309", "#7c3aed", "#be123c", "#4d7c0f", "#0e7490", "#a21caf")
@@ -23,7 +23,7 @@ MEMORY_COLOURS = {"weights": "#52606d", "buffers": "#f0b429", "KV pool": "#3ebd9
 
 @dataclass
 class _Box:
-    """A host, a socket or a switch. An int stands for a card."""
+    """A box that is drawn for a host, a socket or a switch. A child that is an int is the index of a card."""
 
     label: str
     fill: str
@@ -63,7 +63,7 @@ def _clipped(text: str, pixels: float, size: int = 12) -> str:
 
 
 def _tree(host: Host, stage_of: dict[int, int]) -> _Box:
-    """Cards are ordered along the route where the wiring allows, so that its arrows are short."""
+    """Nest a host's cards in boxes. They follow the route where the wiring allows, so that its arrows are short."""
     topology = host.topology
 
     def along_route(sets: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
@@ -105,8 +105,8 @@ class _Drawing:
     def __init__(self, proposal: Proposal) -> None:
         self.proposal = proposal
         self.parts: list[str] = []
-        self.stops: dict[int, tuple[float, float, float]] = {}
-        """By stage: the middle of its marker, and the top of its host."""
+        self.markers: dict[int, tuple[float, float, float]] = {}
+        """For each stage, the x and y of its marker's middle, and the y of its host's top."""
 
     def card(self, host: Host, gpu: int, stage: int | None, x: float, y: float) -> None:
         colour = FAINT if stage is None else STAGE_COLOURS[stage % len(STAGE_COLOURS)]
@@ -133,7 +133,7 @@ class _Drawing:
             self.parts.append(_text(middle, y + 83, used, 10, FAINT, "middle"))
 
     def host(self, host: Host, top: float) -> tuple[float, float]:
-        """Returns its width and height."""
+        """Draw a host with its cards, and return its width and height."""
         placements = self.proposal.plan.assignment.placements
         stage_of = {
             gpu: stage
@@ -169,15 +169,16 @@ class _Drawing:
             self.parts += [
                 _path(f"M{x:g},{cards_y + CARD_H:g} V{foot:g} L{middle:g},{foot + 18:g}", colour) for x in xs
             ]
-            self.stops[stage] = (middle, foot + 28, top)
+            self.markers[stage] = (middle, foot + 28, top)
         return width, foot + (LANE if stage_of else 0) - top
 
     def route(self, network: str) -> None:
+        """Draw the stages' markers and the arrows between them. `network` labels each hop between hosts."""
         plan = self.proposal.plan
         arrow, half = 'marker-end="url(#arrow)"', 32
-        for a, b in pairwise(range(len(self.stops))):
-            (x1, y1, top1), (x2, y2, top2) = self.stops[a], self.stops[b]
-            between = any(y == y1 and min(x1, x2) < x < max(x1, x2) for x, y, _ in self.stops.values())
+        for a, b in pairwise(range(len(self.markers))):
+            (x1, y1, top1), (x2, y2, top2) = self.markers[a], self.markers[b]
+            between = any(y == y1 and min(x1, x2) < x < max(x1, x2) for x, y, _ in self.markers.values())
             side = half if x2 > x1 else -half
             if top1 != top2:
                 # Down into the gap below this host, along the left margin, and up to the next stage from below.
@@ -189,17 +190,18 @@ class _Drawing:
                 self.parts.append(_path(f"M{x1 + 12:g},{y1 + 11:g} V{y1 + 22:g} H{x2:g} V{y2 + 13:g}", INK, arrow))
             else:
                 self.parts.append(_path(f"M{x1 + side:g},{y1:g} H{x2 - side * 1.06:g}", INK, arrow))
-        for stage, (x, y, _) in self.stops.items():
+        for stage, (x, y, _) in self.markers.items():
             self.parts.append(
                 _rect(x - half, y - 11, 2 * half, 22, STAGE_COLOURS[stage % len(STAGE_COLOURS)], radius=11)
             )
             self.parts.append(_text(x, y + 4, f"stage {stage}", 12, "#ffffff", "middle", 700))
         if plan.layout.mtp:
-            x, y, _ = self.stops[len(self.stops) - 1]
+            x, y, _ = self.markers[len(self.markers) - 1]
             self.parts.append(_text(x + 6, y + 25, "+ MTP", 11, INK))
 
 
 def draw(rig: Rig, proposal: Proposal, model: str) -> str:
+    """Return the picture as the text of an SVG file."""
     plan, drawing = proposal.plan, _Drawing(proposal)
     title = f"{_clipped(model, 400)}: {headline(plan)}"
     figures = [f"KV pool {proposal.kv_pool_tokens:,} tokens"] if proposal.memory else []

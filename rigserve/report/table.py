@@ -1,7 +1,7 @@
-"""Proposals for the terminal. Every cell is a Text, so that no name is read as markup."""
+"""Formats a Proposal for the terminal. Every cell is a Text, so that no name is read as Rich markup."""
 
-from collections.abc import Iterable
-from itertools import accumulate, groupby
+from collections.abc import Iterable, Mapping
+from itertools import accumulate, chain, groupby
 
 from rich import box
 from rich.console import Group, RenderableType
@@ -15,10 +15,18 @@ from rigserve.placement.plan import Plan
 
 BAR_CELLS = 24
 BAR_PARTS = (("█", "blue", "weights"), ("▒", "yellow", "buffers"), ("▓", "green", "KV pool"), ("·", "dim", "unused"))
+LEGEND = {
+    "TP": "tensor parallelism: the number of cards that share each stage's layers",
+    "PP": "pipeline parallelism: the number of stages, each of which runs some of the layers",
+    "DCP": "decode context parallelism: the number of a stage's cards that split each KV cache",
+    "MTP": "the model's multi-token prediction layer, which proposes draft tokens",
+    "PipeSpec": "sends a lone request's next draft tokens into idle stages before earlier ones are verified",
+    "KV pool": "the tokens that the KV cache holds, over all requests",
+}
 
 
 def _table(*columns: str) -> Table:
-    """A column whose title starts with `>` is aligned right."""
+    """Return an empty table. A column whose title starts with `>` is aligned right."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for title in columns:
         table.add_column(title.lstrip(">"), justify="right" if title.startswith(">") else "left", overflow="fold")
@@ -31,7 +39,7 @@ def _add(table: Table, *cells: object) -> None:
 
 def _pairs(rows: Iterable[tuple[str, str]]) -> Table:
     grid = Table.grid(padding=(0, 2))
-    grid.add_column(max_width=28, overflow="fold")
+    grid.add_column(max_width=37, overflow="fold")
     grid.add_column(overflow="fold")
     for row in rows:
         _add(grid, *row)
@@ -39,12 +47,13 @@ def _pairs(rows: Iterable[tuple[str, str]]) -> Table:
 
 
 def layer_ranges(plan: Plan) -> list[str]:
+    """Return each stage's first and last layer, as in `22-41`."""
     split = plan.layout.split
     return [f"{end - count}-{end - 1}" for count, end in zip(split, accumulate(split), strict=True)]
 
 
-def short_split(plan: Plan) -> str:
-    """Long runs of equal stages are folded, as in `30,12x8`."""
+def _short_split(plan: Plan) -> str:
+    """Return the layers per stage, with long runs of equal stages folded, as in `30,12x8`."""
     runs = [(count, len(list(run))) for count, run in groupby(plan.layout.split)]
     return ",".join(f"{count}x{times}" if times > 4 else ",".join([str(count)] * times) for count, times in runs)
 
@@ -68,7 +77,7 @@ def _bar(stage: StageMemory, pool_tokens: int) -> Text:
 
 def _memory(proposal: Proposal) -> RenderableType:
     pool = proposal.kv_pool_tokens or 0
-    table = _table(">Stage", "Memory of one card", ">Weights", ">Buffers", ">KV room", ">Card", ">Tokens")
+    table = _table(">Stage", "Memory of one card", ">Weights", ">Buffers", ">KV room", ">Card", ">KV tokens")
     for index, stage in enumerate(proposal.memory):
         sizes = (f"{size / GIB:.1f}" for size in (stage.weights, stage.buffers, stage.room, stage.card))
         _add(table, index, _bar(stage, pool), *sizes, f"{stage.tokens:,}")
@@ -76,45 +85,60 @@ def _memory(proposal: Proposal) -> RenderableType:
     return Group(table, Text.assemble(key, "  (sizes in GiB)"))
 
 
+def _by_streams(rates: Mapping[int, float]) -> str:
+    """Word the speeds of several streams, as in `128 tok/s for 2 streams, 201 for 4`."""
+    first, *others = (count for count in rates if count > 1)
+    return ", ".join([f"{rates[first]:,.0f} tok/s for {first} streams", *(f"{rates[n]:,.0f} for {n}" for n in others)])
+
+
 def _predictions(proposal: Proposal) -> Iterable[tuple[str, str]]:
-    yield "KV pool", f"{proposal.kv_pool_tokens:,} tokens ±{ERROR['kv_pool_tokens']:.0%}"
+    yield "KV pool", f"{proposal.kv_pool_tokens:,} tokens (±{ERROR['kv_pool_tokens']:.0%})"
     if predicted := proposal.predicted:
-        rates = predicted.decode_tok_s
-        layout, step = proposal.plan.layout, f"{predicted.step_ms:.1f} ms a step ±{ERROR['step_ms']:.0%}"
-        yield "One stream", f"{predicted.plain_tok_s:,.1f} tok/s, {step}"
+        layout, rates, spread = proposal.plan.layout, predicted.decode_tok_s, predicted.spread_tok_s
+        step = f"{predicted.step_ms:.1f} ms per step (±{ERROR['step_ms']:.0%})"
+        yield "One stream", f"{predicted.plain_tok_s:,.1f} tok/s, at {step}"
         if layout.pipespec:
-            yield "  with PipeSpec", f"{rates[1]:,.1f} tok/s (unmeasured)"
-        if several := [f"{rate:,.0f} at {count}" for count, rate in rates.items() if count > 1]:
-            yield "Several streams", f"{', '.join(several)}, in total tok/s ±{ERROR['streams_tok_s']:.0%}"
-        if several and len(layout.stages) > 1:
-            spread = (f"{rate:,.0f} at {count}" for count, rate in predicted.spread_tok_s.items())
-            yield "  spread", f"up to {', '.join(spread)} (unmeasured)"
-        prefill = f"{predicted.prefill_tok_s:,.0f} tok/s ±{ERROR['prefill_tok_s']:.0%}"
-        yield "Prefill", f"{prefill} for a prompt of {predicted.prompt_tokens:,} tokens"
+            yield "  With PipeSpec", f"{rates[1]:,.1f} tok/s (unmeasured)"
+        if spread:
+            yield "Several streams, in total", f"{_by_streams(rates)} (±{ERROR['streams_tok_s']:.0%})"
+        if spread and len(layout.stages) > 1:
+            yield "  With decodes spread over the stages", f"up to {_by_streams(spread)} (unmeasured)"
+        prefill = f"{predicted.prefill_tok_s:,.0f} tok/s for a prompt of {predicted.prompt_tokens:,} tokens"
+        yield "Prefill", f"{prefill} (±{ERROR['prefill_tok_s']:.0%})"
 
 
 def _runners_up(proposal: Proposal) -> Table:
-    table = _table("Instead", "Layers", ">Pool", ">1 stream", f">{proposal.plan.layout.max_seqs} at once", ">Prefill")
+    most = f">{proposal.plan.layout.max_seqs} at once"
+    table = _table("Alternative", "Layers per stage", ">KV pool", ">One stream", most, ">Prefill")
     for other in proposal.runners_up:
         speeds = ["-"] * 3
         if predicted := other.predicted:
             rates = predicted.decode_tok_s
             speeds = [f"{rates[1]:,.1f}", f"{rates[max(rates)]:,.0f}", f"{predicted.prefill_tok_s:,.0f}"]
-        _add(table, other.label, short_split(other.plan), f"{other.kv_pool_tokens:,}", *speeds)
+        _add(table, other.label, _short_split(other.plan), f"{other.kv_pool_tokens:,}", *speeds)
     return table
 
 
+def _legend(proposal: Proposal) -> Table:
+    """Define the terms that this proposal's report uses, and no others."""
+    words = [headline(proposal.plan), "MTP" * proposal.plan.layout.mtp, "KV pool" * bool(proposal.memory)]
+    words += [*chain(*proposal.reasons), *(other.label for other in proposal.runners_up)]
+    words += chain(*_predictions(proposal)) if proposal.memory else ()
+    return _pairs((term, meaning) for term, meaning in LEGEND.items() if any(term in text for text in words))
+
+
 def calibration_report(fits: Iterable[tuple[str, float, float, float]], notes: Iterable[str]) -> RenderableType:
+    """Tabulate `fits`. Each gives a name, the measured value, and the predictions before and after calibration."""
     table = _table("The run's own layout", ">Measured", ">Predicted before", ">After")
     for name, *values in fits:
         _add(table, name, *(f"{value:,.1f}".removesuffix(".0") for value in values))
-    return Group(Text(), Text("Calibration (pool in tokens, speeds in tok/s)", "bold"), table, *map(Text, notes))
+    return Group(Text(), Text("Calibration (KV pool in tokens, speeds in tok/s)", "bold"), table, *map(Text, notes))
 
 
 def headline(plan: Plan) -> str:
     layout = plan.layout
-    shared = f" (DCP{layout.dcp})" if layout.dcp > 1 else ""
-    return f"TP{layout.tp}{shared} x PP{len(layout.stages)} on {layout.ranks} GPU(s), context {layout.context:,}"
+    dcp = f" (DCP{layout.dcp})" if layout.dcp > 1 else ""
+    return f"TP{layout.tp}{dcp} x PP{len(layout.stages)} on {layout.ranks} GPU(s), context {layout.context:,}"
 
 
 def proposal_report(proposal: Proposal) -> RenderableType:
@@ -125,11 +149,12 @@ def proposal_report(proposal: Proposal) -> RenderableType:
 
     if proposal.memory:
         parts += [Text(), _memory(proposal)]
-        section("Predicted, with the typical error on published layouts", _pairs(_predictions(proposal)))
+        section("Predicted (± is the typical error on published layouts)", _pairs(_predictions(proposal)))
         section("Bottlenecks", _pairs((what.capitalize(), text) for what, text in proposal.bottlenecks))
-        section("Why", _pairs(proposal.reasons))
+        section("Why this plan", _pairs(proposal.reasons))
     if proposal.runners_up:
-        section("Runners-up (pool in tokens, speeds in tok/s)", _runners_up(proposal))
+        section("Runners-up (KV pool in tokens, speeds in tok/s)", _runners_up(proposal))
     if notes := (*proposal.warnings, *proposal.caveats):
         section("Notes", Text("\n".join(notes)))
+    section("Terms", _legend(proposal))
     return Group(*parts)

@@ -52,8 +52,17 @@ def test_a_mistake_is_one_message_and_status_2():
 
 def test_the_table_has_every_section():
     text = invoke(plan, *EIGHT, "--tp", "2")
-    for part in ("62-77 +MTP", "█▓", "ms a step ±", "Bottlenecks", "starts on an indexer layer", "for prefill"):
+    for part in ("62-77 +MTP", "█▓", "ms per step", "Bottlenecks", "starts on an indexer layer", "for prefill"):
         assert part in " ".join(text.replace("▒", "").split())
+
+
+def test_the_legend_defines_only_the_terms_that_appear():
+    def terms(*flags):
+        legend = invoke(plan, *EIGHT, "--tp", "2", *flags).partition("\nTerms")[2]
+        return [line.split("  ")[0] for line in legend.splitlines() if line[:1].strip()]
+
+    assert terms("--dcp", "2", "--mtp", "2") == ["TP", "PP", "DCP", "MTP", "PipeSpec", "KV pool"]
+    assert terms("--mtp", "0", "--max-seqs", "1") == ["TP", "PP", "KV pool"]
 
 
 def test_the_picture_shows_every_card_and_keeps_text_as_text():
