@@ -1,4 +1,4 @@
-"""This package holds the errors that users see, and reads and writes their text and YAML files.
+"""This package defines the errors that users see, and reads and writes their text, JSON and YAML files.
 
-It may import nothing else of rigserve.
+It imports nothing else from rigserve, and no Ray, torch or vLLM.
 """

@@ -1,4 +1,4 @@
-"""Reads the small text files that people write by hand or save from a terminal."""
+"""Read the small files that users supply, and write the files in a host's state folder."""
 
 import json
 import os
@@ -21,6 +21,7 @@ ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
+    """Return a regular file's contents. Raise UserError if it is unreadable or larger than `limit` bytes."""
     try:
         mode = path.stat().st_mode
         # Opening a pipe that nobody writes to would wait for ever.
@@ -46,6 +47,7 @@ def read_text(path: Path, limit: int) -> str:
 
 
 def parse_json(data: bytes, where: object) -> dict[str, Any]:
+    """Parse a JSON object, or raise a UserError that names `where` as the source of the data."""
     try:
         value = json.loads(data)
     except (ValueError, RecursionError) as error:
@@ -56,17 +58,22 @@ def parse_json(data: bytes, where: object) -> dict[str, Any]:
 
 
 def refuse_later_version(data: dict[str, Any], newest: int, where: object) -> None:
+    """Raise UserError if a stored file's `version` is above the newest that this release reads."""
     if isinstance(version := data.get("version"), int) and version > newest:
         raise UserError(f"{where} has version {version}, and this release reads up to {newest}; upgrade rigserve")
 
 
 def state_folder() -> Path:
+    """Return the folder in which this host keeps its state between runs. It may not exist yet."""
     return Path(os.environ.get(STATE_VARIABLE) or "~/.rigserve").expanduser()
 
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Keep this host's other processes from changing a file in the state folder. Raises UserError on any OSError."""
+    """Keep this host's other processes from changing a file in the state folder.
+
+    A timeout on the lock becomes a UserError, and so does any OSError inside the block.
+    """
     try:
         with filelock.FileLock(path.with_suffix(".lock"), timeout=_LOCK_S):
             yield
@@ -77,7 +84,7 @@ def locked(path: Path) -> Iterator[None]:
 
 
 def save_durably(path: Path, text: str) -> None:
-    """A failing card is often followed by a power cut."""
+    """Replace the file atomically, syncing its data first, because a power cut often follows a GPU failure."""
     partial = path.with_suffix(".partial")
     partial.touch(0o600)
     with partial.open("w", encoding="utf-8") as file:

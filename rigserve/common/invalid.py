@@ -1,4 +1,4 @@
-"""Turn a pydantic ValidationError into the words of a message."""
+"""Turn a pydantic ValidationError into a message for the user."""
 
 from pydantic import ValidationError
 
@@ -6,26 +6,28 @@ _EXPECTED = {"model_type": "keys and values", "dict_type": "keys and values", "t
 
 
 class InvalidValue:
-    """The first fault that pydantic found. As text it reads `hosts[0].gpus: should be ..., but is ...`."""
+    """Describe the first error that pydantic found, as in `hosts[0].gpus: should be ..., but is ...`."""
 
     def __init__(self, invalid: ValidationError) -> None:
         self._error = invalid.errors()[0]
         self.path = self._error["loc"]
         self.missing = self._error["type"] == "missing"
         self.cause = self._error["ctx"]["error"] if self._error["type"] == "value_error" else None
-        """The exception that one of our own validators raised, if one did."""
+        """This is the exception that one of our own validators raised, or None for pydantic's own checks."""
 
     @property
     def key(self) -> str:
+        """Return the path to the value, such as `hosts[0].gpus`."""
         return "".join(f"[{part}]" if isinstance(part, int) else f".{part[:60]}" for part in self.path).lstrip(".")
 
     @property
     def flag(self) -> str:
-        """Name the command-line flag that sets the value."""
+        """Return the command-line flag that sets the value."""
         return "--" + str(self.path[0]).replace("_", "-")
 
     @property
     def problem(self) -> str:
+        """Say what is wrong with the value, without naming its key."""
         if self.missing:
             return "this key is required"
         if self.cause:

@@ -1,4 +1,4 @@
-"""Reads a YAML file into a pydantic model, and reports mistakes by line.
+"""Read a YAML file into a pydantic model, and report mistakes by line.
 
 Scalars stay text until pydantic sees them, so a host called `no` or `010` keeps its name.
 """
@@ -19,75 +19,79 @@ from rigserve.common.invalid import InvalidValue
 MAX_BYTES = 512 * 1024
 MAX_DEPTH = 12
 MAX_VALUES = 20_000
-"""Counted after aliases are expanded."""
+"""Values are counted after aliases are expanded."""
 
-Place = tuple[str | int, ...]
+KeyPath = tuple[str | int, ...]
 Model = TypeVar("Model", bound=BaseModel)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """The end of a message about an unknown word: the nearest choice, or else all of them."""
+    """Return a hint for an unknown word. It names the nearest choice, or all choices if none is near."""
     choices = list(choices)
     near = difflib.get_close_matches(word[:80].lower(), choices, n=1)
     return f"did you mean {near[0]}?" if near else f"choose from {', '.join(choices)}"
 
 
-def _refuse(problem: str, mark: Any) -> yaml.MarkedYAMLError:
+def _error(problem: str, mark: Any) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 
 
-class _Reader(yaml.SafeLoader):
+class _Loader(yaml.SafeLoader):
+    """Parse YAML within the depth and size limits, and record the line of each key and list item."""
+
     def __init__(self, text: str) -> None:
         super().__init__(text)
-        self.lines: dict[Place, int] = {}
+        self.lines: dict[KeyPath, int] = {}
         self._depth = self._composed = self._expanded = 0
 
     @staticmethod
-    def _check(depth: int, values: int, mark: Any) -> None:
+    def _check_limits(depth: int, values: int, mark: Any) -> None:
         if depth > MAX_DEPTH:
-            raise _refuse(f"nested deeper than the limit of {MAX_DEPTH} levels", mark)
+            raise _error(f"nested deeper than the limit of {MAX_DEPTH} levels", mark)
         if values > MAX_VALUES:
-            raise _refuse(f"more than the limit of {MAX_VALUES:,} values, aliases included", mark)
+            raise _error(f"more than the limit of {MAX_VALUES:,} values, aliases included", mark)
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self._depth += 1
         self._composed += 1
-        self._check(self._depth, self._composed, self.get_mark())
+        self._check_limits(self._depth, self._composed, self.get_mark())
         node = super().compose_node(parent, index)
         self._depth -= 1
         return node
 
-    def plain(self, node: yaml.Node, place: Place = (), depth: int = 0) -> Any:
+    def to_python(self, node: yaml.Node, keys: KeyPath = (), depth: int = 0) -> Any:
+        """Convert a node to dicts, lists and strings. Apply `<<` merges, and drop keys whose value is null."""
         self._expanded += 1
-        self._check(depth, self._expanded, node.start_mark)
-        self.lines.setdefault(place, node.start_mark.line + 1)
+        self._check_limits(depth, self._expanded, node.start_mark)
+        self.lines.setdefault(keys, node.start_mark.line + 1)
         if isinstance(node, yaml.ScalarNode):
             return None if node.tag.endswith(":null") else node.value
         if isinstance(node, yaml.SequenceNode):
-            return [self.plain(item, (*place, index), depth + 1) for index, item in enumerate(node.value)]
+            return [self.to_python(item, (*keys, index), depth + 1) for index, item in enumerate(node.value)]
         assert isinstance(node, yaml.MappingNode)
-        own: dict[str, Any] = {}
+        mapping: dict[str, Any] = {}
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode):
-                raise _refuse("a key must be a plain word", key.start_mark)
-            if key.value in own:
-                raise _refuse(f"the key {key.value!r} is given twice; is a '-' missing?", key.start_mark)
+                raise _error("a key must be a plain word", key.start_mark)
+            if key.value in mapping:
+                raise _error(f"the key {key.value!r} is given twice; is a '-' missing?", key.start_mark)
             if node.flow_style and value.tag.endswith(":null") and not value.value:
-                # This is how `limit:6` and the end of `200,000` read between braces.
-                raise _refuse(
+                # Between braces, YAML reads `limit:6`, or the `000` of `200,000`, as a key with no value.
+                raise _error(
                     f"{key.value!r} has no value; is a space missing after ':', or a ',' astray?", key.start_mark
                 )
-            self.lines[(*place, key.value)] = key.start_mark.line + 1
-            own[key.value] = self.plain(value, (*place, key.value), depth + 1)
-        merged = own.pop("<<", [])
+            self.lines[(*keys, key.value)] = key.start_mark.line + 1
+            mapping[key.value] = self.to_python(value, (*keys, key.value), depth + 1)
+        merged = mapping.pop("<<", [])
         for base in merged if isinstance(merged, list) else [merged]:
             if not isinstance(base, dict):
-                raise _refuse("'<<' must name a mapping", node.start_mark)
-            own = base | own
-        return {key: value for key, value in own.items() if value is not None}
+                raise _error("'<<' must name a mapping", node.start_mark)
+            mapping = base | mapping
+        return {key: value for key, value in mapping.items() if value is not None}
 
 
 def _syntax_hint(line: str) -> str:
+    """Return a sentence to append to a syntax error on this line, or an empty string."""
     if line.lstrip().startswith("```"):
         return ". Remove the code fences that came with the paste"
     if line.split()[:1] == ["GPU0"]:
@@ -96,17 +100,20 @@ def _syntax_hint(line: str) -> str:
 
 
 def load_yaml(path: Path, model: type[Model]) -> Model:
-    """Validators find the file's folder in their context, under `folder`."""
-    # Web pages and chats indent with no-break spaces.
+    """Load a file into `model`, or raise a UserError that names the line at fault.
+
+    The model's validators find the file's folder in their context, under `folder`.
+    """
+    # Text pasted from a web page or a chat can be indented with no-break spaces.
     text = read_text(path, MAX_BYTES).replace("\N{NO-BREAK SPACE}", " ")
     if re.match(r"\W*(\[4m)?GPU0\s", text):
         raise UserError(f"{path} is a topology; name it under 'topology:' in a rig file, and give that file")
     try:
-        reader = _Reader(text)
-        root = reader.get_single_node()
+        loader = _Loader(text)
+        root = loader.get_single_node()
         if root is None:
             raise UserError(f"{path} is empty")
-        data = reader.plain(root)
+        data = loader.to_python(root)
     except yaml.MarkedYAMLError as error:
         row = error.problem_mark.line if error.problem_mark else 0
         problem = ", ".join(filter(None, [error.context, error.problem]))
@@ -118,21 +125,26 @@ def load_yaml(path: Path, model: type[Model]) -> Model:
         return model.model_validate(data, context={"folder": path.parent})
     except ValidationError as invalid:
         value = InvalidValue(invalid)
-        place = value.path
-        line = next(reader.lines[place[:n]] for n in range(len(place), -1, -1) if place[:n] in reader.lines)
+        keys = value.path
+        line = next(loader.lines[keys[:n]] for n in range(len(keys), -1, -1) if keys[:n] in loader.lines)
         if isinstance(value.cause, UnknownKeyError):
-            line = reader.lines.get((*place, value.cause.key), line)
+            line = loader.lines.get((*keys, value.cause.key), line)
         raise UserError(f"{path}, line {line}: {value}") from None
 
 
 class UnknownKeyError(ValueError):
+    """A mapping has a key that its model lacks. `load_yaml` reports the line of that key."""
+
     def __init__(self, key: str, known: Iterable[str]) -> None:
         super().__init__(f"unknown key {key[:60]!r}; {suggest(key, known)}")
         self.key = key
 
 
 def check_keys(data: Any, model: type[BaseModel]) -> Any:
-    """For a `before` validator. A misspelt key is then reported as such, and not as the key that it left missing."""
+    """Refuse keys that the model lacks.
+
+    Call this from a `before` validator, so that the error names a misspelt key and not the key that is then missing.
+    """
     if isinstance(data, dict):
         for key in data:
             if key not in model.model_fields:
