@@ -1,9 +1,9 @@
-"""Times `rigserve checkpoint convert` beside `cp` on the same files, and takes its peak memory.
+"""Time `rigserve checkpoint convert` against `cp` on the same files, and measure its peak memory.
 
     python -m scripts.bench_convert --gib 1 10 --folder /a/disk/with/room
 
-The source has GLM-5.3's expert size, and its shares of expert, INT8-bound and untouched bytes. Every run starts with
-the source out of the page cache. `convert` ends with its files on the disk, so `cp` is timed with `sync` and without.
+The source has GLM-5.3's expert size, and the same proportions of experts, weights to quantise and other bytes. Every
+run starts with the source out of the page cache. `convert` syncs its files, so `cp` is timed with and without `sync`.
 """
 
 import argparse
@@ -24,10 +24,10 @@ from typing import NamedTuple
 from rigserve.placement.models.presets import GLM_5
 
 SHARD_BYTES = 512 << 20
-"""A third of the published shards, so that the smaller source still has work for two threads."""
-# A layer of about 1 GiB, with the embedding and head making up the untouched share.
+"""This is a third of a published shard's size, so that the 1 GiB source still has work for two threads."""
+# These sizes give about 1 GiB per layer. The embedding and the head supply the bytes that are copied unchanged.
 LAYER = {"n_routed_experts": 44, "n_shared_experts": 0, "num_attention_heads": 9, "index_topk_freq": 1}
-VOCABULARY_A_LAYER = 1500
+VOCABULARY_PER_LAYER = 1500
 
 
 class Run(NamedTuple):
@@ -36,6 +36,7 @@ class Run(NamedTuple):
 
 
 def write_source(folder: Path, gib: int) -> None:
+    """Write a random NVFP4 checkpoint of about `gib` GiB."""
     import torch
     from safetensors.torch import save_file
 
@@ -44,7 +45,7 @@ def write_source(folder: Path, gib: int) -> None:
     from rigserve.checkpoint.schema import Schema, parts_of
     from rigserve.placement.models.shards import INDEX
 
-    sizes = {"num_hidden_layers": gib, "vocab_size": VOCABULARY_A_LAYER * gib, "first_k_dense_replace": 0}
+    sizes = {"num_hidden_layers": gib, "vocab_size": VOCABULARY_PER_LAYER * gib, "first_k_dense_replace": 0}
     config = GLM_5 | LAYER | sizes | {"num_nextn_predict_layers": 0, "quantization_config": {"quant_algo": "NVFP4"}}
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))
@@ -56,7 +57,7 @@ def write_source(folder: Path, gib: int) -> None:
             tensors.append((f"{module.name}.{name}", part.dtypes[0], part.shapes[0], module.hybrid))
 
     torch.manual_seed(0)
-    shares: Counter[str] = Counter()
+    nbytes: Counter[str] = Counter()
     index: dict[str, str] = {}
     shard, count = {}, 0
     for position, (name, dtype, shape, storage) in enumerate(tensors, 1):
@@ -64,27 +65,28 @@ def write_source(folder: Path, gib: int) -> None:
             shard[name] = torch.empty(math.prod(shape) // 8, dtype=torch.int64).random_().view(torch.uint8).view(shape)
         else:
             shard[name] = (torch.randn(shape) if dtype == "BF16" else torch.rand(shape) + 1).to(DTYPES[dtype])
-        shares[storage] += shard[name].nbytes
-        if shares.total() >= (count + 1) * SHARD_BYTES or position == len(tensors):
+        nbytes[storage] += shard[name].nbytes
+        if nbytes.total() >= (count + 1) * SHARD_BYTES or position == len(tensors):
             save_file(shard, folder / f"model-{count:05}.safetensors")
             index |= dict.fromkeys(shard, f"model-{count:05}.safetensors")
             shard, count = {}, count + 1
     (folder / INDEX).write_text(json.dumps({"weight_map": index}))
-    parts = ", ".join(f"{size / shares.total():.1%} {storage}" for storage, size in shares.most_common())
-    print(f"\n{shares.total() / 2**30:.2f} GiB in {count} shards, bound for: {parts}", flush=True)
+    parts = ", ".join(f"{size / nbytes.total():.1%} {storage}" for storage, size in nbytes.most_common())
+    print(f"\n{nbytes.total() / 2**30:.2f} GiB in {count} shards; by format in the hybrid: {parts}", flush=True)
 
 
 def timed(*command: object) -> Run:
     began = time.perf_counter()
     with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
-        said = process.stderr.read()
+        stderr = process.stderr.read()
         _, status, usage = os.wait4(process.pid, 0)
     if status:
-        sys.exit(said.decode())
+        sys.exit(stderr.decode())
     return Run(time.perf_counter() - began, usage.ru_maxrss / 1024)
 
 
 def start_cold(source: Path, target: Path) -> None:
+    """Delete the target, and drop the source from the page cache."""
     shutil.rmtree(target, ignore_errors=True)
     timed("sync", "--file-system", source)
     for path in source.iterdir():
@@ -109,14 +111,14 @@ def measure(source: Path, target: Path, threads: int, rounds: int) -> None:
         print(f"  {name:12} {seconds[name]:6.1f} s ({spread}){peak}")
     for peer in ("cp", "cp and sync"):
         whole, after = seconds["convert"], seconds["convert"] - seconds["its imports"]
-        print(f"  speed over that of {peer}: {seconds[peer] / whole:.2f}, or {seconds[peer] / after:.2f} after imports")
+        print(f"  speed relative to {peer}: {seconds[peer] / whole:.2f}, or {seconds[peer] / after:.2f} after imports")
     print(f"  load average {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--gib", type=int, nargs="+", default=[1, 10])
-    parser.add_argument("--folder", type=Path, help="needs twice the largest size free")
+    parser.add_argument("--gib", type=int, nargs="+", default=[1, 10], help="the sizes of the sources, in GiB")
+    parser.add_argument("--folder", type=Path, help="where to work; it needs twice the largest size free")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()

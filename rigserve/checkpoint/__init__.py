@@ -1,1 +1,8 @@
-"""Checkpoints on disk."""
+"""This package converts, verifies and splits GLM-5 checkpoints, and writes small random ones.
+
+The *source* is a checkpoint with NVFP4 routed experts from NVIDIA's ModelOpt. The *hybrid* is what `convert` makes of
+it: a compressed-tensors checkpoint with the same experts, and INT8 attention projections and other MLPs.
+
+It may import `serve_apps`, `cluster`, `patches`, `placement` and `common`. The command line imports `folder`, `lists`
+and `units` at start-up, so those must work without torch.
+"""

@@ -1,4 +1,4 @@
-"""How far each tensor of a hybrid checkpoint is from its source."""
+"""Measure how far each tensor of a hybrid checkpoint is from its source."""
 
 import math
 from collections.abc import Iterator
@@ -9,25 +9,26 @@ from torch import Tensor
 
 from rigserve.checkpoint.folder import CheckpointFolder
 from rigserve.checkpoint.hybrid import as_tensor
-from rigserve.checkpoint.rewrite import Output, reciprocal
+from rigserve.checkpoint.rewrite import OutputTensor, reciprocal
 from rigserve.checkpoint.schema import INT8_GROUP, Module, Storage
 from rigserve.patches.loader.reader import CHUNK_BYTES, Reader
 from rigserve.patches.weights.packed import dequantize_int8, dequantize_nvfp4, int8_steps
 from rigserve.placement.models.headers import Entry
 
 _MAX_STEPS = 1.01
-"""Half a step from rounding the value, and up to 127/256 of one from rounding the scale to BF16."""
+"""Rounding an INT8 value costs up to half a step, and rounding its scale to BF16 up to 127/256 of a step."""
 _MAX_NVFP4_ERROR = 0.15
-"""Normal weights give about 0.095."""
+"""Normally distributed weights have a relative error of about 0.095."""
 _MAX_RECIPROCAL_ERROR = 1e-6
 
 
 class Difference(NamedTuple):
     kind: str
-    """`kept`, `reciprocal`, `int8` or `nvfp4`."""
+    """This is `kept`, `reciprocal`, `int8`, `nvfp4` or `missing`."""
     relative_error: float
-    """The norm of the difference over that of the source. For a kept tensor, the share of bytes that differ."""
-    sound: bool
+    """This is norm(difference) / norm(source), or for a kept tensor the fraction of bytes that differ."""
+    ok: bool
+    """The format explains an error of this size."""
 
 
 def _read(folder: CheckpointFolder, tensor: str, reader: Reader, start: int, nbytes: int) -> np.ndarray:
@@ -35,31 +36,31 @@ def _read(folder: CheckpointFolder, tensor: str, reader: Reader, start: int, nby
         return reader.read(file, folder.tensors[tensor].start + start, nbytes)
 
 
-def _alike(ours: Entry, theirs: Entry) -> bool:
-    return ours.dtype == theirs.dtype and (ours.shape == theirs.shape or {ours.shape, theirs.shape} == {(), (1,)})
+def _same_type_and_shape(a: Entry, b: Entry) -> bool:
+    return a.dtype == b.dtype and (a.shape == b.shape or {a.shape, b.shape} == {(), (1,)})
 
 
 class Comparison:
-    """Both folders must already match their configs."""
+    """Compare a hybrid's tensors with the source's. Both folders must already match their configs."""
 
     def __init__(self, hybrid: CheckpointFolder, source: CheckpointFolder, reader: Reader) -> None:
         self._hybrid, self._source, self._reader = hybrid, source, reader
 
-    def _pairs(self, output: Output) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def _chunk_pairs(self, output: OutputTensor) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for start in range(0, output.nbytes, CHUNK_BYTES):
             span = self._reader, start, min(CHUNK_BYTES, output.nbytes - start)
-            yield _read(self._hybrid, output.name, *span), _read(self._source, output.origin, *span)
+            yield _read(self._hybrid, output.name, *span), _read(self._source, output.source_name, *span)
 
-    def carried(self, output: Output) -> Difference:
-        """For a tensor that is copied, or turned into its reciprocal."""
-        kind = "kept" if output.making == "copy" else "reciprocal"
-        if not _alike(self._hybrid.tensors[output.name], output.entry):
+    def copied(self, output: OutputTensor) -> Difference:
+        """Compare a tensor that the conversion copies, or replaces by its reciprocal."""
+        kind = "kept" if output.operation == "copy" else "reciprocal"
+        if not _same_type_and_shape(self._hybrid.tensors[output.name], output.source):
             return Difference(kind, 1, False)
         if kind == "kept":
-            changed = sum(int(np.count_nonzero(ours != theirs)) for ours, theirs in self._pairs(output))
+            changed = sum(int(np.count_nonzero(hybrid != source)) for hybrid, source in self._chunk_pairs(output))
             return Difference(kind, changed / max(1, output.nbytes), not changed)
-        ours, theirs = next(self._pairs(output))
-        found, expected = ours.view("<f4").item(), reciprocal(theirs).view("<f4").item()
+        hybrid, source = next(self._chunk_pairs(output))
+        found, expected = hybrid.view("<f4").item(), reciprocal(source).view("<f4").item()
         error = abs(found / expected - 1) if expected else math.inf
         return Difference(kind, error, error <= _MAX_RECIPROCAL_ERROR)
 
@@ -70,7 +71,7 @@ class Comparison:
         return as_tensor(data, entry.dtype).view(len(rows), -1)
 
     def quantised(self, module: Module, storage: Storage) -> Difference:
-        """For a weight that the source holds unquantised."""
+        """Dequantise a weight of the hybrid, and compare it with the source's unquantised weight."""
         multiplier = 1.0
         if storage == "nvfp4":
             divisor = _read(self._hybrid, f"{module.name}.weight_global_scale", self._reader, 0, 4)
@@ -80,12 +81,12 @@ class Comparison:
             rows = range(first, min(first + height, module.rows))
             exact = self._rows(self._source, f"{module.name}.weight", rows).float()
             parts = [self._rows(self._hybrid, f"{module.name}.weight_{part}", rows) for part in ("packed", "scale")]
-            gap = (
+            delta = (
                 dequantize_int8(*parts) if storage == "int8" else dequantize_nvfp4(parts[0], parts[1], multiplier)
             ) - exact
-            noise, signal = noise + gap.square().sum().item(), signal + exact.square().sum().item()
+            noise, signal = noise + delta.square().sum().item(), signal + exact.square().sum().item()
             if storage == "int8":
                 steps = int8_steps(exact.view(-1, INT8_GROUP))
-                within_steps &= bool((gap.view(-1, INT8_GROUP).abs() <= _MAX_STEPS * steps).all())
+                within_steps &= bool((delta.view(-1, INT8_GROUP).abs() <= _MAX_STEPS * steps).all())
         error = math.sqrt(noise / (signal or 1))
         return Difference(storage, error, within_steps if storage == "int8" else error <= _MAX_NVFP4_ERROR)

@@ -1,4 +1,4 @@
-"""From a ModelOpt NVFP4 checkpoint to the hybrid format, in one pass."""
+"""Convert a ModelOpt NVFP4 checkpoint to the hybrid format, in one pass over its shards."""
 
 import errno
 import json
@@ -10,10 +10,10 @@ from blake3 import blake3
 from rich.console import Console
 
 from rigserve.checkpoint.destination import Destination
-from rigserve.checkpoint.folder import MODELOPT_CONFIG, CheckpointFolder
+from rigserve.checkpoint.folder import CheckpointFolder
 from rigserve.checkpoint.manifest import MANIFEST, VERSION, Digest, Manifest
-from rigserve.checkpoint.progress import Effort, run_jobs
-from rigserve.checkpoint.rewrite import Rewrite, is_dropped
+from rigserve.checkpoint.progress import Limits, run_jobs
+from rigserve.checkpoint.rewrite import ShardRewrite, is_dropped
 from rigserve.checkpoint.schema import INT8_GROUP, NVFP4_GROUP, Schema
 from rigserve.checkpoint.units import format_size
 from rigserve.common.errors import UserError
@@ -21,13 +21,13 @@ from rigserve.patches.loader.reader import Reader
 from rigserve.placement.models import exl3
 from rigserve.placement.models.shards import CONFIG, INDEX, companions, summary
 
-_NOT_COPIED = (CONFIG, INDEX, MODELOPT_CONFIG, MANIFEST)
+_NOT_COPIED = (CONFIG, INDEX, "hf_quant_config.json", MANIFEST)
 _CONFIG_BYTES = 1 << 16
-"""Room for the quantization_config, which is not made until the space has been checked."""
+"""This much is reserved for the quantization_config, which is built only after the free space has been checked."""
 
 
 def open_source(path: Path) -> tuple[CheckpointFolder, Schema]:
-    """Raises `UserError` unless the folder is whole and in the format that `convert` takes."""
+    """Open a source checkpoint. Raise UserError unless it is complete and in the format that `convert` takes."""
     folder = CheckpointFolder(path)
     if folder.config.get(exl3.KEY):
         raise UserError(f"{path} has EXL3 experts, which need no conversion; serve it as it is")
@@ -36,7 +36,7 @@ def open_source(path: Path) -> tuple[CheckpointFolder, Schema]:
         found = f"is in the {method!r} format" if method else "is not quantised"
         raise UserError(f"{path} {found}; the source must have NVFP4 experts from ModelOpt")
     if faults := folder.faults or schema.faults(lambda module: module.source):
-        raise UserError(f"{path} is not a whole NVFP4 checkpoint: {summary(faults)}")
+        raise UserError(f"{path} is not a complete NVFP4 checkpoint: {summary(faults)}")
     for module in schema.modules.values():
         if module.columns % (group := {"int8": INT8_GROUP, "nvfp4": NVFP4_GROUP}.get(module.hybrid, 1)):
             raise UserError(f"{module.name} has {module.columns} columns, which do not divide into groups of {group}")
@@ -44,7 +44,7 @@ def open_source(path: Path) -> tuple[CheckpointFolder, Schema]:
 
 
 def _fingerprint(folder: CheckpointFolder, schema: Schema) -> str:
-    """Tells checkpoints apart without reading them: the config, the headers, and a glimpse of each dense weight."""
+    """Identify a checkpoint cheaply, by its config, its headers and the first 64 bytes of each weight to quantise."""
     hasher = blake3(json.dumps(folder.config, sort_keys=True).encode())
     for shard, entries in folder.shards.items():
         hasher.update(json.dumps([shard, entries]).encode())
@@ -66,7 +66,7 @@ class _Conversion:
         self.destination = Destination(target, self.fingerprint)
         self.copied = [name for name in companions(source) if name not in _NOT_COPIED]
         self.rewrites = {
-            shard: Rewrite(source / shard, self.folder.tensors_in(shard), self.schema.modules)
+            shard: ShardRewrite(source / shard, self.folder.tensors_in(shard), self.schema.modules)
             for shard in self.folder.shards
         }
 
@@ -81,18 +81,19 @@ class _Conversion:
         shape = self.schema.shape
         changes: dict[str, Any] = {"quantization_config": quantization_config(shape.layers, shape.mtp_layers)}
         if shape.mtp_layers and not self.schema.has_mtp:
-            changes["num_nextn_predict_layers"] = 0  # Or a drafter would be built, and left with no weights.
+            changes["num_nextn_predict_layers"] = 0  # Otherwise vLLM would build an MTP layer with no weights.
         return _json(self.folder.config | changes)
 
     def _notes(self) -> list[str]:
+        """Tell the user what the source lacks, and what the conversion leaves out."""
         kept = {*self.rewrites, *self.copied, *_NOT_COPIED}
-        left = sorted(repr(each.name) for each in self.folder.path.glob("[!.]*") if each.name not in kept)
+        skipped = sorted(repr(each.name) for each in self.folder.path.glob("[!.]*") if each.name not in kept)
         dropped = sum(map(is_dropped, self.folder.tensors))
         notes = {
-            "The source has no MTP layer, so the result cannot draft.": not self.schema.has_mtp,
+            "The source has no MTP layer, so the result cannot propose draft tokens.": not self.schema.has_mtp,
             "The source has no tokenizer.": not any(name.startswith("tokenizer") for name in self.copied),
             f"Left out {dropped} scales of an FP8 KV cache, which the hybrid format does not use.": dropped,
-            f"Left out {summary(left)}.": left,
+            f"Left out {summary(skipped)}.": skipped,
         }
         return [note for note, applies in notes.items() if applies]
 
@@ -103,37 +104,41 @@ class _Conversion:
             digest = self.destination.write(shard, rewrite.stream(file, reader))
             # A container's memory limit counts the page cache, and this file is not read again.
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        self.destination.acknowledge(rewrite.path, digest)
+        self.destination.write_receipt(rewrite.path, digest)
         return digest
 
-    def build(self, effort: Effort, console: Console) -> Manifest:
+    def build(self, limits: Limits, console: Console) -> Manifest:
+        """Write every file that is not yet in the destination's work folder, and return their manifest."""
         source, index = self.folder.path, self._index()
-        files = self.destination.finished(rewrite.path for rewrite in self.rewrites.values())
-        left = {shard: rewrite for shard, rewrite in self.rewrites.items() if shard not in files}
+        files = self.destination.finished_shards(rewrite.path for rewrite in self.rewrites.values())
+        todo = {shard: rewrite for shard, rewrite in self.rewrites.items() if shard not in files}
         sizes = [(source / name).stat().st_size for name in (*self.copied, CONFIG)] + [len(index), _CONFIG_BYTES]
-        self.destination.make_room(files, sizes + [rewrite.nbytes for rewrite in left.values()])
+        self.destination.make_room(files, sizes + [rewrite.nbytes for rewrite in todo.values()])
         resumed = f"Resuming: {len(files)} of {len(self.rewrites)} shards are done. " if files else ""
-        writing = sum(rewrite.nbytes for rewrite in left.values())
-        console.print(f"{resumed}Writing {format_size(writing)} in {len(left)} shards.", *self._notes(), sep="\n")
+        writing = sum(rewrite.nbytes for rewrite in todo.values())
+        console.print(f"{resumed}Writing {format_size(writing)} in {len(todo)} shards.", *self._notes(), sep="\n")
 
-        # Imported last, because it takes seconds and every refusal above should come at once.
+        # Importing torch takes seconds, so it waits until the checks above have passed.
         import torch
 
-        torch.set_num_threads(1)  # Each shard has a thread, and `--threads` is a limit on them all.
+        torch.set_num_threads(1)  # Each shard gets one thread, so that `--threads` limits the total.
         files |= {
             name: self.destination.write(name, [data]) for name, data in ((CONFIG, self._config()), (INDEX, index))
         }
         for name in self.copied:
             with (source / name).open("rb") as file:
-                pieces = Reader(effort.read_mb_s).chunks(file, 0, (source / name).stat().st_size)
-                files[name] = self.destination.write(name, pieces)
-        total = sum(rewrite.read_bytes for rewrite in left.values())
-        files |= run_jobs("Converting", self._convert_shard, left, total, effort, console)
+                chunks = Reader(limits.read_mb_s).chunks(file, 0, (source / name).stat().st_size)
+                files[name] = self.destination.write(name, chunks)
+        total = sum(rewrite.read_bytes for rewrite in todo.values())
+        files |= run_jobs("Converting", self._convert_shard, todo, total, limits, console)
         return Manifest(version=VERSION, source=self.fingerprint, files=dict(sorted(files.items())))
 
 
-def convert(source: Path, target: Path, effort: Effort, console: Console) -> Manifest:
-    """Resumes if `target` holds an unfinished conversion of `source`, and changes nothing if it holds a whole one."""
+def convert(source: Path, target: Path, limits: Limits, console: Console) -> Manifest:
+    """Convert `source` into the folder `target`, and return the manifest.
+
+    An unfinished conversion of the same source is resumed, and a complete one is left unchanged.
+    """
     try:
         if Path(os.path.realpath(target)).is_relative_to(os.path.realpath(source)):
             raise UserError(f"{target} is or lies in the source, which is never written to; name a folder outside it")
@@ -141,7 +146,7 @@ def convert(source: Path, target: Path, effort: Effort, console: Console) -> Man
             raise UserError(f"{target} is not a folder; name a new folder")
         conversion = _Conversion(source, target)
         with conversion.destination.locked():
-            manifest = conversion.destination.built() or conversion.build(effort, console)
+            manifest = conversion.destination.existing_manifest() or conversion.build(limits, console)
             conversion.destination.publish(manifest)
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):

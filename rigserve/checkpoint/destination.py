@@ -1,10 +1,9 @@
-"""The folder that a conversion fills, kept so that it can be cut off at any moment.
+"""Write a conversion's output so that it can be interrupted at any moment and resumed.
 
-Files are built in a hidden sub-folder, and a shard gets a receipt once it is on the disk. The manifest is built last
-and moved up first; the config is moved up last, and until then nothing takes the folder for a model.
+Files are built in a hidden work folder, and each shard gets a receipt once it is synced to disk. The manifest is built
+last and moved into the destination first. The config is moved last, so nothing takes a partial result for a model.
 """
 
-import fcntl
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -13,10 +12,11 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import filelock
 from blake3 import blake3
 from pydantic import BaseModel, ValidationError
 
-from rigserve.checkpoint.folder import WORK
+from rigserve.checkpoint.folder import WORK_FOLDER
 from rigserve.checkpoint.manifest import MANIFEST, Digest, Manifest
 from rigserve.checkpoint.units import format_size
 from rigserve.common.errors import UserError
@@ -24,12 +24,14 @@ from rigserve.placement.models.shards import CONFIG
 
 _FLUSH_BYTES = 64 << 20
 _SPARE_BYTES = 1 << 20
-"""For the manifest and the folders themselves."""
-_SPARE_BYTES_A_FILE = 8192
-"""A receipt's block, and the file's own last one."""
+"""This much is reserved for the manifest and the folders themselves."""
+_SPARE_BYTES_PER_FILE = 8192
+"""Each file needs a disk block for its receipt, and its own last block may be partly empty."""
 
 
 class _Receipt(BaseModel):
+    """A receipt records that one shard was converted, and from which source."""
+
     source: str
     stamp: str
     digest: Digest
@@ -44,64 +46,65 @@ def _sync(folder: Path) -> None:
 
 
 class Destination:
+    """Manage the output folder for the source that has this fingerprint."""
+
     def __init__(self, path: Path, fingerprint: str) -> None:
-        self.path, self._fingerprint = path, fingerprint
-        self._files, self._receipts = path / WORK / "files", path / WORK / "receipts"
+        self.path, self._work, self._fingerprint = path, path / WORK_FOLDER, fingerprint
+        self._files, self._receipts = self._work / "files", self._work / "receipts"
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Makes the folder if need be. If it is still empty at the end, it goes again."""
-        made = not self.path.exists()
+        """Lock the folder against other conversions. Create it if necessary, and then remove it if it ends up empty."""
+        created = not self.path.exists()
         self.path.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
         try:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                made = False
-                raise UserError(f"another conversion is writing to {self.path}") from None
-            if any(path.is_symlink() for path in (self.path / WORK, self._files, self._receipts)):
-                raise UserError(f"{self.path / WORK} is or holds a link, which no conversion made; name a new folder")
+            # The lock is on the folder itself, because a lock file would be left among the checkpoint's files.
+            if not filelock.lock_descriptor(descriptor, blocking=False):
+                created = False
+                raise UserError(f"another conversion is writing to {self.path}")
+            if any(path.is_symlink() for path in (self._work, self._files, self._receipts)):
+                raise UserError(f"{self._work} is or holds a link, which no conversion made; name a new folder")
             yield
         finally:
-            if made:
+            if created:
                 with suppress(OSError):
                     self.path.rmdir()
             os.close(descriptor)
 
-    def built(self) -> Manifest | None:
-        """The manifest, if an earlier run built every file. Raises `UserError` if the folder is someone else's."""
-        manifest = Manifest.of(self.path)
+    def existing_manifest(self) -> Manifest | None:
+        """Return the manifest if an earlier run built every file. Raise UserError if the folder holds other data."""
+        manifest = Manifest.load(self.path)
         if manifest and manifest.source != self._fingerprint:
             raise UserError(f"{self.path} holds the conversion of another checkpoint; name a new folder")
-        if not manifest and (others := {path.name for path in self.path.iterdir()} - {WORK, "lost+found"}):
+        if not manifest and (others := {path.name for path in self.path.iterdir()} - {WORK_FOLDER, "lost+found"}):
             raise UserError(f"{self.path} is not empty (it holds {min(others)!r}); name a new folder")
         return manifest
 
-    def _stamp(self, origin: Path) -> str:
-        """Changes when the source shard, its output or the converter does."""
-        stats = origin.stat(), (self._files / origin.name).stat()
+    def _stamp(self, shard: Path) -> str:
+        """Return a string that changes when the source shard, its output or rigserve's version changes."""
+        stats = shard.stat(), (self._files / shard.name).stat()
         return " ".join([version("rigserve"), *(f"{stat.st_size}@{stat.st_mtime_ns}" for stat in stats)])
 
-    def finished(self, origins: Iterable[Path]) -> dict[str, Digest]:
-        """The shards that an earlier run made of these very files."""
+    def finished_shards(self, shards: Iterable[Path]) -> dict[str, Digest]:
+        """Return the digests of the outputs that an earlier run made from these source shards, if still unchanged."""
         done, sources = {}, set()
-        for origin in origins:
-            # A power cut can leave a receipt torn, and then its shard is simply made again.
+        for shard in shards:
+            # A power cut can leave a receipt half written. Its shard is then converted again.
             with suppress(FileNotFoundError, ValidationError):
-                receipt = _Receipt.model_validate_json((self._receipts / origin.name).read_bytes())
+                receipt = _Receipt.model_validate_json((self._receipts / shard.name).read_bytes())
                 sources.add(receipt.source)
-                if receipt.stamp == self._stamp(origin):
-                    done[origin.name] = receipt.digest
+                if receipt.stamp == self._stamp(shard):
+                    done[shard.name] = receipt.digest
         if not done and self._fingerprint not in sources and any(self._receipts.glob("*")):
             raise UserError(f"{self.path} holds an unfinished conversion of another checkpoint; name a new folder")
         return done
 
     def make_room(self, done: Iterable[str], sizes: list[int]) -> None:
-        """Deletes what earlier runs left half made, and checks that files of these sizes will fit."""
+        """Delete the work files that are not in `done`, and check that new files of these sizes will fit."""
         for path in set(self._files.glob("*")) - {self._files / name for name in done}:
             path.unlink()
-        needed = sum(sizes) + _SPARE_BYTES_A_FILE * len(sizes) + _SPARE_BYTES
+        needed = sum(sizes) + _SPARE_BYTES_PER_FILE * len(sizes) + _SPARE_BYTES
         if needed > (free := shutil.disk_usage(self.path).free):
             raise UserError(
                 f"{self.path} needs {format_size(needed)}, and its disk has {format_size(free)} free; "
@@ -110,14 +113,15 @@ class Destination:
         for folder in (self._files, self._receipts):
             folder.mkdir(parents=True, exist_ok=True)
 
-    def write(self, name: str, pieces: Iterable[Any]) -> Digest:
+    def write(self, name: str, chunks: Iterable[Any]) -> Digest:
+        """Write a new file in the work folder, sync it to disk, and return its size and hash."""
         hasher, unflushed = blake3(), 0
         with (self._files / name).open("xb") as file:
-            for piece in pieces:
-                hasher.update(piece)
-                unflushed += file.write(piece)
+            for chunk in chunks:
+                hasher.update(chunk)
+                unflushed += file.write(chunk)
                 if unflushed >= _FLUSH_BYTES:
-                    # Starts writing to the disk now, and drops what is already there from the page cache.
+                    # This starts writeback now, and drops the pages already written from the page cache.
                     os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
                     unflushed = 0
             file.flush()
@@ -125,12 +129,13 @@ class Destination:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             return Digest(bytes=file.tell(), blake3=hasher.hexdigest())
 
-    def acknowledge(self, origin: Path, digest: Digest) -> None:
-        receipt = _Receipt(source=self._fingerprint, stamp=self._stamp(origin), digest=digest)
-        (self._receipts / origin.name).write_text(receipt.model_dump_json())
+    def write_receipt(self, shard: Path, digest: Digest) -> None:
+        """Record that this source shard is converted, so that a later run can skip it."""
+        receipt = _Receipt(source=self._fingerprint, stamp=self._stamp(shard), digest=digest)
+        (self._receipts / shard.name).write_text(receipt.model_dump_json())
 
     def publish(self, manifest: Manifest) -> None:
-        """May be called again after a cut, or on a folder that is already whole."""
+        """Move the files out of the work folder. It is safe to repeat this after an interruption or a success."""
         if not (self.path / MANIFEST).exists():
             self.write(MANIFEST, [manifest.model_dump_json(indent=2).encode()])
             _sync(self._files)
@@ -144,8 +149,8 @@ class Destination:
             if not (self.path / name).is_file() or (self.path / name).stat().st_size != manifest.files[name].bytes:
                 raise UserError(f"{self.path / name} has changed or gone since it was converted; name a new folder")
         _sync(self.path)
-        if (self.path / WORK).exists():
-            shutil.rmtree(self.path / WORK)
+        if self._work.exists():
+            shutil.rmtree(self._work)
 
     def _move_up(self, name: str) -> None:
         if os.path.lexists(self.path / name):

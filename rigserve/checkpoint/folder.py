@@ -1,4 +1,4 @@
-"""A checkpoint's folder as it stands: its config, and the tensors that its shards really hold."""
+"""Read a checkpoint's config, and find the tensors that its shards really hold."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -6,17 +6,17 @@ from typing import Any
 
 from rigserve.common.errors import UserError
 from rigserve.common.files import parse_json, read_bytes
-from rigserve.placement.models.config import MAX_CONFIG_BYTES
+from rigserve.placement.models.config import MAX_CONFIG_BYTES, config_from_folder
 from rigserve.placement.models.headers import Entry, read_entries
 from rigserve.placement.models.shards import CONFIG, read_index
 
-WORK = ".rigserve-converting"
-"""The sub-folder that holds a conversion until it is whole."""
-MODELOPT_CONFIG = "hf_quant_config.json"
+WORK_FOLDER = ".rigserve-converting"
+"""This sub-folder holds a conversion's files until they are all written."""
 
 
 def is_unfinished(path: Path) -> bool:
-    return (path / WORK).exists() and not (path / CONFIG).exists()
+    """Return whether the folder holds a conversion that is still running or was interrupted."""
+    return (path / WORK_FOLDER).exists() and not (path / CONFIG).exists()
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -24,7 +24,10 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 class CheckpointFolder:
-    """Reads headers only. Raises `UserError` if there is no config or index; a bad shard is noted in `faults`."""
+    """Read a folder's config, index and shard headers, but no tensor data. `only` limits the shards that are read.
+
+    A missing config, or a folder with no weights, raises UserError. A bad shard is recorded in `faults` instead.
+    """
 
     def __init__(self, path: Path, only: Collection[str] | None = None) -> None:
         if not path.is_dir():
@@ -53,25 +56,26 @@ class CheckpointFolder:
             self.faults.append(str(error))
             return
         for tensor, entry in self.shards[shard].items():
-            # As in vLLM, a tensor that the index forgot still counts. Of two copies, the index says which does.
+            # As in vLLM, a tensor that the index omits still counts. If two shards hold one, the index decides.
             if self.index.setdefault(tensor, shard) == shard:
                 self.tensors[tensor] = entry
 
     def tensors_in(self, shard: str) -> dict[str, Entry]:
+        """Return a shard's tensors, leaving out any that the index assigns to another shard."""
         return {tensor: entry for tensor, entry in self.shards[shard].items() if self.index[tensor] == shard}
 
     @property
     def quantization(self) -> dict[str, Any]:
-        block = self.config.get("quantization_config")
-        if not block and (self.path / MODELOPT_CONFIG).exists():
-            block = read_json(self.path / MODELOPT_CONFIG).get("quantization")
+        """Return the quantisation block as the planner finds it, or an empty dict."""
+        # `self.config` must stay exactly as config.json has it, because the fingerprint hashes it.
+        block = config_from_folder(self.path).get("quantization_config")
         if block and not isinstance(block, dict):
             raise UserError(f"the quantization_config of {self.path} must be a JSON object")
         return block or {}
 
     @property
     def method(self) -> str:
-        """`nvfp4` is ModelOpt's. Empty for an unquantised checkpoint."""
+        """Return the quantisation method's name, which is `nvfp4` for ModelOpt's NVFP4 and empty if there is none."""
         block = self.quantization
         inner = block.get("quantization")
         algorithm = block.get("quant_algo") or (isinstance(inner, dict) and inner.get("quant_algo"))

@@ -1,4 +1,4 @@
-"""The hybrid format's INT8 weights and its quantization_config, through compressed-tensors."""
+"""Quantise weights to the hybrid format's INT8, and build its quantization_config with compressed-tensors."""
 
 from typing import Any
 
@@ -21,18 +21,19 @@ DTYPES = {
 
 
 def as_tensor(data: np.ndarray, dtype: str) -> Tensor:
-    """Flat, and sharing the bytes."""
+    """View bytes as a flat tensor of a safetensors dtype, without copying them."""
     return torch.from_numpy(data).view(DTYPES[dtype])
 
 
 def quantise_int8(data: np.ndarray, dtype: str) -> tuple[np.ndarray, np.ndarray]:
-    """From the bytes of whole groups to those of `weight_packed` and `weight_scale`."""
+    """Quantise the bytes of whole groups of weights. Return the bytes of `weight_packed` and `weight_scale`."""
     packed, steps = pack_int8(as_tensor(data, dtype).view(1, -1))
     return packed.view(torch.uint8).numpy().ravel(), steps.view(torch.uint8).numpy().ravel()
 
 
 def quantization_config(layers: int, mtp_layers: int) -> dict[str, Any]:
-    # Targets also name the modules that vLLM fuses, which it looks up first.
+    """Return the hybrid's block for config.json. It leaves the MTP layers unquantised."""
+    # The targets include vLLM's fused modules, because vLLM looks those names up first.
     attention = "q_proj|q_a_proj|q_b_proj|kv_a_proj_with_mqa|kv_b_proj|o_proj|fused_qkv_a_proj"
     mlp = "gate_proj|up_proj|down_proj|gate_up_proj"
     experts = QuantizationScheme(
@@ -47,11 +48,11 @@ def quantization_config(layers: int, mtp_layers: int) -> dict[str, Any]:
         format="pack-quantized",
         weights=QuantizationArgs(type="int", num_bits=8, strategy="group", group_size=INT8_GROUP),
     )
-    drafter = [rf"re:.*layers\.{layer}\..*" for layer in range(layers, layers + mtp_layers)]
+    mtp = [rf"re:.*layers\.{layer}\..*" for layer in range(layers, layers + mtp_layers)]
     config = QuantizationConfig(
         config_groups={"group_0": experts, "group_1": others},
         format="mixed-precision",
         quantization_status="compressed",
-        ignore=["lm_head", "re:.*embed_tokens$", r"re:.*\.mlp\.gate$", r"re:.*\.indexer\..*", *drafter],
+        ignore=["lm_head", "re:.*embed_tokens$", r"re:.*\.mlp\.gate$", r"re:.*\.indexer\..*", *mtp],
     )
     return dict(config.model_dump(mode="json"))

@@ -1,4 +1,4 @@
-"""Each host's share of a checkpoint, as a list for `rsync --files-from`."""
+"""List the checkpoint files that each host needs, for `rsync --files-from`, and read such lists back."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -11,23 +11,29 @@ from rigserve.placement.models.shards import Shards, companions, is_plain_name, 
 from rigserve.placement.plan import Layout
 
 _MAX_LIST_BYTES = 4 << 20
-_COMMENT = ("#", ";")  # As rsync reads a list.
+_COMMENT = ("#", ";")  # rsync skips lines that start with these.
 
 
 class HostShards(NamedTuple):
+    """This holds the stages that one host runs, and the files that it needs for them."""
+
     stages: list[int]
     files: list[str]
     nbytes: int | None
-    """None if this folder itself lacks some of them."""
+    """This is the files' total size, or None if the local folder lacks any of them."""
 
     @property
     def text(self) -> str:
+        """Return the list as rsync reads it, with `./` before any name that would look like a comment."""
         return "".join(f"./{name}\n" if name.startswith(_COMMENT) else f"{name}\n" for name in self.files)
 
 
-def shares(folder: Path, rig: Rig, layout: Layout, replicas: int) -> dict[str, HostShards]:
-    """Stages are seated as replicas seat them on an idle rig. Any host may run an API, so all get the small files."""
-    shards, small = Shards(folder, layout), companions(folder)
+def shards_by_host(folder: Path, rig: Rig, layout: Layout, replicas: int) -> dict[str, HostShards]:
+    """Return each host's files, with stages placed as the replicas would place them on an idle rig.
+
+    Any host may run an API server, so every host gets the config, the tokenizer and the other small files.
+    """
+    shards, small_files = Shards(folder, layout), companions(folder)
     if not shards.index:
         raise UserError(f"{folder} holds neither safetensors weights nor their index")
     free, assignments = {host.name: set(range(host.gpu_count)) for host in rig.hosts}, []
@@ -35,16 +41,17 @@ def shares(folder: Path, rig: Rig, layout: Layout, replicas: int) -> dict[str, H
         assignments.append(assign(layout, rig.hosts, free))
         for placement in assignments[-1].placements:
             free[placement.host] -= set(placement.gpus)
-    seated, found = stages_by_host(*assignments), {}
+    host_stages, found = stages_by_host(*assignments), {}
     for host in rig.hosts:
-        stages = sorted(seated.get(host.name, ()))
-        paths = [folder / name for name in small + shards.of_stages(stages)]
+        stages = sorted(host_stages.get(host.name, ()))
+        paths = [folder / name for name in small_files + shards.of_stages(stages)]
         nbytes = sum(path.stat().st_size for path in paths) if all(path.is_file() for path in paths) else None
         found[host.name] = HostShards(stages, [path.name for path in paths], nbytes)
     return found
 
 
 def read_list(path: Path) -> list[str]:
+    """Return the file names in a list, refusing any that lie outside the checkpoint's folder."""
     lines = (line.strip() for line in read_text(path, _MAX_LIST_BYTES).splitlines())
     names = [line.removeprefix("./") for line in lines if line and not line.startswith(_COMMENT)]
     for name in names:

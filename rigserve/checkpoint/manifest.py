@@ -1,4 +1,7 @@
-"""The manifest of a converted checkpoint. Owners keep these, so a field may be added but never changed."""
+"""The manifest records the size and hash of each file in a converted checkpoint.
+
+Users keep their checkpoints across releases, so a field may be added but never changed.
+"""
 
 from pathlib import Path
 from typing import Self
@@ -25,7 +28,7 @@ class Digest(BaseModel):
 class Manifest(BaseModel):
     version: int = Field(ge=1)
     source: str
-    """The source's fingerprint."""
+    """This is the source checkpoint's fingerprint."""
     files: dict[str, Digest] = Field(min_length=1)
 
     @field_validator("files")
@@ -37,7 +40,8 @@ class Manifest(BaseModel):
         return files
 
     @classmethod
-    def of(cls, folder: Path) -> Self | None:
+    def load(cls, folder: Path) -> Self | None:
+        """Return the folder's manifest, or None if it has none. Raise UserError if it is damaged or too new."""
         if not (path := folder / MANIFEST).exists():
             return None
         data = read_json(path)

@@ -1,4 +1,4 @@
-"""Runs one job a shard, and shows how far the reading has got: a bar on a terminal, and otherwise a line at times."""
+"""Run one job per file on a thread pool, and show progress as a bar on a terminal or as occasional lines elsewhere."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -18,13 +18,15 @@ _FIRST_LINE_S, _LINE_S = 1, 30
 Result = TypeVar("Result")
 
 
-class Effort(NamedTuple):
+class Limits(NamedTuple):
+    """This limits how many jobs run at once, and how many MB per second they read in total."""
+
     threads: int = 2
     read_mb_s: float | None = None
 
 
 def _status(task: Task, total: int, seconds: float) -> str:
-    """The rate is the mean since the start, because shards of experts go much faster than those of attention."""
+    """Describe the progress. The rate is averaged from the start, as experts convert much faster than attention."""
     status = f"{format_size(task.completed)} of {format_size(total)}"
     if not task.completed:
         return status
@@ -33,15 +35,18 @@ def _status(task: Task, total: int, seconds: float) -> str:
 
 
 def run_jobs(
-    verb: str, job: Callable[[str, Reader], Result], names: Iterable[str], total: int, effort: Effort, console: Console
+    verb: str, job: Callable[[str, Reader], Result], names: Iterable[str], total: int, limits: Limits, console: Console
 ) -> dict[str, Result]:
-    """`total` is the bytes that the jobs will read. The first error, or Ctrl-C, stops the others at their next read."""
+    """Call `job` for each name, and return the results by name. `total` is the bytes that the jobs will read.
+
+    The first error, or Ctrl-C, stops the other jobs at their next read.
+    """
     bar = Progress(
         verb, BarColumn(), TextColumn("{task.description}"), console=console, disable=not console.is_terminal
     )
     task_id, began, next_line = bar.add_task("", total=total), time.monotonic(), _FIRST_LINE_S
-    reader = Reader(effort.read_mb_s, lambda nbytes: bar.advance(task_id, nbytes))
-    with bar, ThreadPoolExecutor(effort.threads) as pool:
+    reader = Reader(limits.read_mb_s, lambda nbytes: bar.advance(task_id, nbytes))
+    with bar, ThreadPoolExecutor(limits.threads) as pool:
         try:
             futures = {name: pool.submit(job, name, reader) for name in names}
             pending = set(futures.values())

@@ -1,7 +1,7 @@
-"""One source shard as a hybrid shard of the same name.
+"""Rewrite one source shard as a hybrid shard of the same name.
 
 Each output tensor comes from one source tensor, so it does not matter in which shards a weight's scales lie. The
-output is a stream, because the safetensors library writes only from tensors that are all in memory.
+output is streamed, because the safetensors library can write only tensors that are all in memory.
 """
 
 import json
@@ -19,61 +19,71 @@ from rigserve.patches.loader.reader import Reader
 from rigserve.placement.models.headers import ITEM_BYTES, Entry
 
 _INT8_CHUNK_BYTES = 512 << 10
-"""Its fp32 and int32 temporaries still fit in a core's cache."""
-_RENAMED: dict[str, tuple[str, "Making"]] = {
+"""At this size, a chunk's fp32 and int32 temporaries still fit in a core's cache."""
+_RENAMED: dict[str, tuple[str, "Operation"]] = {
     "weight": ("weight_packed", "copy"),
     "weight_scale_2": ("weight_global_scale", "reciprocal"),
     "input_scale": ("input_global_scale", "reciprocal"),
 }
 
-Making = Literal["copy", "reciprocal", "int8 values", "int8 scales", "shape"]
+Operation = Literal["copy", "reciprocal", "int8 values", "int8 scales", "shape"]
 
 
-class Output(NamedTuple):
+class OutputTensor(NamedTuple):
+    """This describes a tensor of the hybrid, and the operation that makes it from a source tensor."""
+
     name: str
     dtype: str
     shape: tuple[int, ...]
-    making: Making
-    origin: str
-    entry: Entry
-    """The origin's."""
+    operation: Operation
+    source_name: str
+    source: Entry
 
     @property
     def nbytes(self) -> int:
-        return self.entry.nbytes if self.making == "copy" else math.prod(self.shape) * ITEM_BYTES[self.dtype]
+        return self.source.nbytes if self.operation == "copy" else math.prod(self.shape) * ITEM_BYTES[self.dtype]
 
 
 def is_dropped(tensor: str) -> bool:
-    """Scales for a per-tensor FP8 cache. The hybrid's config declares none, and our cache rows carry their own."""
+    """Return whether this is a scale for a per-tensor FP8 KV cache, which the conversion drops.
+
+    The hybrid's config declares no such cache, and our KV cache rows carry their own scales.
+    """
     return tensor.endswith((".k_scale", ".v_scale"))
 
 
-def outputs_of(tensor: str, entry: Entry, modules: Mapping[str, Module]) -> Iterator[Output]:
+def outputs_of(tensor: str, entry: Entry, modules: Mapping[str, Module]) -> Iterator[OutputTensor]:
+    """Yield the hybrid's tensors that are made from one source tensor."""
     name, _, part = tensor.rpartition(".")
     storage = modules[name].hybrid if name in modules else "plain"
     if storage == "int8" and part == "weight":
         rows, columns = entry.shape
-        yield Output(f"{name}.weight_packed", "I32", (rows, columns // 4), "int8 values", tensor, entry)
-        yield Output(f"{name}.weight_scale", "BF16", (rows, columns // INT8_GROUP), "int8 scales", tensor, entry)
-        yield Output(f"{name}.weight_shape", "I64", (2,), "shape", tensor, entry)
+        yield OutputTensor(f"{name}.weight_packed", "I32", (rows, columns // 4), "int8 values", tensor, entry)
+        yield OutputTensor(f"{name}.weight_scale", "BF16", (rows, columns // INT8_GROUP), "int8 scales", tensor, entry)
+        yield OutputTensor(f"{name}.weight_shape", "I64", (2,), "shape", tensor, entry)
     elif storage == "nvfp4" and part in _RENAMED:
-        renamed, making = _RENAMED[part]
-        yield Output(f"{name}.{renamed}", entry.dtype, entry.shape, making, tensor, entry)
+        renamed, operation = _RENAMED[part]
+        yield OutputTensor(f"{name}.{renamed}", entry.dtype, entry.shape, operation, tensor, entry)
     elif not is_dropped(tensor):
-        yield Output(tensor, entry.dtype, entry.shape, "copy", tensor, entry)
+        yield OutputTensor(tensor, entry.dtype, entry.shape, "copy", tensor, entry)
 
 
 def reciprocal(data: np.ndarray) -> np.ndarray:
-    """An expert that calibration never reached can have an input scale of 0. Nothing reads it, so it becomes 1."""
+    """Invert fp32 scales, given and returned as bytes.
+
+    An expert that calibration never reached can have an input scale of 0. Nothing reads that scale, so it becomes 1.
+    """
     values = data.view("<f4")
     return (1 / np.where(values < np.finfo("f4").tiny, np.float32(1), values)).view(np.uint8)
 
 
-class Rewrite:
+class ShardRewrite:
+    """Plan an output shard from the source's header alone, so that its size is known before `stream` writes it."""
+
     def __init__(self, path: Path, entries: Mapping[str, Entry], modules: Mapping[str, Module]) -> None:
         self.path = path
         outputs = (output for tensor, entry in entries.items() for output in outputs_of(tensor, entry, modules))
-        # Widest first keeps every tensor aligned, and puts INT8 values before the scales that they leave behind.
+        # The widest dtype comes first. That aligns every tensor, and puts INT8 values before their computed scales.
         self.outputs = sorted(outputs, key=lambda output: -ITEM_BYTES.get(output.dtype, 1))
         self.read_bytes = sum(entry.nbytes for tensor, entry in entries.items() if not is_dropped(tensor))
         self.tensor_bytes = sum(output.nbytes for output in self.outputs)
@@ -91,31 +101,36 @@ class Rewrite:
         return len(text).to_bytes(8, "little") + text
 
     def stream(self, file: BinaryIO, reader: Reader) -> Iterator[bytes | np.ndarray]:
-        """Reads each source byte once. Holds one chunk, and the INT8 scales, which are 1/128 of their source."""
+        """Yield the output file's bytes, reading each source byte once.
+
+        Memory holds one chunk and the shard's INT8 scales, which are 1/128 the size of their source weights.
+        """
         yield self._header()
         scales: dict[str, bytearray] = {}
         for output in self.outputs:
-            if output.making == "shape":
-                yield np.array(output.entry.shape, "<i8").tobytes()
-            elif output.making == "int8 scales":
-                yield bytes(scales.pop(output.origin))
-            elif output.making == "int8 values":
-                yield from self._quantised(output, file, reader, scales.setdefault(output.origin, bytearray()))
+            if output.operation == "shape":
+                yield np.array(output.source.shape, "<i8").tobytes()
+            elif output.operation == "int8 scales":
+                yield bytes(scales.pop(output.source_name))
+            elif output.operation == "int8 values":
+                yield from self._int8(output, file, reader, scales.setdefault(output.source_name, bytearray()))
             else:
-                for data in reader.chunks(file, output.entry.start, output.entry.end):
-                    if is_scale(output.origin, output.dtype):
-                        self._refuse(scale_fault(output.origin, output.dtype, data))
-                    yield reciprocal(data) if output.making == "reciprocal" else data
+                for data in reader.chunks(file, output.source.start, output.source.end):
+                    if is_scale(output.source_name, output.dtype):
+                        self._raise_if(scale_fault(output.source_name, output.dtype, data))
+                    yield reciprocal(data) if output.operation == "reciprocal" else data
 
-    def _quantised(self, output: Output, file: BinaryIO, reader: Reader, scales: bytearray) -> Iterator[np.ndarray]:
+    def _int8(self, output: OutputTensor, file: BinaryIO, reader: Reader, scales: bytearray) -> Iterator[np.ndarray]:
+        """Yield a weight's INT8 values, and append its scales to `scales`."""
         from rigserve.checkpoint.hybrid import quantise_int8
 
-        for data in reader.chunks(file, output.entry.start, output.entry.end, _INT8_CHUNK_BYTES):
-            values, steps = quantise_int8(data, output.entry.dtype)
-            self._refuse(scale_fault(output.origin, "BF16", steps) and f"{output.origin} holds a NaN or an infinity")
+        fault = f"{output.source_name} holds a NaN or an infinity"
+        for data in reader.chunks(file, output.source.start, output.source.end, _INT8_CHUNK_BYTES):
+            values, steps = quantise_int8(data, output.source.dtype)
+            self._raise_if(scale_fault(output.source_name, "BF16", steps) and fault)
             scales += steps.data
             yield values
 
-    def _refuse(self, fault: str | None) -> None:
+    def _raise_if(self, fault: str | None) -> None:
         if fault:
             raise UserError(f"in {self.path}, {fault}; download that file again, then run this command again")

@@ -1,8 +1,8 @@
-"""Finds unusable scales from their bytes, since NumPy has neither BF16 nor FP8."""
+"""Find unusable scales from their bit patterns, because NumPy has neither BF16 nor FP8."""
 
 import numpy as np
 
-# The bits that are all set in an infinity or a NaN.
+# Each dtype maps to an integer type of its width, and to the bits that are all set in an infinity or a NaN.
 _NOT_FINITE = {"F8_E4M3": ("u1", 0x7F), "BF16": ("<u2", 0x7F80), "F16": ("<u2", 0x7C00), "F32": ("<u4", 0x7F800000)}
 _MULTIPLIES_A_WEIGHT = (".weight_scale_2", ".weight_global_scale")
 
@@ -12,7 +12,7 @@ def is_scale(tensor: str, dtype: str) -> bool:
 
 
 def scale_fault(tensor: str, dtype: str, data: np.ndarray) -> str | None:
-    """`data` is uint8, and holds any whole number of the tensor's values."""
+    """Describe what is wrong with these scales, or return None. `data` holds a whole number of them, as uint8."""
     word, bits = _NOT_FINITE[dtype]
     if (data.view(word) & bits).max() == bits:
         return f"{tensor} holds a scale that is not finite"

@@ -1,4 +1,4 @@
-"""The tensors that a GLM-5 config calls for, in each format that we read or write."""
+"""List the tensors that a GLM-5 config calls for, in each format that we read or write."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -7,10 +7,11 @@ from typing import Literal, NamedTuple
 from rigserve.checkpoint.folder import CheckpointFolder
 from rigserve.common.errors import UserError
 from rigserve.placement.models.config import linears_by_layer, shape_from_config
+from rigserve.placement.models.quantization import INT8, NVFP4
+from rigserve.placement.models.shape import ModelShape
 from rigserve.placement.models.shards import CONFIG, layer_of
 
-INT8_GROUP = 128
-NVFP4_GROUP = 16
+INT8_GROUP, NVFP4_GROUP = INT8.group, NVFP4.group
 MAX_TENSORS = 1_000_000
 """GLM-5.3 has under a quarter of this."""
 FLOATS = ("BF16", "F16", "F32")
@@ -18,31 +19,37 @@ FLOATS = ("BF16", "F16", "F32")
 Storage = Literal["plain", "modelopt", "nvfp4", "int8"]
 """`modelopt` and `nvfp4` hold the same values under different names."""
 
-_INT8 = re.compile(r"self_attn\.\w+$|mlp\.(shared_experts\.)?\w+_proj$")
+_TO_INT8 = re.compile(r"self_attn\.\w+$|mlp\.(shared_experts\.)?\w+_proj$")
 _SCALAR = ((), (1,))
 _BIASES = ("bias", "e_score_correction_bias")
 _NAMES = {"plain": "unquantised", "modelopt": "ModelOpt's NVFP4", "nvfp4": "NVFP4", "int8": "INT8"}
 
 
 class Module(NamedTuple):
+    """A module is one weight matrix, named without the `.weight` suffix."""
+
     name: str
     rows: int
     columns: int
     hybrid: Storage
-    """How the hybrid format stores it."""
+    """The hybrid format stores the weight in this way."""
 
     @property
     def source(self) -> Storage:
+        """Return how the source checkpoint stores the weight."""
         return "modelopt" if self.hybrid == "nvfp4" else "plain"
 
 
 class TensorSpec(NamedTuple):
+    """This lists the dtypes and shapes that a tensor may have."""
+
     dtypes: tuple[str, ...]
     shapes: tuple[tuple[int, ...], ...]
     optional: bool = False
 
 
 def parts_of(module: Module, storage: Storage) -> dict[str, TensorSpec]:
+    """Return the tensors that hold a module in this storage format, keyed by the suffix of their names."""
     rows, columns = module.rows, module.columns
     if storage == "plain":
         return {"weight": TensorSpec(FLOATS, ((rows, columns),))}
@@ -52,16 +59,34 @@ def parts_of(module: Module, storage: Storage) -> dict[str, TensorSpec]:
             "weight_scale": TensorSpec(FLOATS, ((rows, columns // INT8_GROUP),)),
             "weight_shape": TensorSpec(("I64",), ((2,),)),
         }
-    ours = storage == "nvfp4"
+    renamed = storage == "nvfp4"
     return {
-        "weight_packed" if ours else "weight": TensorSpec(("U8",), ((rows, columns // 2),)),
+        "weight_packed" if renamed else "weight": TensorSpec(("U8",), ((rows, columns // 2),)),
         "weight_scale": TensorSpec(("F8_E4M3",), ((rows, columns // NVFP4_GROUP),)),
-        "weight_global_scale" if ours else "weight_scale_2": TensorSpec(("F32",), _SCALAR),
-        "input_global_scale" if ours else "input_scale": TensorSpec(("F32",), _SCALAR, optional=True),
+        "weight_global_scale" if renamed else "weight_scale_2": TensorSpec(("F32",), _SCALAR),
+        "input_global_scale" if renamed else "input_scale": TensorSpec(("F32",), _SCALAR, optional=True),
     }
 
 
+def layer_vectors(shape: ModelShape, layer: int, linears: dict[str, tuple[int, int]]) -> dict[str, int]:
+    """Return the length of each norm and bias in a layer, given its linear weights from `linears_by_layer`."""
+    norms = {"input_layernorm": shape.hidden, "post_attention_layernorm": shape.hidden}
+    norms["self_attn.kv_a_layernorm"] = shape.latent_dim
+    if query := linears.get("self_attn.q_a_proj"):
+        norms["self_attn.q_a_layernorm"] = query[0]
+    if layer == shape.layers:
+        norms |= dict.fromkeys(("enorm", "hnorm", "shared_head.norm"), shape.hidden)
+    sizes = {f"{name}.weight": size for name, size in norms.items()}
+    if "self_attn.indexer.wk" in linears:
+        sizes |= {f"self_attn.indexer.k_norm.{part}": shape.index_dim for part in ("weight", "bias")}
+    if "mlp.gate" in linears:
+        sizes["mlp.gate.e_score_correction_bias"] = shape.experts
+    return sizes
+
+
 class Schema:
+    """Derive the expected tensors from a folder's config. Raise UserError if the model is not a GLM-5."""
+
     def __init__(self, folder: CheckpointFolder) -> None:
         self._folder, where = folder, folder.path / CONFIG
         if (kind := folder.config.get("model_type")) != "glm_moe_dsa":
@@ -86,23 +111,13 @@ class Schema:
                         each = prefix + name.replace(".0.", f".{expert}.")
                         yield Module(each, rows, columns, "plain" if mtp else "nvfp4")
                 elif rows and columns:
-                    yield Module(prefix + name, rows, columns, "int8" if _INT8.match(name) and not mtp else "plain")
+                    yield Module(prefix + name, rows, columns, "int8" if _TO_INT8.match(name) and not mtp else "plain")
 
     def vectors(self) -> Iterator[tuple[str, int]]:
-        shape = self.shape
-        yield "model.norm.weight", shape.hidden
+        """Yield the name and length of every norm and bias."""
+        yield "model.norm.weight", self.shape.hidden
         for layer, linears in enumerate(self._layers):
-            norms = {"input_layernorm": shape.hidden, "post_attention_layernorm": shape.hidden}
-            norms["self_attn.kv_a_layernorm"] = shape.latent_dim
-            if query := linears.get("self_attn.q_a_proj"):
-                norms["self_attn.q_a_layernorm"] = query[0]
-            if layer == shape.layers:
-                norms |= dict.fromkeys(("enorm", "hnorm", "shared_head.norm"), shape.hidden)
-            sizes = {f"{name}.weight": size for name, size in norms.items()}
-            if "self_attn.indexer.wk" in linears:
-                sizes |= {f"self_attn.indexer.k_norm.{part}": shape.index_dim for part in ("weight", "bias")}
-            if "mlp.gate" in linears:
-                sizes["mlp.gate.e_score_correction_bias"] = shape.experts
+            sizes = layer_vectors(self.shape, layer, linears)
             yield from ((f"model.layers.{layer}.{name}", size) for name, size in sizes.items())
 
     def _fault(self, tensor: str, part: TensorSpec, storage: Storage) -> str | None:
@@ -116,17 +131,20 @@ class Schema:
         return None
 
     def faults(self, storage_of: Callable[[Module], Storage]) -> list[str]:
-        """Missing tensors, and wrong types and shapes. A tensor whose shard was not read is only looked up."""
+        """Describe the tensors that are missing, unexpected, or of the wrong dtype or shape.
+
+        A tensor whose shard was not read is only looked up in the index.
+        """
         found = [self._fault(name, TensorSpec(FLOATS, ((size,),)), "plain") for name, size in self.vectors()]
         for module in self.modules.values():
             storage = storage_of(module)
             parts = parts_of(module, storage).items()
-            # One fault a module: the wrong format would otherwise also show as missing scales.
+            # Report one fault per module, or a weight in the wrong format would also show as missing scales.
             each = (self._fault(f"{module.name}.{name}", part, storage) for name, part in parts)
             found.append(next(filter(None, each), None))
         for tensor in self._folder.index:
             name, _, part = tensor.rpartition(".")
-            # vLLM stops at such a tensor, and to drop it would change the model.
+            # vLLM fails on a tensor that it does not expect, and dropping it would change the model.
             if (owner := self.modules.get(name)) and part not in (*_BIASES, *parts_of(owner, storage_of(owner))):
-                found.append(f"{tensor!r} is no part of a weight that is {_NAMES[storage_of(owner)]}")
+                found.append(f"{tensor!r} is not part of a weight that is {_NAMES[storage_of(owner)]}")
         return [fault for fault in found if fault]

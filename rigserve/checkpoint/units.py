@@ -1,4 +1,4 @@
-"""Sizes as people read them."""
+"""Format byte counts for messages."""
 
 
 def format_size(nbytes: float) -> str:

@@ -1,4 +1,4 @@
-"""`rigserve checkpoint`."""
+"""Define the `rigserve checkpoint` commands: convert, verify, shards and sample."""
 
 import json
 import math
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 from rich.console import Console
 
-from rigserve.checkpoint.lists import HostShards, read_list, shares
+from rigserve.checkpoint.lists import HostShards, read_list, shards_by_host
 from rigserve.checkpoint.units import format_size
 from rigserve.cli.common import AsJson, require_serve_extra
 from rigserve.cli.configs import require_room
@@ -30,15 +30,15 @@ app = typer.Typer(no_args_is_help=True, help="Build, check and split checkpoints
 _FAULTS_SHOWN = 50
 
 
-def _a_rate(value: float | None) -> float | None:
+def _check_rate(value: float | None) -> float | None:
     if value is not None and not MIN_READ_MB_S <= value < math.inf:
-        raise UserError(f"--read-mb-s takes megabytes a second, {MIN_READ_MB_S} or more, not {value:g}")
+        raise UserError(f"--read-mb-s takes at least {MIN_READ_MB_S} MB per second, not {value:g}")
     return value
 
 
-Threads = Annotated[int, typer.Option(min=1, max=64, help="Shards worked on at once, each on one core.")]
+Threads = Annotated[int, typer.Option(min=1, max=64, help="Process this many shards at once, one per core.")]
 ReadRate = Annotated[
-    float | None, typer.Option(metavar="N", callback=_a_rate, help="Read at most N MB a second. Default: no cap.")
+    float | None, typer.Option(metavar="N", callback=_check_rate, help="Read at most N MB per second. Default: no cap.")
 ]
 
 
@@ -53,33 +53,36 @@ def convert(
     threads: Threads = 2,
     read_mb_s: ReadRate = None,
 ) -> None:
-    """Keep the NVFP4 experts, and make the attention and the other MLPs INT8. Run it again to resume."""
+    """Build the hybrid format: keep the NVFP4 experts, and quantise attention and the other MLPs to INT8.
+
+    Run the same command again to resume an interrupted conversion.
+    """
     require_serve_extra()
     from rigserve.checkpoint.convert import convert
-    from rigserve.checkpoint.progress import Effort
+    from rigserve.checkpoint.progress import Limits
 
-    files = convert(source, target, Effort(threads, read_mb_s), _console()).files
+    files = convert(source, target, Limits(threads, read_mb_s), _console()).files
     print(f"{target} is complete: {format_size(sum(each.bytes for each in files.values()))} in {len(files)} files.")
 
 
 @app.command()
 def verify(
     folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="A hybrid, NVFP4 or BF16 checkpoint of GLM-5.")],
-    source: Annotated[Path | None, typer.Option(metavar="SRC", help="Also report each tensor's error.")] = None,
-    files_from: Annotated[Path | None, typer.Option(metavar="LIST", help="Check one host's share only.")] = None,
+    source: Annotated[Path | None, typer.Option(metavar="SRC", help="Report each tensor's error against SRC.")] = None,
+    files_from: Annotated[Path | None, typer.Option(metavar="LIST", help="Check only the listed files.")] = None,
     threads: Threads = 2,
     read_mb_s: ReadRate = None,
     as_json: AsJson = False,
 ) -> None:
     """Check hashes, tensors, shapes and scales. The exit status is 2 if anything is wrong."""
     require_serve_extra()
-    from rigserve.checkpoint.progress import Effort
+    from rigserve.checkpoint.progress import Limits
     from rigserve.checkpoint.verify import verify
 
     if source and files_from:
         raise UserError("--source compares whole checkpoints; leave out --files-from")
     only = read_list(files_from) if files_from else None
-    report = verify(folder, source, only, Effort(threads, read_mb_s), _console())
+    report = verify(folder, source, only, Limits(threads, read_mb_s), _console())
     print(_report_json(report) if as_json else _report_text(folder, report), end="")
     if report.faults:
         raise UserError(f"{folder} failed verification: {summary(report.faults, 1)}")
@@ -101,14 +104,14 @@ def _report_text(folder: Path, report: "VerifyReport") -> str:
     rounded = {name: each for name, each in report.differences.items() if each.kind in ("int8", "nvfp4")}
     lines = [f"{each.relative_error:8.3%}  {each.kind:5}  {name}" for name, each in rounded.items()]
     if report.differences:
-        same = sum(each.sound for name, each in report.differences.items() if name not in rounded)
+        same = sum(each.ok for name, each in report.differences.items() if name not in rounded)
         lines.append(f"{len(rounded):,} tensors have the relative errors above, and {same:,} equal the source's.")
     lines += report.faults[:_FAULTS_SHOWN]
     if len(report.faults) > _FAULTS_SHOWN:
         lines.append(f"--json lists all {len(report.faults):,} faults.")
     if not report.faults:
         hashes = f"{report.hashed} files match the manifest" if report.hashed else "there is no manifest of hashes"
-        lines.append(f"{folder} is sound: {report.tensors:,} tensors in {report.shards} shards, and {hashes}.")
+        lines.append(f"{folder} passed: {report.tensors:,} tensors in {report.shards} shards, and {hashes}.")
     return "".join(f"{line}\n" for line in lines)
 
 
@@ -118,7 +121,7 @@ def shards(
     rig_file: Annotated[Path, typer.Argument(metavar="RIG", help="A rig file.")],
     model: Annotated[str, typer.Option("--model", metavar="MODEL", help="A folder or a Hugging Face id.")],
     options: PlanOptions,
-    host: Annotated[str | None, typer.Option(metavar="NAME", help="Print this host's list and nothing else.")] = None,
+    host: Annotated[str | None, typer.Option(metavar="NAME", help="Print only this host's list.")] = None,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write HOST.txt files, and print rsync commands.")
     ] = None,
@@ -132,7 +135,7 @@ def shards(
     folder = index_folder(model, rig)
     layout = planner.plan(rig, read_shape(str(folder)), options).plan.layout
     require_room(rig, layout, replicas)
-    found = {name: share for name, share in shares(folder, rig, layout, replicas).items() if host in (None, name)}
+    found = {name: each for name, each in shards_by_host(folder, rig, layout, replicas).items() if host in (None, name)}
     if out:
         _write_lists(out, found)
     if as_json:
@@ -141,32 +144,36 @@ def shards(
         }
         print(json.dumps({"hosts": hosts}, indent=2))
         return
-    for name, share in found.items():
+    for name, needed in found.items():
         if out or not host:
-            stages = f"stages {', '.join(map(str, share.stages))}" if share.stages else "no stage"
-            size = "" if share.nbytes is None else f", {format_size(share.nbytes)}"
-            print(f"# {name}: {stages}; {len(share.files)} files{size}")
-        print(_rsync(folder, out / f"{name}.txt", rig.host(name)) if out else share.text, end="")
+            stages = f"stages {', '.join(map(str, needed.stages))}" if needed.stages else "no stage"
+            size = "" if needed.nbytes is None else f", {format_size(needed.nbytes)}"
+            print(f"# {name}: {stages}; {len(needed.files)} files{size}")
+        print(_rsync(folder, out / f"{name}.txt", rig.host(name)) if out else needed.text, end="")
 
 
 def _write_lists(out: Path, found: dict[str, HostShards]) -> None:
+    """Write HOST.txt for each host. An existing list with other contents is kept as HOST.txt.old."""
     try:
         out.mkdir(parents=True, exist_ok=True)
-        for name, share in found.items():
+        for name, needed in found.items():
             path = out / f"{name}.txt"
-            if path.is_file() and path.read_bytes() != share.text.encode():
+            if path.is_file() and path.read_bytes() != needed.text.encode():
                 path.replace(f"{path}.old")
-            path.write_bytes(share.text.encode())
+            path.write_bytes(needed.text.encode())
     except OSError as error:
         raise UserError(f"cannot write {error.filename or out}: {error.strerror}") from None
 
 
 def _rsync(folder: Path, listing: Path, host: Host) -> str:
-    """-L follows the links of a Hugging Face cache, and -s keeps the far shell away from the path."""
-    # Without a shell there, `~/` would not be expanded, and a relative path starts at the home folder anyway.
-    there = (host.model_path or str(folder.absolute())).removeprefix("~/")
+    """Return the rsync command that copies a host's files to it.
+
+    `-L` follows the symlinks of a Hugging Face cache, and `-s` stops the remote shell from interpreting the path.
+    """
+    # No remote shell expands `~/`, but a relative path starts at the home folder anyway.
+    remote = (host.model_path or str(folder.absolute())).removeprefix("~/")
     address = host.address or host.name
-    target = f"{f'[{address}]' if ':' in address else address}:{there}/"
+    target = f"{f'[{address}]' if ':' in address else address}:{remote}/"
     return (
         shlex.join(["rsync", "-aLs", "--mkpath", f"--files-from={listing}", "--", f"{folder.absolute()}/", target])
         + "\n"
@@ -176,18 +183,20 @@ def _rsync(folder: Path, listing: Path, host: Host) -> str:
 @app.command()
 def sample(
     folder: Annotated[Path, typer.Argument(metavar="DST", help="A new or empty folder.")],
-    layers: Annotated[int, typer.Option(min=1, max=128, help="Not counting the MTP layer.")] = 8,
+    layers: Annotated[int, typer.Option(min=1, max=128, help="The number of layers, not counting the MTP layer.")] = 8,
     real_attention: Annotated[
-        bool, typer.Option("--real-attention", help="GLM-5's heads and top-k, which vLLM's own kernels need.")
+        bool, typer.Option("--real-attention", help="Use GLM-5's heads and top-k, which vLLM's own kernels need.")
     ] = False,
-    seed: Annotated[int, typer.Option(min=0, max=2**32)] = 0,
+    seed: Annotated[int, typer.Option(min=0, max=2**32, help="The same seed gives the same weights.")] = 0,
     form: Annotated[
-        Literal["bf16", "nvfp4", "exl3"], typer.Option("--format", help="nvfp4 is what `convert` takes.")
+        Literal["bf16", "nvfp4", "exl3"], typer.Option("--format", help="The weights' format. `convert` takes nvfp4.")
     ] = "bf16",
-    tp: Annotated[int, typer.Option(min=1, max=4, help="The TP size that exl3 experts are cut for.")] = 1,
-    shards: Annotated[int | None, typer.Option(min=1, max=1000, help="At most. Default: 1, or 8 for nvfp4.")] = None,
+    tp: Annotated[int, typer.Option(min=1, max=4, help="Cut exl3 experts for this tensor-parallel (TP) size.")] = 1,
+    shards: Annotated[
+        int | None, typer.Option(min=1, max=1000, help="Most shards to write. Default: 1, or 8 for nvfp4.")
+    ] = None,
 ) -> None:
-    """Write a small random GLM with an MTP layer and a tokenizer."""
+    """Write a small random GLM, with a tokenizer and a multi-token prediction (MTP) layer."""
     require_serve_extra()
     from rigserve.checkpoint.sample.model import write_sample
 

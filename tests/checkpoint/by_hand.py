@@ -1,4 +1,4 @@
-"""Both formats written out from their description, with the safetensors library and none of the converter's code."""
+"""Run the checkpoint commands, edit checkpoints, and implement both formats without the converter's code."""
 
 import contextlib
 import io
@@ -14,7 +14,7 @@ from rich.console import Console
 from safetensors.torch import load_file, save_file
 
 from rigserve.checkpoint.convert import convert
-from rigserve.checkpoint.progress import Effort
+from rigserve.checkpoint.progress import Limits
 from rigserve.cli.main import main
 
 INDEX = "model.safetensors.index.json"
@@ -24,14 +24,14 @@ DENSE = (
 )
 
 
-def convert_quietly(source, target, **effort):
-    """Returns what it printed."""
-    convert(source, target, Effort(**effort), Console(file=(output := io.StringIO()), soft_wrap=True))
+def convert_quietly(source, target, **limits):
+    """Convert a checkpoint, and return what the conversion printed."""
+    convert(source, target, Limits(**limits), Console(file=(output := io.StringIO()), soft_wrap=True))
     return output.getvalue()
 
 
 def checkpoint(*args):
-    """`rigserve checkpoint` in this process, which has already paid for importing torch."""
+    """Run `rigserve checkpoint` in this process, which has already imported torch."""
     out, err = io.StringIO(), io.StringIO()
     with (
         mock.patch.object(sys, "argv", ["rigserve", "checkpoint", *map(str, args)]),
@@ -57,7 +57,7 @@ def shard_of(folder, tensor):
 
 
 def store(folder, tensors, shard_for=None):
-    """Replaces the folder's weights. By default a tensor stays in its shard, and a new one joins the first."""
+    """Replace the folder's weights. By default a tensor stays in its shard, and a new one joins the first shard."""
     before = json.loads((folder / INDEX).read_text())["weight_map"]
     index = {name: shard_for(name) if shard_for else before.get(name, min(before.values())) for name in tensors}
     tensors = {name: tensor.clone() for name, tensor in tensors.items()}
@@ -69,7 +69,7 @@ def store(folder, tensors, shard_for=None):
 
 
 def edit(folder, tensor, change):
-    """`change` is given the tensor, or None, and returns its replacement, or None."""
+    """Replace one tensor with `change(tensor)`. None stands for a tensor that is absent, before or after."""
     tensors = load(folder)
     tensors[tensor] = change(tensors.get(tensor))
     store(folder, {name: each for name, each in tensors.items() if each is not None})
@@ -91,6 +91,7 @@ def int8(weight):
 
 
 def as_hybrid(tensors, layers):
+    """Return the tensors that the hybrid format should hold for these source tensors."""
     made = {}
     for name, tensor in tensors.items():
         module, _, part = name.rpartition(".")
@@ -108,7 +109,7 @@ def as_hybrid(tensors, layers):
 
 
 def unpacked(folder, target):
-    """An fp32 copy of a source or a hybrid, for transformers."""
+    """Write an fp32 copy of a source or a hybrid, which transformers can load."""
     tensors, plain = load(folder), {}
     for name, tensor in tensors.items():
         module, _, part = name.rpartition(".")

@@ -1,3 +1,5 @@
+"""These fixtures provide a sample source and its hybrid. A test may modify the `own_` copies."""
+
 import shutil
 
 import pytest

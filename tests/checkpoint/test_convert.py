@@ -1,3 +1,5 @@
+"""Test what `checkpoint convert` writes, which sources it refuses, and how it resumes."""
+
 import fcntl
 import json
 import os
@@ -81,7 +83,7 @@ def test_scales_may_lie_in_other_shards_than_their_weights(own_source, hybrid, t
 
 
 def test_a_source_as_the_hub_client_and_modelopt_leave_it(source, own_source, hybrid, tmp_path):
-    """Links, a byte-order mark, the format in a file of its own, KV scales, and an expert that was never calibrated."""
+    """The source has symlinks, a byte-order mark, hf_quant_config.json, KV cache scales and an uncalibrated expert."""
     edit(own_source, "model.layers.1.self_attn.k_proj.k_scale", lambda _: torch.tensor(1.0))
     edit(own_source, f"{EXPERT}.input_scale", torch.zeros_like)
     config = json.loads((own_source / "config.json").read_text())
@@ -143,7 +145,7 @@ BAD_SOURCES = {
     "more than the limit": configure(n_routed_experts=10**6),
     f"{EXPERT}.weight_scale_2 is missing": lambda folder: edit(folder, f"{EXPERT}.weight_scale_2", lambda _: None),
     f"{DENSE}.weight is F8_E4M3": lambda folder: edit(folder, f"{DENSE}.weight", lambda t: t.to(torch.float8_e4m3fn)),
-    "pre_quant_scale' is no part": lambda folder: edit(folder, f"{EXPERT}.pre_quant_scale", lambda _: torch.ones(128)),
+    "pre_quant_scale' is not part": lambda folder: edit(folder, f"{EXPERT}.pre_quant_scale", lambda _: torch.ones(128)),
 }
 
 
@@ -208,7 +210,7 @@ def test_two_conversions_cannot_share_a_folder(source, tmp_path):
 
 @pytest.fixture
 def stopped(source, hybrid, tmp_path):
-    """A conversion whose largest shard could not be written."""
+    """Return a conversion that stopped because its largest shard could not be written."""
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (max(path.stat().st_size for path in hybrid.iterdir()) - 1, limits[1]))
     try:
@@ -235,7 +237,7 @@ def test_an_unfinished_conversion_is_not_given_to_another_source(own_source, sto
     assert contents(stopped) == before
 
 
-def test_a_cut_while_files_are_moved_up_is_finished(source, hybrid, own_hybrid):
+def test_an_interruption_while_publishing_is_resumed(source, hybrid, own_hybrid):
     (waiting := own_hybrid / ".rigserve-converting/files").mkdir(parents=True)
     for name in ("config.json", SHARD, "tokenizer.json"):
         (own_hybrid / name).rename(waiting / name)
@@ -255,7 +257,7 @@ def test_the_cap_holds_across_threads_and_the_time_left_is_shown(source, tmp_pat
 
 
 @pytest.mark.parametrize("rate", ["0", "-5", "nan", "inf"])
-def test_a_rate_that_is_none_is_refused(source, tmp_path, rate):
+def test_an_invalid_read_rate_is_refused(source, tmp_path, rate):
     assert "--read-mb-s takes" in checkpoint("convert", source, tmp_path / "out", "--read-mb-s", rate).err
 
 

@@ -1,4 +1,4 @@
-"""A converted sample on a real card, in stock vLLM and in our engine. Run with `-s` to see the figures.
+"""Score a converted sample on a real GPU, in stock vLLM and in our engine. Run with `-s` to see the figures.
 
 Run as a program, this file is stock vLLM: it scores the prompts with one checkpoint, and writes the scores to a file.
 """
@@ -35,7 +35,7 @@ pytestmark = [
 
 PROMPTS = [random.Random(seed).choices(range(64, 90), k=512) for seed in range(2)]
 TOLERANCE = 0.1
-"""On the mean error in log-probability. BF16 arithmetic and INT8 weights each account for part of it."""
+"""This bounds the mean error in log-probability. BF16 arithmetic and INT8 weights each account for part of it."""
 POOL_BYTES, MEMORY_SHARE, CONTEXT = 1 << 29, 0.08, 4096
 OURS = {
     "ours": "--kernels portable --kv-cache bf16",
@@ -68,7 +68,7 @@ class Stock:
 
 
 def all_ours(folder):
-    """The environment of a card on which our kernels beat Marlin at the sample's experts, queries and output."""
+    """Write a tuning file in which our kernels beat Marlin on the sample, and return the environment that uses it."""
     state, counts = {"RIGSERVE_STATE_DIR": str(folder)}, tuning.TUNED_TOKENS
     shapes = ((2048, 16384), (16384, 1024))
     found = {
@@ -82,7 +82,7 @@ def all_ours(folder):
 
 @pytest.fixture(scope="module")
 def engines(request, tmp_path_factory):
-    """Those that the selected tests use."""
+    """Start the engines that the selected tests use."""
     wanted = {name for test in request.session.items for mark in test.iter_markers("uses") for name in mark.args}
     folder = tmp_path_factory.mktemp("gpu")
     source, hybrid, rig_file = folder / "source", folder / "hybrid", folder / "rig.yaml"
@@ -134,7 +134,7 @@ def drift(label, found, expected):
 
 @pytest.fixture(scope="module")
 def exact(engines, tmp_path_factory):
-    """The source's log-probabilities, from transformers in fp32 on the CPU while the engines load."""
+    """Return the source's log-probabilities, computed by transformers in fp32 on the CPU while the engines load."""
     from tests.oracle import Oracle
 
     torch.set_num_threads(4)  # The conversion left it at one.
@@ -169,7 +169,7 @@ def test_the_drafter_gets_its_layer_and_the_embedding(engines, name):
 
 @pytest.mark.uses("tuned")
 def test_a_tuned_card_decodes_what_marlin_would(engines):
-    """The judge is the same engine's prefill, which is too long for our kernels."""
+    """The reference is the same engine's prefill, which runs on Marlin because it is too long for our kernels."""
     server, prompts = engines.ours["tuned"], [PROMPTS[0][: 40 + 50 * each] for each in range(6)]
     with ThreadPoolExecutor(5) as pool:  # Five streams are padded to a graph's size.
         answers = list(pool.map(lambda given: server.api.greedy(given, 64)[0], prompts))

@@ -1,4 +1,4 @@
-"""The real command, killed at random moments and run out of disk."""
+"""Kill the real `checkpoint convert` at random moments, and make it run out of disk space."""
 
 import os
 import random
@@ -20,7 +20,7 @@ def start(source, target, *options):
 
 
 def converting(process, target, since):
-    """Whether this run has got past its imports and opened a shard."""
+    """Return whether this run has finished its imports and opened a shard, or has ended."""
     try:
         shards = list(target.glob(".rigserve-converting/files/*.safetensors"))
         return process.poll() is not None or any(shard.stat().st_mtime > since for shard in shards)

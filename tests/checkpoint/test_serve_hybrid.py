@@ -1,4 +1,4 @@
-"""Quantised samples through `rigserve serve` on the CPU engine, against transformers on weights unpacked by hand."""
+"""Serve quantised samples on the CPU engine, and compare them with transformers on dequantised weights."""
 
 import random
 import re
@@ -14,7 +14,7 @@ from tests.servers import Server, rigserve
 pytestmark = pytest.mark.engine
 
 PROMPT = random.Random(0).choices(range(256), k=128)
-"""No longer than the indexer's top-k, past which ties between keys add errors of their own."""
+"""The prompt fits in the indexer's top-k, because beyond that, ties between keys add errors of their own."""
 READ_MB_S = 2
 
 

@@ -1,3 +1,5 @@
+"""Test which shards each stage and host needs, and the lists that `checkpoint shards` writes."""
+
 import json
 import os
 import shlex
@@ -55,7 +57,7 @@ def test_rsync_takes_the_lists_whatever_the_shards_are_called(own_hybrid, tmp_pa
     rig = write_rig(tmp_path, a=str(tmp_path / "it's $HOME/on a"), b="~/on b")
     done = checkpoint("shards", rig, "--model", own_hybrid, *PLAN, "--out", tmp_path / "lists")
     assert done.status == 0, done.err
-    # A remote shell that stays here, and hands its words to a shell in the home folder as sshd does.
+    # This stands in for ssh. Like sshd, it passes its arguments to a shell in the home folder.
     (tmp_path / "shell").write_text(f'shift; cd {shlex.quote(str(tmp_path))}; exec sh -c "$*"')
     for line in done.out.splitlines()[:4]:
         subprocess.run(line, shell=True, check=True, timeout=60, env=os.environ | {"RSYNC_RSH": f"sh {tmp_path}/shell"})

@@ -1,4 +1,4 @@
-"""One pipeline on two hosts, each of which can see only its own share of a converted sample."""
+"""Serve one pipeline on two hosts, each of which holds only its own shards of a converted sample."""
 
 import shutil
 import sys

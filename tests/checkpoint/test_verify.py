@@ -1,3 +1,5 @@
+"""Test that `checkpoint verify` passes good checkpoints and names each kind of fault."""
+
 import json
 import shutil
 import tarfile
@@ -32,7 +34,7 @@ def configure(folder, **first):
 
 @pytest.fixture
 def by_recipe(source, tmp_path):
-    """A hybrid that another program made: it has no manifest, and words its config in its own way."""
+    """Return a hybrid as another program would make it, with no manifest and a differently written config."""
     folder = shutil.copytree(source, tmp_path / "by-recipe")
     store(folder, as_hybrid(load(source), layers=4))
     configure(folder)

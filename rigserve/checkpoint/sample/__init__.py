@@ -1,4 +1,4 @@
-"""This package writes a small GLM-5 checkpoint with random weights, for tests and rehearsals.
+"""This package writes a small GLM-5 checkpoint with random weights, for tests and trial runs.
 
-It may import `checkpoint.schema` and the plugin's reference kernels.
+It takes tensor shapes from `placement.models` and `checkpoint.schema`, and NVFP4 packing from `patches.weights`.
 """

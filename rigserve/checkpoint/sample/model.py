@@ -1,10 +1,11 @@
-"""A small random GLM with an MTP layer, for tests and for trying a rig before a 400 GiB download.
+"""Write a small random GLM with an MTP layer, for tests and for trying a rig before a 400 GiB download.
 
-It writes nonsense. Its weights are scaled so that attention changes what it writes, yet the last token counts for
-enough that the drafter is often right.
+The model generates nonsense. Its weights are scaled so that attention affects the output, yet the last token matters
+enough that the MTP layer's draft tokens are often accepted.
 """
 
 import json
+import re
 import string
 import tempfile
 from collections import defaultdict
@@ -18,9 +19,11 @@ from safetensors.torch import save_file
 from rigserve.checkpoint.sample import trellises
 from rigserve.checkpoint.sample.nvfp4 import modelopt_config, quantise_experts
 from rigserve.checkpoint.sample.tokenizer import VOCABULARY, write_tokenizer
+from rigserve.checkpoint.schema import layer_vectors
 from rigserve.common.errors import UserError
+from rigserve.placement.models.config import linears_by_layer, shape_from_config
 from rigserve.placement.models.exl3 import Exl3
-from rigserve.placement.models.shards import INDEX, layer_of
+from rigserve.placement.models.shards import CONFIG, INDEX, layer_of
 
 _TINY = {
     "hidden_size": 128,
@@ -44,14 +47,15 @@ _REAL_ATTENTION = {
     "index_n_heads": 32,
     "index_topk": 2048,
 }
-_OUTSIDE = {"model.embed_tokens.weight": -1, "model.norm.weight": 1000, "lm_head.weight": 1000}
-"""Where the tensors of no layer go in the order of layers."""
+_SORT_AS_LAYER = {"model.embed_tokens.weight": -1, "model.norm.weight": 1000, "lm_head.weight": 1000}
+"""These tensors belong to no layer. The numbers sort them before or after the layers."""
 
-Shapes = Iterator[tuple[str, tuple[int, ...], float]]
-"""Each tensor's name, its shape, and the size of its outputs for inputs of size one."""
+RandomTensor = tuple[str, tuple[int, ...], float]
+"""This gives a tensor's name, shape and gain. The gain is the magnitude of its outputs for inputs of magnitude one."""
 
 
 def sample_config(layers: int, real_attention: bool) -> dict[str, Any]:
+    """Return the sample's config. `real_attention` selects GLM-5's head count and top-k, which vLLM's kernels need."""
     sizes = _REAL_ATTENTION if real_attention else _TINY
     return sizes | {
         "architectures": ["GlmMoeDsaForCausalLM"],
@@ -87,71 +91,66 @@ def sample_config(layers: int, real_attention: bool) -> dict[str, Any]:
     }
 
 
-def _mlp(prefix: str, hidden: int, width: int, size: float) -> Shapes:
-    yield f"{prefix}.gate_proj.weight", (width, hidden), 1
-    yield f"{prefix}.up_proj.weight", (width, hidden), 1
-    yield f"{prefix}.down_proj.weight", (hidden, width), size
-
-
-def _layer(config: dict[str, Any], layer: int) -> Shapes:
-    hidden, heads, rank = config["hidden_size"], config["num_attention_heads"], config["q_lora_rank"]
-    plain, value, layers = config["qk_nope_head_dim"], config["v_head_dim"], config["num_hidden_layers"]
-    size = 0.5 / layers**0.5
-    yield "input_layernorm.weight", (hidden,), 1
-    yield "post_attention_layernorm.weight", (hidden,), 1
-    yield "self_attn.q_a_proj.weight", (rank, hidden), 1
-    yield "self_attn.q_a_layernorm.weight", (rank,), 1
-    yield "self_attn.q_b_proj.weight", (heads * (plain + 64), rank), 2.5
-    yield "self_attn.kv_a_proj_with_mqa.weight", (512 + 64, hidden), 1
-    yield "self_attn.kv_a_layernorm.weight", (512,), 1
-    yield "self_attn.kv_b_proj.weight", (heads * (plain + value), 512), 1
-    yield "self_attn.o_proj.weight", (hidden, heads * value), 2 * size
-    if layer == layers or config["indexer_types"][layer] == "full":
-        yield "self_attn.indexer.wq_b.weight", (config["index_n_heads"] * 128, rank), 1
-        yield "self_attn.indexer.wk.weight", (128, hidden), 1
-        yield "self_attn.indexer.weights_proj.weight", (config["index_n_heads"], hidden), 1
-        yield "self_attn.indexer.k_norm.weight", (128,), 1
-        yield "self_attn.indexer.k_norm.bias", (128,), 0.05
-    if layer < config["first_k_dense_replace"]:
-        yield from _mlp("mlp", hidden, config["intermediate_size"], size)
-        return
-    yield "mlp.gate.weight", (config["n_routed_experts"], hidden), 1
-    yield "mlp.gate.e_score_correction_bias", (config["n_routed_experts"],), 0.01
-    yield from _mlp("mlp.shared_experts", hidden, config["moe_intermediate_size"], size)
-    for expert in range(config["n_routed_experts"]):
-        yield from _mlp(f"mlp.experts.{expert}", hidden, config["moe_intermediate_size"], size / 4)
+def _layer_tensors(config: dict[str, Any]) -> Iterator[RandomTensor]:
+    """Yield every layer's random tensors, in the shapes that the planner and the schema give them."""
+    gain, model = 0.5 / config["num_hidden_layers"] ** 0.5, shape_from_config(config)
+    # Weights are drawn in this order, so changing it changes the sample that a seed gives.
+    gains = {
+        "input_layernorm.weight": 1,
+        "post_attention_layernorm.weight": 1,
+        "self_attn.q_a_proj.weight": 1,
+        "self_attn.q_a_layernorm.weight": 1,
+        "self_attn.q_b_proj.weight": 2.5,
+        "self_attn.kv_a_proj_with_mqa.weight": 1,
+        "self_attn.kv_a_layernorm.weight": 1,
+        "self_attn.kv_b_proj.weight": 1,
+        "self_attn.o_proj.weight": 2 * gain,
+        **{f"self_attn.indexer.{name}.weight": 1 for name in ("wq_b", "wk", "weights_proj", "k_norm")},
+        "self_attn.indexer.k_norm.bias": 0.05,
+        "mlp.gate.weight": 1,
+        "mlp.gate.e_score_correction_bias": 0.01,
+    }
+    experts = {f"mlp.experts.{expert}": gain / 4 for expert in range(model.experts)}
+    for mlp, down in {"mlp": gain, "mlp.shared_experts": gain, **experts}.items():
+        gains |= {f"{mlp}.gate_proj.weight": 1, f"{mlp}.up_proj.weight": 1, f"{mlp}.down_proj.weight": down}
+    for layer, linears in enumerate(linears_by_layer(config, CONFIG)):
+        shapes: dict[str, tuple[int, ...]] = {f"{name}.weight": shape for name, shape in linears.items()}
+        shapes |= {name: (length,) for name, length in layer_vectors(model, layer, linears).items()}
+        for name in gains:
+            if shape := shapes.get(re.sub(r"\d+", "0", name)):  # Expert 0 stands for all the experts.
+                yield f"model.layers.{layer}.{name}", shape, gains[name]
 
 
 def _weights(config: dict[str, Any], printable: list[int], seed: int) -> dict[str, torch.Tensor]:
+    """Draw all the weights. The head's rows are zero except for the `printable` tokens."""
     hidden, layers = config["hidden_size"], config["num_hidden_layers"]
     mtp = f"model.layers.{layers}"
-    shapes: list[tuple[str, tuple[int, ...], float]] = [
+    tensors: list[RandomTensor] = [
         ("model.embed_tokens.weight", (VOCABULARY, hidden), hidden**0.5),
         ("model.norm.weight", (hidden,), 1),
         ("lm_head.weight", (VOCABULARY, hidden), 3),
         *((f"{mtp}.{norm}.weight", (hidden,), 1) for norm in ("enorm", "hnorm", "shared_head.norm")),
+        *_layer_tensors(config),
     ]
-    for layer in range(layers + 1):
-        shapes += [(f"model.layers.{layer}.{name}", shape, size) for name, shape, size in _layer(config, layer)]
     generator, weights = torch.Generator().manual_seed(seed), {}
-    for name, shape, size in shapes:
+    for name, shape, gain in tensors:
         noise = torch.randn(shape, generator=generator)
         if len(shape) == 2:
-            weights[name] = noise * size / shape[1] ** 0.5
+            weights[name] = noise * gain / shape[1] ** 0.5
         else:
-            weights[name] = noise * size if name.endswith("bias") else size + noise / 10
-    # The drafter guesses from the next token's embedding, and a little of the target's state.
+            weights[name] = noise * gain if name.endswith("bias") else gain + noise / 10
+    # The MTP layer drafts mostly from the next token's embedding, and a little from the target model's hidden state.
     weights[f"{mtp}.eh_proj.weight"] = torch.cat([torch.eye(hidden) * 2, torch.eye(hidden) / 20], 1)
     weights["lm_head.weight"] *= torch.isin(torch.arange(VOCABULARY), torch.tensor(printable))[:, None]
     return {name: tensor if "correction" in name else tensor.bfloat16() for name, tensor in weights.items()}
 
 
 def _save(weights: dict[str, torch.Tensor], folder: Path, shards: int) -> None:
-    """Shards are cut by size alone, so a layer, or a weight and its scales, may lie in two."""
+    """Save the weights in shards. They are cut by size alone, so a layer, or a weight and its scales, may span two."""
     if shards == 1:
         save_file(weights, folder / "model.safetensors", {"format": "pt"})
         return
-    names = sorted(weights, key=lambda name: layer if (layer := layer_of(name)) is not None else _OUTSIDE[name])
+    names = sorted(weights, key=lambda name: layer if (layer := layer_of(name)) is not None else _SORT_AS_LAYER[name])
     total, position, parts = sum(tensor.nbytes for tensor in weights.values()), 0, defaultdict(list)
     for name in names:
         parts[position * shards // total].append(name)
@@ -173,28 +172,28 @@ def write_sample(
     shards: int = 1,
     exl3: Exl3 | None = None,
 ) -> None:
-    """The folder appears whole or not at all, and never over other files."""
+    """Write a sample into a new or empty folder. The folder appears complete or not at all."""
     try:
         if folder.exists() and any(folder.iterdir()):
             raise UserError(f"{folder} is not empty; name a new folder")
         folder = folder.resolve()
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".rigserve-") as scratch:
-            draft = Path(scratch, "model")
-            tokenizer = write_tokenizer(draft)
-            ends = {"eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id}
-            config = sample_config(layers, real_attention) | ends
+            staging = Path(scratch, "model")
+            tokenizer = write_tokenizer(staging)
+            token_ids = {"eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id}
+            config = sample_config(layers, real_attention) | token_ids
             if exl3:
                 config |= trellises.config_for(exl3, config["moe_intermediate_size"])
-            (draft / "generation_config.json").write_text(json.dumps(ends))
+            (staging / "generation_config.json").write_text(json.dumps(token_ids))
             printable = tokenizer.encode(string.ascii_letters + string.digits + " .,")
             weights = _weights(config, printable, seed)
             if exl3:
                 weights = trellises.replace_experts(weights, exl3, layers, seed)
             elif nvfp4:
                 weights, config["quantization_config"] = quantise_experts(weights, layers), modelopt_config(layers)
-            (draft / "config.json").write_text(json.dumps(config, indent=2))
-            _save(weights, draft, shards)
-            draft.replace(folder)
+            (staging / CONFIG).write_text(json.dumps(config, indent=2))
+            _save(weights, staging, shards)
+            staging.replace(folder)
     except OSError as error:
         raise UserError(f"cannot write {folder}: {error.strerror}") from None

@@ -1,4 +1,4 @@
-"""Gives the sample NVFP4 experts in ModelOpt's form, which the published GLM-5.3 checkpoint has."""
+"""Quantise the sample's experts to NVFP4 in ModelOpt's format, which the published GLM-5.3 checkpoint uses."""
 
 from typing import Any
 
@@ -13,6 +13,7 @@ _ACTIVATION_MAX = 16
 
 
 def modelopt_config(layers: int) -> dict[str, Any]:
+    """Return a ModelOpt quantization_config for the sample's routed experts."""
     nvfp4 = {"dynamic": False, "num_bits": 4, "type": "float", "group_size": NVFP4_GROUP}
     kept = [
         f"model.layers.{layer}.{part}*" for layer in range(1, layers) for part in ("mlp.shared_experts", "self_attn")
@@ -26,7 +27,7 @@ def modelopt_config(layers: int) -> dict[str, Any]:
 
 
 def _quantise(module: str, weight: Tensor, largest: Tensor) -> dict[str, Tensor]:
-    # Imported late, because it takes seconds and a BF16 sample does not need it.
+    # This import takes seconds, and a BF16 sample does not need it.
     from rigserve.patches.weights.packed import pack_nvfp4
 
     values, scales, multiplier = pack_nvfp4(weight, largest)
@@ -39,7 +40,7 @@ def _quantise(module: str, weight: Tensor, largest: Tensor) -> dict[str, Tensor]
 
 
 def quantise_experts(weights: dict[str, Tensor], layers: int) -> dict[str, Tensor]:
-    """The MTP layer's experts stay as they are."""
+    """Return the weights with the routed experts in NVFP4, except for those of the MTP layer."""
     quantised = {}
     for name, weight in weights.items():
         if ".experts." not in name or layer_of(name) == layers:

@@ -1,4 +1,4 @@
-"""The sample model's tokenizer: one token a byte, GLM's special tokens, and a chat template in GLM's form."""
+"""Write the sample's tokenizer, which has one token per byte, GLM's special tokens and a GLM-style chat template."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ END = "<|endoftext|>"
 _SPECIAL = [END, "[gMASK]", "<sop>", "<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"]
 _MARKUP = [f"<{slash}{tag}>" for tag in ("think", "tool_call", "arg_key", "arg_value") for slash in ("", "/")]
 
-# A random model never closes a thought, so it thinks only when asked to.
+# A random model never emits `</think>`, so the template turns reasoning on only if the request asks for it.
 _TEMPLATE = """[gMASK]<sop>
 {%- if tools %}<|system|>{% for tool in tools %}{{ tool | tojson }}{% endfor %}{% endif %}
 {%- for message in messages %}<|{{ 'observation' if message.role == 'tool' else message.role }}|>

@@ -1,4 +1,4 @@
-"""Gives the sample EXL3 experts. Any bits are a valid trellis, so they are drawn at random and not encoded."""
+"""Give the sample EXL3 experts. Any bit pattern is a valid trellis, so each is drawn at random and not encoded."""
 
 import re
 from typing import Any
@@ -14,11 +14,15 @@ _CODEBOOK_RMS = 1.24
 
 
 def config_for(format: Exl3, width: int) -> dict[str, Any]:
+    """Return the config entries for EXL3 experts, widened if necessary so that each rank gets a whole block."""
     return {exl3.KEY: format.model_dump(), "moe_intermediate_size": max(width, exl3.BLOCK * format.tp)}
 
 
 def replace_experts(weights: dict[str, Tensor], format: Exl3, layers: int, seed: int) -> dict[str, Tensor]:
-    """Every third expert has 4 bits, and the rest 3. With shared rotations, the MTP layer's are replaced too."""
+    """Return the weights with random EXL3 tensors in place of the routed experts.
+
+    Every third expert has 4 bits, and the rest have 3. The MTP layer's are replaced only if rotations are shared.
+    """
     generator, replaced = torch.Generator().manual_seed(seed), {}
 
     def signs(count: int, size: float) -> Tensor:
