@@ -1,4 +1,4 @@
-"""What vLLM's runner needs of an attention backend. The layers call the kernels themselves."""
+"""Give vLLM's model runner what it needs of an attention backend. The layers call the kernels themselves."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -13,19 +13,20 @@ from vllm.v1.attention.backend import (
     MLAAttentionImpl,
 )
 
-from rigserve.patches.attention.context import own_share
+from rigserve.patches.attention.dcp import own_dcp_rank
 from rigserve.patches.attention.spans import cut_spans
 from rigserve.patches.kernels.device import kernels_for
 from rigserve.patches.kernels.formats import PAGE, Span, Tokens
 
 
 def logits_budget_bytes() -> int:
+    """Return the most memory that the indexer's logits may take at once."""
     return int(envs.VLLM_SPARSE_INDEXER_MAX_LOGITS_MB) << 20
 
 
 @dataclass
 class Batch:
-    """One step's metadata. Its tensors are views of lasting buffers, so a CUDA graph sees each new step in them."""
+    """This is one step's metadata. Its tensors view persistent buffers, so a CUDA graph sees each new step."""
 
     tokens: Tokens
     spans: list[Span]
@@ -43,12 +44,16 @@ class BatchBuilder(AttentionMetadataBuilder):
         capacity = vllm_config.scheduler_config.max_num_batched_tokens
         self.requests = torch.zeros(capacity, dtype=torch.int32, device=device)
         self.lengths = torch.zeros_like(self.requests)
-        self.share = own_share(vllm_config)
+        self.dcp = own_dcp_rank(vllm_config)
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
     ) -> Batch:
-        """vLLM asks each kind of cache's builder in turn, always in one order. The first answers for them all."""
+        """Return the step's metadata, which is built once and shared by the latent cache and the index cache.
+
+        vLLM calls each cache's builder in turn, always in the same order, so the first builder's buffers are always
+        used.
+        """
         if BatchBuilder._last is None or BatchBuilder._last[0] is not common_attn_metadata:
             BatchBuilder._last = common_attn_metadata, self._build(common_attn_metadata)
         return BatchBuilder._last[1]
@@ -65,17 +70,18 @@ class BatchBuilder(AttentionMetadataBuilder):
     def _batch(self, step: CommonAttentionMetadata, query_lens: list[int], key_bounds: list[int]) -> Batch:
         count = step.num_actual_tokens
         tokens = Tokens(self.requests[:count], self.lengths[:count], step.block_table_tensor)
-        spans = cut_spans(query_lens, [-(-bound // self.share.ranks) for bound in key_bounds], logits_budget_bytes())
+        spans = cut_spans(query_lens, [-(-bound // self.dcp.ranks) for bound in key_bounds], logits_budget_bytes())
         batch = Batch(tokens, spans, step.query_start_loc, step.seq_lens)
         self.update_draft_decode_metadata(batch)
         return batch
 
     def update_draft_decode_metadata(self, metadata: Batch) -> None:
-        kernels_for(self.lengths.device).locate_tokens(metadata.starts, metadata.seq_lens, metadata.tokens, self.share)
+        """Recompute each token's request and length in place, from the lengths now on the device."""
+        kernels_for(self.lengths.device).locate_tokens(metadata.starts, metadata.seq_lens, metadata.tokens, self.dcp)
 
 
 class PortableImpl(MLAAttentionImpl):
-    """Tells vLLM's base layer that attention is sparse, has no dense prefill, and runs on a share of the keys."""
+    """This tells vLLM's base layer that attention is sparse, has no dense prefill, and supports DCP."""
 
     is_sparse = True
     supports_dense_mha_prefill = False
@@ -89,7 +95,7 @@ class PortableImpl(MLAAttentionImpl):
 
 
 class PortableBackend(AttentionBackend):
-    """Serves the latent cache and the index cache alike."""
+    """This backend serves both the latent cache and the index cache."""
 
     supported_dtypes: ClassVar[list[torch.dtype]] = [torch.bfloat16, torch.float32]
     supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto", "bfloat16", "fp8_ds_mla", "nvfp4_ds_mla"]

@@ -1,4 +1,4 @@
-"""The lightning indexer, which picks the keys that each token attends to."""
+"""Run DeepSeek's lightning indexer, which selects the keys that each token attends to, on the portable kernels."""
 
 import copy
 from typing import Any
@@ -12,13 +12,14 @@ from vllm.models.deepseek_v32.attention import DeepseekV32Indexer
 from vllm.v1.worker.workspace import current_workspace_manager
 
 from rigserve.patches.attention.backend import PortableBackend, logits_budget_bytes
-from rigserve.patches.attention.context import choose_among_ranks, own_share
+from rigserve.patches.attention.dcp import choose_among_ranks, own_dcp_rank
 from rigserve.patches.kernels import reference
 from rigserve.patches.kernels.device import kernels_for
 from rigserve.patches.kernels.formats import INDEX_DIM, NO_OFFER, Norm, Rope
 
 _PERSISTENT_TOP_KS = (512, 1024, 2048)
-_PERSISTENT_MAX_ROWS = 64  # It spreads a few rows over the card. Past that, one program a row fills it anyway.
+# The persistent kernel spreads a few rows over the whole card. With more rows, one program per row fills it anyway.
+_PERSISTENT_MAX_ROWS = 64
 
 
 class PortableIndexCache(DeepseekV32IndexerCache):
@@ -31,12 +32,12 @@ class PortableIndexer(DeepseekV32Indexer):
 
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         # vLLM's indexer asks for a warm-up of FP8 kernels, which sm_80 cannot compile and we never launch.
-        cold = copy.copy(vllm_config)
-        cold.kernel_config = copy.copy(vllm_config.kernel_config)
-        cold.kernel_config.enable_jit_warmup = False
-        with set_current_vllm_config(cold):
-            super().__init__(cold, *args, **kwargs)
-        self.share = own_share(vllm_config)
+        no_warmup = copy.copy(vllm_config)
+        no_warmup.kernel_config = copy.copy(vllm_config.kernel_config)
+        no_warmup.kernel_config.enable_jit_warmup = False
+        with set_current_vllm_config(no_warmup):
+            super().__init__(no_warmup, *args, **kwargs)
+        self.dcp = own_dcp_rank(vllm_config)
 
     def prepare(
         self, hidden: torch.Tensor, query_latents: torch.Tensor, positions: torch.Tensor, rope: Rope
@@ -55,11 +56,12 @@ class PortableIndexer(DeepseekV32Indexer):
         """Write each token's chosen positions to its row of `out`, followed by -1."""
         metadata = get_forward_context().attn_metadata
         if metadata is None:
-            self._claim_scratch(queries.device)
+            self._reserve_scratch(queries.device)
             return
         batch, kernels = metadata[self.k_cache.prefix], kernels_for(queries.device)
-        count, ranks = len(batch.tokens.lengths), self.share.ranks
-        # A token that sees more than the top-k keys in all sees more than this on every rank.
+        count, ranks = len(batch.tokens.lengths), self.dcp.ranks
+        # A token with at most `unscored` keys on this rank needs no logits. One that sees more than the top-k over
+        # all ranks sees more than `unscored` on each.
         unscored = self.topk_tokens if ranks == 1 else self.topk_tokens // ranks - 1
         offers = torch.full_like(out[:count], NO_OFFER, dtype=torch.int64) if ranks > 1 else None
         for span in batch.spans:
@@ -67,21 +69,24 @@ class PortableIndexer(DeepseekV32Indexer):
             rows = slice(span.start, span.stop)
             top_k(logits, batch.tokens.lengths[rows], out[rows], span.keys)
             if offers is not None:
-                kernels.offer_keys(logits, out[rows], self.share, offers[rows])
-            del logits  # Only one span's logits were counted when the pool was sized.
+                kernels.offer_keys(logits, out[rows], self.dcp, offers[rows])
+            del logits  # Only one span's logits were counted when the KV cache was sized.
         if offers is not None and count:
             choose_among_ranks(offers, out[:count])
 
     @staticmethod
-    def _claim_scratch(device: torch.device) -> None:
-        """vLLM sizes the KV pool from the peak memory of a run that has no batch."""
+    def _reserve_scratch(device: torch.device) -> None:
+        """Allocate what `select` needs, because vLLM sizes the KV cache from the peak memory of a profiling run."""
         if device.type == "cuda":
             current_workspace_manager().get_simultaneous(((RADIX_TOPK_WORKSPACE_SIZE,), torch.uint8))
             torch.empty(logits_budget_bytes(), dtype=torch.uint8, device=device)
 
 
 def top_k(logits: torch.Tensor, lengths: torch.Tensor, out: torch.Tensor, longest: int) -> None:
-    """`reference.select_keys` in any order, on a card by the two top-k kernels that vLLM builds for sm_80."""
+    """Select keys as `reference.select_keys` does, but in any order. No length may exceed `longest`.
+
+    On a card, this uses one of the two top-k kernels that vLLM builds for sm_80.
+    """
     count = out.shape[1]
     if not logits.is_cuda:
         reference.select_keys(logits, lengths, out)

@@ -1,4 +1,4 @@
-"""vLLM's DSA attention layer, with its weights and its cache, and a forward pass on the portable kernels."""
+"""Run DeepSeek sparse attention (DSA) on the portable kernels, with the weights and the KV cache of vLLM's layer."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,7 +12,7 @@ from vllm.utils.multi_stream_utils import maybe_execute_in_parallel
 from vllm.utils.torch_utils import aux_stream
 
 from rigserve.patches.attention.backend import PortableBackend
-from rigserve.patches.attention.context import attend_across_ranks, claim_scratch, own_share
+from rigserve.patches.attention.dcp import attend_across_ranks, own_dcp_rank, reserve_scratch
 from rigserve.patches.attention.indexer import PortableIndexer
 from rigserve.patches.kernels import formats
 from rigserve.patches.kernels.attention.rows import nvfp4_gain
@@ -24,8 +24,8 @@ from rigserve.placement.launch.settings import Launch
 _FEW_TOKENS = 64
 
 
-def _side_by_side(first: Callable[[], Any], second: Callable[[], Any], tokens: torch.Tensor) -> Any:
-    """A few tokens leave most of the card idle in either."""
+def _in_parallel(first: Callable[[], Any], second: Callable[[], Any], tokens: torch.Tensor) -> Any:
+    """Call both functions, on two CUDA streams if there are too few tokens for either to fill the card."""
     if not tokens.is_cuda or len(tokens) > _FEW_TOKENS:
         return first(), second()
     return maybe_execute_in_parallel(first, second, torch.cuda.Event(), torch.cuda.Event(), aux_stream())
@@ -45,10 +45,10 @@ class PortableAttention(DeepseekV32Attention):
         if vllm_config.parallel_config.use_sequence_parallel_moe:
             raise ValueError("the portable kernels do not support sequence-parallel experts")
         super().__init__(vllm_config, config, prefix, attn_backend=PortableBackend, **kwargs)
-        # vLLM knows only how many bytes a row has. What they mean is each stage's own affair.
+        # vLLM knows only how many bytes a row has. The plan gives each stage its own format for them.
         launch = Launch.of(vllm_config)
         self.row_format = launch.plan.layout.stages[own_stage(launch)].kv_cache
-        self.share = own_share(vllm_config)
+        self.dcp = own_dcp_rank(vllm_config)
 
     def process_weights_after_loading(self) -> None:
         super().process_weights_after_loading()
@@ -74,13 +74,13 @@ class PortableAttention(DeepseekV32Attention):
         )
         absorb = partial(self._absorb, query_latents, positions, rope)
         if self.indexer is None or self.skip_topk:
-            queries, asking = absorb(), (None, None)
+            queries, index_inputs = absorb(), (None, None)
         else:
             index_rope = Rope(self.indexer_rope_emb.cos_sin_cache, self._index_rope_interleave)
             prepare = partial(self.indexer.prepare, hidden_states, query_latents, positions, index_rope)
-            queries, asking = _side_by_side(absorb, prepare, hidden_states)
+            queries, index_inputs = _in_parallel(absorb, prepare, hidden_states)
         out = hidden_states.new_empty(len(hidden_states), self.num_local_heads, self.v_head_dim)
-        self._attend(*queries, *asking, out)
+        self._attend(*queries, *index_inputs, out)
         return self.o_proj(out.flatten(1))[0]
 
     def _absorb(self, query_latents: torch.Tensor, positions: torch.Tensor, rope: Rope) -> Any:
@@ -96,20 +96,20 @@ class PortableAttention(DeepseekV32Attention):
         index_weights: torch.Tensor | None,
         out: torch.Tensor,
     ) -> None:
-        """The part that depends on the batch's requests, which a piecewise graph leaves out."""
+        """Do the work that depends on the batch's requests, which a piecewise CUDA graph leaves out."""
         if index_queries is not None:
             self.indexer.select(index_queries, index_weights, self.topk_indices_buffer)
         metadata = get_forward_context().attn_metadata
         count = 0 if metadata is None else len(metadata[self.layer_name].tokens.lengths)
         if count < len(out):
             out[count:].zero_()
-        if metadata is None and self.share.ranks > 1:
-            claim_scratch(latent, self.share)
+        if metadata is None and self.dcp.ranks > 1:
+            reserve_scratch(latent, self.dcp)
         if count:
             keys = (self.kv_cache, self.topk_indices_buffer, metadata[self.layer_name].tokens)
             arguments = (latent[:count], rotated[:count], *keys, self.scale, self.row_format)
-            if self.share.ranks > 1:
-                mixed = attend_across_ranks(*arguments)
+            if self.dcp.ranks > 1:
+                attended = attend_across_ranks(*arguments)
             else:
-                mixed, _ = kernels_for(out.device).sparse_attention(*arguments)
-            torch.bmm(mixed.transpose(0, 1), self.W_UV, out=out[:count].transpose(0, 1))
+                attended, _ = kernels_for(out.device).sparse_attention(*arguments)
+            torch.bmm(attended.transpose(0, 1), self.W_UV, out=out[:count].transpose(0, 1))

@@ -1,4 +1,4 @@
-"""How a batch is cut into launches of the indexer."""
+"""Cut a batch into spans of tokens, each of which is one launch of the indexer."""
 
 from collections.abc import Sequence
 from itertools import groupby

@@ -1,4 +1,4 @@
-"""What the launchers need to know about the card, so that no grid is sized for one model of it."""
+"""Read the card's limits, so that launchers size their grids for the card in use and not for one model of it."""
 
 from functools import cache
 from typing import Any, NamedTuple
@@ -8,11 +8,13 @@ import triton
 
 class DeviceLimits(NamedTuple):
     sms: int
+    """The number of streaming multiprocessors (SMs)."""
     shared_bytes: int
     """The most shared memory that one program may ask for."""
 
 
-def current_card() -> DeviceLimits:
+def current_limits() -> DeviceLimits:
+    """Return the current card's limits, or those of a small made-up card under Triton's interpreter."""
     if triton.knobs.runtime.interpret:
         return DeviceLimits(sms=8, shared_bytes=99 << 10)
     driver = triton.runtime.driver.active

@@ -15,7 +15,7 @@ _MAX_THREADS = 16
 
 @contextmanager
 def compiling_only() -> Iterator[list[Any]]:
-    """In the block, a launch compiles its kernel and leaves its outputs unwritten. Yields the list of kernels."""
+    """Make each launch in the block compile its kernel and leave its outputs unwritten. Yield the list of kernels."""
     kernels, run = [], triton.JITFunction.run
 
     def compile_only(self: Any, *args: Any, **kwargs: Any) -> None:
@@ -27,7 +27,7 @@ def compiling_only() -> Iterator[list[Any]]:
 
 @contextmanager
 def compiling_in_parallel() -> Iterator[None]:
-    """As `compiling_only`, on all cores. The kernels are ready when the block ends."""
+    """Act as `compiling_only` does, but compile on a pool of threads. The kernels are ready when the block ends."""
     threads = min(len(os.sched_getaffinity(0)), _MAX_THREADS)
     with ThreadPoolExecutor(threads) as pool, triton.AsyncCompileMode(pool), compiling_only():
         yield

@@ -1,4 +1,4 @@
-"""Which kernels a device runs."""
+"""Choose between the Triton kernels and their PyTorch references by device."""
 
 from types import ModuleType
 

@@ -1,10 +1,12 @@
-"""The layout of the two caches, and the small values that the kernels take.
+"""Define the layout of the KV cache, and the small tuples that the kernels take as arguments.
+
+The KV cache has two parts, the latent cache and the index cache. A *page* is one of vLLM's blocks of 64 tokens.
 
 The latent cache is [pages, 64, row]. A `bf16` row is 576 values: the latent, then the rotated part of the key.
 An `int8` or `fp8` row is 656 bytes:
 
     0-511    the latent, in four tiles of 128 values
-    512-527  one fp32 scale a tile
+    512-527  one fp32 scale for each tile
     528-655  the rotated part, in BF16
 
 An `fp8` row is vLLM's `fp8_ds_mla` row. An `int8` scale is the tile's largest magnitude over 127, rounded up to a
@@ -42,7 +44,8 @@ INDEX_DIM = 128
 INDEX_ROW_BYTES = INDEX_DIM + 4
 
 E4M3_MAX = 448.0
-# vLLM's floors, which keep our e4m3 bytes equal to its own: on a latent tile's scale, and on an index vector's peak.
+# vLLM puts these floors on a latent tile's scale and on an index vector's largest magnitude. Using the same ones
+# keeps our e4m3 bytes equal to its own.
 FP8_SCALE_FLOOR = 1e-4
 INDEX_PEAK_FLOOR = 1e-4
 INT8_SCALE_FLOOR = 1e-30
@@ -50,25 +53,30 @@ E2M1_MAX = 6.0
 E4M3_SMALLEST = 2.0**-9
 
 LOWEST = -1e38
-"""Stands for minus infinity, where a difference of two must not be NaN."""
+"""This stands for minus infinity where the difference of two such values must not be NaN."""
 NO_OFFER = -(2**63)
+"""This marks an empty entry among DCP's offers, and orders below every real one. See `attention.dcp`."""
 
 
 class Norm(NamedTuple):
+    """These are the parameters of an RMS norm, or of a layer norm if there is a bias."""
+
     weight: torch.Tensor
     eps: float
     bias: torch.Tensor | None = None
 
 
 class Rope(NamedTuple):
-    table: torch.Tensor
+    """These are the parameters of a rotary position embedding (RoPE)."""
+
+    cos_sin: torch.Tensor
     """[positions, 64]: 32 cosines, then 32 sines."""
     interleaved: bool = True
-    """Whether pairs are neighbours. If not, they lie 32 apart."""
+    """If true, the two values that rotate together are neighbours. If false, they lie 32 apart."""
 
 
 class Tokens(NamedTuple):
-    """Where each token of a batch finds its keys."""
+    """These tensors tell each token of a batch where its keys are."""
 
     requests: torch.Tensor
     """int32 [tokens]: the token's row of `pages`."""
@@ -79,21 +87,24 @@ class Tokens(NamedTuple):
 
 
 class DcpRank(NamedTuple):
-    """Under context parallelism, a request's key p is held by rank p mod `ranks`, as its key p / `ranks`."""
+    """This is a rank's place in its decode context parallelism (DCP) group.
+
+    A request's key p is held by rank p % `ranks`, where it is local key p // `ranks`.
+    """
 
     rank: int
     ranks: int
 
 
-WHOLE = DcpRank(0, 1)
+NO_DCP = DcpRank(0, 1)
 
 
 class Span(NamedTuple):
-    """Consecutive tokens that the indexer scores in one launch."""
+    """A span is a run of consecutive tokens that the indexer scores in one launch."""
 
     start: int
     stop: int
     group: int
     """Counted from `start`, each run of this many tokens belongs to one request and shares one read of its keys."""
     keys: int
-    """No token in the span has a greater length."""
+    """No token in the span sees more keys than this."""

@@ -1,7 +1,7 @@
-"""The indexer's logits, read straight from the paged cache for decode and prefill alike.
+"""Compute the indexer's logits straight from the paged index cache, for decode and prefill alike.
 
-Up to four tokens of one request share each read of a page, so a step's drafts cost no more bytes than one token.
-Keys are read as pairs of bytes, which `ldmatrix` can move, and are decoded in registers. That parts the even
+Up to four tokens of one request share each read of a page, so a step's draft tokens cost no more bytes than one token.
+Keys are read as pairs of bytes, which `ldmatrix` can move, and are decoded in registers. That separates the even
 dimensions from the odd ones, so each token's score is the sum of two products.
 """
 
@@ -10,13 +10,14 @@ import triton
 import triton.language as tl
 
 from rigserve.patches.kernels import formats, numerics
-from rigserve.patches.kernels.card import current_card
+from rigserve.patches.kernels.card import current_limits
 from rigserve.patches.kernels.formats import Span, Tokens
 from rigserve.patches.kernels.numerics import E4M3_OVER_FP16, INDEX_DIM, PAGE
 
 MAX_GROUP = 4
 _ROW_ALIGNMENT = 256
-# Triton shares the stages between a page's number and its keys. Five leave two pages in flight.
+# Triton divides its software-pipeline stages between loading a page's number and loading its keys. Five stages keep
+# two pages in flight.
 _STAGES = tl.constexpr(5)
 
 
@@ -39,11 +40,22 @@ def _index_logits(
     heads: tl.constexpr,
     block_heads: tl.constexpr,
 ) -> None:
+    """Score the visible keys of tokens `start` to `stop`. Skip a group whose tokens all see at most `top_k` keys.
+
+    Grid: (ceil((stop - start) / group), parts). A program takes `group` tokens and one of every `parts` pages.
+
+        queries            fp16 [tokens, heads, 128]
+        weights            fp32 [tokens, heads]
+        cache              int8 [pages, 64, 132], the index cache of `formats`, with pages `page_stride` apart
+        requests, lengths  int32 [tokens]
+        pages              int32 [requests, width], with rows `pages_stride` apart
+        logits             fp32 [stop - start, keys], written a whole page at a time, with rows `logits_stride` apart
+    """
     first = start + tl.program_id(0) * group
     last = tl.minimum(first + group, stop)
     token = first + tl.arange(0, 4)
     length = tl.max(tl.load(lengths + token, token < last, 0))
-    table = pages + tl.load(requests + first).to(tl.int64) * pages_stride
+    block_table = pages + tl.load(requests + first).to(tl.int64) * pages_stride
     page_count = tl.cdiv(length, PAGE)
     if length > top_k and tl.program_id(1) < page_count:
         head, key = tl.arange(0, block_heads), tl.arange(0, PAGE)
@@ -56,9 +68,9 @@ def _index_logits(
             members += ((tl.trans(even), tl.trans(odd), tl.load(weights + vector, real, 0.0) * E4M3_OVER_FP16),)
         out = logits + (token - start).to(tl.int64)[None, :] * logits_stride + key[:, None]
 
-        # The grid is fixed under a CUDA graph, so programs take turns at the pages of the real length.
+        # The grid is fixed under a CUDA graph, so each program strides over the pages that are really in use.
         for number in tl.range(tl.program_id(1), page_count, tl.num_programs(1), num_stages=_STAGES):
-            page = cache + tl.load(table + number).to(tl.int64) * page_stride
+            page = cache + tl.load(block_table + number).to(tl.int64) * page_stride
             pairs_at = page.to(tl.pointer_type(tl.int16)) + key[:, None] * (INDEX_DIM // 2)
             pairs = tl.load(pairs_at + tl.arange(0, INDEX_DIM // 2))
             scales = tl.load((page + PAGE * INDEX_DIM).to(tl.pointer_type(tl.float32)) + key)
@@ -69,27 +81,33 @@ def _index_logits(
                 # Chained products keep all of a key's heads in one warp, so their sum needs no shared memory.
                 scores = tl.dot(odd_keys, odd_query, tl.dot(even_keys, even_query))
                 sums += (tl.sum(tl.maximum(scores, 0.0) * weight[None, :], 1)[:, None],)
-            # One store for the group costs fewer barriers than one a token. Its spare columns are masked.
+            # One store for the group costs fewer barriers than one for each token. Its spare columns are masked.
             total = numerics.interleave_four(sums[0], sums[1 % group], sums[2 % group], sums[3 % group])
             tl.store(out + number * PAGE, total * scales[:, None], (token < last)[None, :])
 
 
 def logits_width(keys: int) -> int:
+    """Return the length of a row of logits for `keys` keys. Rows are padded, so they hold whole pages."""
     return triton.cdiv(keys, _ROW_ALIGNMENT) * _ROW_ALIGNMENT
 
 
 def index_logits(
     queries: torch.Tensor, weights: torch.Tensor, cache: torch.Tensor, tokens: Tokens, span: Span, top_k: int
 ) -> torch.Tensor:
+    """Return fp32 logits [span tokens, `logits_width(span.keys)`], as `reference.index_logits` defines them.
+
+    `queries` is fp16 [tokens, heads, 128] and `weights` is fp32 [tokens, heads], both contiguous and for the whole
+    batch. `cache` is the index cache. The grid is (groups of tokens, parts), with enough parts to fill the card.
+    """
     assert span.group <= MAX_GROUP
     count, heads = span.stop - span.start, queries.shape[1]
     logits = weights.new_empty(count, logits_width(span.keys))
     if span.keys > top_k:
         groups = triton.cdiv(count, span.group)
-        card = current_card()
-        # As many as are resident at once: each takes up to 50 KiB, and nearly a third of the registers.
-        programs = card.sms * (3 if card.shared_bytes >= 160 << 10 else 2)
-        # A long chunk is cut finer than the card needs, so that its last wave is short.
+        limits = current_limits()
+        # This many programs are resident at once: each takes up to 50 KiB, and nearly a third of the registers.
+        programs = limits.sms * (3 if limits.shared_bytes >= 160 << 10 else 2)
+        # A long prefill chunk gets more parts than would fill the card, so that its last wave of programs is short.
         parts = max(programs // groups, triton.cdiv(span.keys, 128 * formats.PAGE))
         _index_logits[groups, min(parts, triton.cdiv(span.keys, formats.PAGE))](
             *(queries, weights, cache.view(torch.int8), cache.stride(0)),

@@ -1,4 +1,4 @@
-"""Build kernels for a card that is not here, and read what they would use of it."""
+"""Compile kernels for a card that is not present, and report the registers and shared memory that they would use."""
 
 import re
 import subprocess
@@ -25,6 +25,8 @@ ARCHITECTURES = {
 
 
 class Build(NamedTuple):
+    """A build records the resources that one compiled kernel uses on one architecture."""
+
     name: str
     arch: str
     registers: int
@@ -33,9 +35,11 @@ class Build(NamedTuple):
 
 
 class _AbsentDriver:
+    """This stands in for Triton's CUDA driver, and describes one of ARCHITECTURES."""
+
     def __init__(self, arch: str) -> None:
-        self.capability, card = int(arch.removeprefix("sm_")), ARCHITECTURES[arch]
-        properties = {"multiprocessor_count": card.sms, "max_shared_mem": card.shared_bytes}
+        self.capability, limits = int(arch.removeprefix("sm_")), ARCHITECTURES[arch]
+        properties = {"multiprocessor_count": limits.sms, "max_shared_mem": limits.shared_bytes}
         self.utils = SimpleNamespace(get_device_properties=lambda device: properties)
 
     def get_current_target(self) -> GPUTarget:
@@ -49,7 +53,7 @@ class _AbsentDriver:
 
 
 def compile_launches(arch: str, work: Callable[[], object]) -> list[Any]:
-    """Call `work`, compiling each kernel that it launches instead of running it. Meta tensors do as inputs."""
+    """Call `work`, and return the kernels that it launches, compiled but not run. Its inputs may be meta tensors."""
     triton.runtime.driver.set_active(_AbsentDriver(arch))
     try:
         with compiling_only() as kernels:
@@ -60,6 +64,7 @@ def compile_launches(arch: str, work: Callable[[], object]) -> list[Any]:
 
 
 def inspect(kernel: Any, name: str, arch: str) -> Build:
+    """Read a compiled kernel's resource usage with cuobjdump. Its stack size counts as spills."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()

@@ -1,4 +1,4 @@
-"""The Triton kernels under one roof, so that a caller can take this module or `reference`."""
+"""Export the attention and indexer launchers under the names that `reference` uses, so a caller can take either."""
 
 from rigserve.patches.kernels.attention.dcp import choose_keys, offer_keys, own_keys
 from rigserve.patches.kernels.attention.queries import absorb_queries, index_queries

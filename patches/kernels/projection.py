@@ -1,11 +1,11 @@
-"""A few tokens times an INT8 projection, read in the layout that Marlin packs, so that weights are held once.
+"""Multiply a few tokens by an INT8 projection. The kernel reads Marlin's layout, so that weights are held once.
 
-Marlin cuts the inputs among programs, which then wait for each other. Here a program takes a few outputs whole, and
-its warps take turns at the groups of inputs. A load's rows count through lanes, then warps, then registers,
-which puts every value in the thread that the tensor core wants it in.
+Marlin splits the inputs among programs, which then wait for each other. Here a program computes a few outputs over all
+the inputs, and its warps take the groups of 128 inputs in turn. A load's rows count through lanes, then warps, then
+registers, which puts every value in the thread that the tensor core wants it in.
 
-`words` is int32 [inputs / 16, outputs x 4]. Of the 256 words for 64 outputs, number 32 g + 8 q + u holds output
-g + 8 u at inputs 2 q, 2 q + 8, 2 q + 1 and 2 q + 9, each plus 128. Its scale is number 8 g + u of the 64.
+`words` is int32 [inputs / 16, outputs x 4]. Of the 256 words for 64 outputs, number 32 g + 8 q + u holds output g + 8 u
+at inputs 2 q, 2 q + 8, 2 q + 1 and 2 q + 9, each plus 128. Its scale is number 8 g + u of the 64.
 """
 
 from typing import NamedTuple
@@ -22,7 +22,7 @@ _GROUP = tl.constexpr(GROUP)
 
 class ProjectionVariant(NamedTuple):
     outputs: int
-    """Of one program: 16 or 32."""
+    """One program computes this many outputs: 16 or 32."""
     warps: int
 
 
@@ -30,19 +30,19 @@ VARIANTS = tuple(ProjectionVariant(outputs, warps) for outputs in (16, 32) for w
 
 
 def variants_for(count: int) -> tuple[ProjectionVariant, ...]:
-    """Sixteen warps have too few registers each for more than eight tokens."""
+    """Return the variants that suit `count` tokens. Sixteen warps have too few registers each for more than eight."""
     return tuple(variant for variant in VARIANTS if variant.warps < 16 or count <= 8)
 
 
 def tuned_variant(count: int, inputs: int, outputs: int) -> ProjectionVariant | None:
-    """None wherever ours has not been measured to beat Marlin."""
+    """Return the variant that tuning chose, or None if our kernel has not been measured to beat Marlin at this size."""
     tuned = tuning.active.projections.get(tuning.product_key(count, inputs, outputs))
     return ProjectionVariant(*tuned) if tuned in variants_for(count) else None
 
 
 @triton.jit
 def _place(row: tl.tensor, word: tl.tensor, vector: tl.constexpr) -> tl.tuple:
-    """The program's tile of 64 outputs, and the g and u of a word that one of the tensor core's eight rows loads."""
+    """Return the program's tile of 64 outputs, and the g and u of a word that one of the tensor core's 8 rows loads."""
     loads: tl.constexpr = 8 // vector
     return tl.program_id(0) // loads, tl.program_id(0) % loads * vector + row // loads, row % loads * vector + word
 
@@ -61,6 +61,15 @@ def _project(
     vector: tl.constexpr,
     warps: tl.constexpr,
 ) -> None:
+    """Multiply `rows` tokens by the weights of 8 x `vector` outputs.
+
+    Grid: (outputs / (8 x vector), ceil(count / rows)).
+
+        tokens  [count, groups x 128], with rows `token_stride` apart
+        words   int32 [groups x 8, outputs x 4], laid out as the module's docstring says
+        scales  [groups, outputs], in Marlin's order
+        out     [count, outputs], written
+    """
     lane, warp, load = numerics.threads(8, warps)
     tile, g, u = _place(lane // 4, tl.arange(0, vector)[None, :], vector)
     words += (warp * 8 + load) * (4 * outputs) + tile * 256 + g * 32 + lane % 4 * 8 + u
@@ -74,13 +83,13 @@ def _project(
     sums = tl.zeros([warps, 8 * vector, rows], tl.float32)
     for group in range(0, groups, warps):
         packed = tl.load(words + tl.cast(group, tl.int64) * 32 * outputs, group + warp < groups, 0)
-        steps = tl.load(scales + group * outputs, group + scale_warp < groups, 0.0)
+        group_scales = tl.load(scales + group * outputs, group + scale_warp < groups, 0.0)
         inputs = tl.load(tokens + group * _GROUP, (group + input_warp < groups) & (token < count), 0.0)
-        weights = numerics.decode_marlin(tl.reshape(packed, (8, 32 * warps, vector)), steps[None])
+        weights = numerics.decode_marlin(tl.reshape(packed, (8, 32 * warps, vector)), group_scales[None])
         weights = tl.reshape(weights, (8, warps, 8, 4, vector, 2, 2))
         weights = tl.reshape(tl.permute(weights, (1, 4, 2, 0, 6, 3, 5)), (warps, 8 * vector, _GROUP))
         inputs = tl.permute(tl.reshape(inputs, (rows // 8, 16, warps, 8, 4, 2)), (2, 1, 4, 5, 0, 3))
-        sums = tl.dot(numerics.settle(weights), numerics.settle(tl.reshape(inputs, (warps, _GROUP, rows))), sums)
+        sums = tl.dot(numerics.opaque(weights), numerics.opaque(tl.reshape(inputs, (warps, _GROUP, rows))), sums)
 
     output, row = tl.arange(0, 8 * vector)[:, None], tl.program_id(1) * rows + tl.arange(0, rows)[None, :]
     tile, g, u = _place(output % 8, output // 8, vector)
@@ -90,7 +99,12 @@ def _project(
 def project(
     tokens: torch.Tensor, words: torch.Tensor, scales: torch.Tensor, variant: ProjectionVariant
 ) -> torch.Tensor:
-    """`tokens` [count, inputs] times the weight, with `scales` [groups, outputs] of the tokens' type."""
+    """Return `tokens` [count, inputs] times the weight, as a contiguous [count, outputs].
+
+    `tokens` needs a last stride of 1. `words` [inputs / 16, outputs x 4] and `scales` [inputs / 128, outputs] are in
+    Marlin's layout, and `scales` has the tokens' dtype. The grid is (outputs / `variant.outputs`, blocks of 8 or 16
+    tokens).
+    """
     count, (groups, outputs) = len(tokens), scales.shape
     out, rows = tokens.new_empty(count, outputs), 8 if count <= 8 else 16
     _project[outputs // variant.outputs, triton.cdiv(count, rows)](

@@ -1,4 +1,4 @@
-"""What each portable kernel must compute, in plain PyTorch. The CPU engine runs these."""
+"""Define in plain PyTorch what each attention and indexer kernel must compute. The CPU engine runs these."""
 
 import math
 
@@ -8,20 +8,20 @@ from torch.nn import functional
 
 from rigserve.patches.kernels import formats
 from rigserve.patches.kernels.attention.rows import pack_rows, round_up, unpack_rows
-from rigserve.patches.kernels.formats import INDEX_DIM, LATENT, PAGE, ROTATED, WHOLE, DcpRank, Norm, Rope, Span, Tokens
+from rigserve.patches.kernels.formats import INDEX_DIM, LATENT, NO_DCP, PAGE, ROTATED, DcpRank, Norm, Rope, Span, Tokens
 from rigserve.placement.plan import KvCache
 
-_ROWS_AT_ONCE = 32  # Bounds the gathered keys, at 4.5 MiB a row for the real top-k.
+_ROWS_AT_ONCE = 32  # This bounds the gathered keys, which take 4.5 MiB for each token at the real top-k.
 
 
-def locate_tokens(starts: Tensor, seq_lens: Tensor, tokens: Tokens, share: DcpRank = WHOLE) -> None:
+def locate_tokens(starts: Tensor, seq_lens: Tensor, tokens: Tokens, dcp: DcpRank = NO_DCP) -> None:
     """Fill in `tokens`. Request r owns tokens starts[r] to starts[r + 1], and any after the last are padding."""
     token = torch.arange(len(tokens.lengths), device=starts.device)
     real = token < starts[-1]
     request = torch.searchsorted(starts[1:].long(), token, right=True) * real
     tokens.requests.copy_(request)
     lengths = (seq_lens[request] - starts[request + 1] + token + 1).clamp(min=0) * real
-    tokens.lengths.copy_((lengths + share.ranks - 1 - share.rank) // share.ranks)
+    tokens.lengths.copy_((lengths + dcp.ranks - 1 - dcp.rank) // dcp.ranks)
 
 
 def write_latents(
@@ -61,14 +61,14 @@ def write_index_keys(keys: Tensor, positions: Tensor, norm: Norm, rope: Rope, ca
 
 def absorb_queries(queries: Tensor, weight: Tensor, positions: Tensor, rope: Rope) -> tuple[Tensor, Tensor]:
     """Multiply the front of `queries` [tokens, heads, n + 64] by `weight` [heads, n, 512], and rotate the rest."""
-    plain, rotary = queries.tensor_split([weight.shape[1]], -1)
-    return torch.einsum("thp,hpl->thl", plain, weight), _rotate(rotary.float(), positions, rope).to(queries.dtype)
+    nope, rotary = queries.tensor_split([weight.shape[1]], -1)
+    return torch.einsum("thp,hpl->thl", nope, weight), _rotate(rotary.float(), positions, rope).to(queries.dtype)
 
 
 def index_queries(queries: Tensor, weights: Tensor, positions: Tensor, rope: Rope) -> tuple[Tensor, Tensor]:
     """Rotate `queries` [tokens, heads, 128] and round them to e4m3, held in fp16.
 
-    Also returns `weights` [tokens, heads] in fp32, with the queries' scales and the score's constant folded in.
+    Also return `weights` [tokens, heads] in fp32, with the queries' scales and the score's constant folded in.
     """
     values, scales = round_index_vectors(_rotate(queries.float(), positions, rope))
     return values.half(), weights.float() * scales[..., 0] * (INDEX_DIM * queries.shape[1]) ** -0.5
@@ -101,11 +101,11 @@ def select_keys(logits: Tensor, lengths: Tensor, out: Tensor) -> None:
     out[:, : best.shape[1]] = best.masked_fill(best >= lengths[:, None], -1)
 
 
-def offer_keys(logits: Tensor, picks: Tensor, share: DcpRank, offers: Tensor) -> None:
-    """Write an int64 for each of this rank's `picks`. Offers order as the logits do, and then by earlier position."""
+def offer_keys(logits: Tensor, picks: Tensor, dcp: DcpRank, offers: Tensor) -> None:
+    """Write an int64 offer for each of this rank's `picks`. A higher logit, then an earlier position, is greater."""
     bits = logits.gather(1, picks.clamp(min=0).long()).view(torch.int32).long()
     ordered = torch.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
-    offered = ordered << 32 | (0x7FFFFFFF - (picks.long() * share.ranks + share.rank))
+    offered = ordered << 32 | (0x7FFFFFFF - (picks.long() * dcp.ranks + dcp.rank))
     offers.copy_(offered.masked_fill(picks < 0, formats.NO_OFFER))
 
 
@@ -116,10 +116,10 @@ def choose_keys(offers: Tensor, out: Tensor) -> None:
     out.copy_(_to_front(0x7FFFFFFF - (offered & 0x7FFFFFFF), kept)[:, : out.shape[1]])
 
 
-def own_keys(selected: Tensor, share: DcpRank) -> tuple[Tensor, Tensor]:
-    """The selected keys that this rank holds, by its own numbers and followed by -1, and how many each token has."""
-    own = (selected >= 0) & (selected % share.ranks == share.rank)
-    return _to_front(selected // share.ranks, own), own.sum(1).int()
+def own_keys(selected: Tensor, dcp: DcpRank) -> tuple[Tensor, Tensor]:
+    """Return the local numbers of the selected keys that this rank holds, padded with -1, and each token's count."""
+    own = (selected >= 0) & (selected % dcp.ranks == dcp.rank)
+    return _to_front(selected // dcp.ranks, own), own.sum(1).int()
 
 
 def sparse_attention(
@@ -137,7 +137,7 @@ def sparse_attention(
     `selected` [tokens, top-k] holds positions within the request. Only a token's first `counts` entries count, by
     default its first `length`, and of those only the ones from 0 to `length - 1`. A token with no key gets zeros.
 
-    Also returns the base-2 logarithm of each softmax's sum, as fp32 [tokens, heads]. With no key it is hugely
+    Also return the base-2 logarithm of each softmax's sum, as fp32 [tokens, heads]. With no key it is hugely
     negative, but finite.
     """
     counts = tokens.lengths if counts is None else counts
@@ -159,25 +159,30 @@ def sparse_attention(
 
 
 def merge_attention(partial: Tensor, log_sums: Tensor) -> tuple[Tensor, Tensor]:
-    """Attention over all the keys, from `partial` [vectors, parts, 512] and its `log_sums` over parts of them."""
+    """Merge attention over disjoint parts of the keys into attention over all of them.
+
+    `partial` is [vectors, parts, 512], and `log_sums` [vectors, parts] is as `sparse_attention` returns it. Both
+    results lack the parts axis.
+    """
     natural = log_sums * math.log(2)
     return (natural.softmax(1)[..., None] * partial).sum(1).to(partial.dtype), natural.logsumexp(1) / math.log(2)
 
 
 def index_cache_views(cache: Tensor) -> tuple[Tensor, Tensor]:
-    """The index cache as its keys' bytes [pages, 64, 128] and their scales [pages, 64]."""
+    """Return views of the index cache: its keys' bytes [pages, 64, 128] and their scales [pages, 64]."""
     values, scales = cache.view(len(cache), -1).split([PAGE * INDEX_DIM, PAGE * 4], 1)
     return values.unflatten(1, (PAGE, INDEX_DIM)), scales.view(torch.float32)
 
 
 def round_index_vectors(vectors: Tensor) -> tuple[Tensor, Tensor]:
-    """e4m3 values, and a power-of-two scale for each vector."""
+    """Quantise each vector, and return its e4m3 values and its power-of-two scale."""
     peaks = vectors.abs().amax(-1, keepdim=True).clamp(min=formats.INDEX_PEAK_FLOOR)
     scales = round_up(peaks / formats.E4M3_MAX, dropped_bits=23)
     return (vectors / scales).to(torch.float8_e4m3fn), scales
 
 
 def _to_front(values: Tensor, kept: Tensor) -> Tensor:
+    """Move each row's kept values to its front, in order, and fill the rest with -1."""
     return values.masked_fill(~kept, -1).gather(1, kept.byte().argsort(dim=1, descending=True, stable=True))
 
 
@@ -187,7 +192,7 @@ def _rms_norm(values: Tensor, norm: Norm) -> Tensor:
 
 def _rotate(vectors: Tensor, positions: Tensor, rope: Rope) -> Tensor:
     """Rotate the first 64 values of each vector [tokens, ..., width]."""
-    cos, sin = rope.table[positions].float().view(len(vectors), *[1] * (vectors.ndim - 2), ROTATED).chunk(2, -1)
+    cos, sin = rope.cos_sin[positions].float().view(len(vectors), *[1] * (vectors.ndim - 2), ROTATED).chunk(2, -1)
     first = slice(0, ROTATED, 2) if rope.interleaved else slice(0, ROTATED // 2)
     second = slice(1, ROTATED, 2) if rope.interleaved else slice(ROTATED // 2, ROTATED)
     out = vectors.clone()

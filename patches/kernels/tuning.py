@@ -1,4 +1,4 @@
-"""The tuning that this process uses, and the keys under which a tuning file lists each kind of work."""
+"""Hold the tuning that this process uses, and build the keys under which a tuning file lists each kind of work."""
 
 from rigserve.placement.tuning.tuning_file import Tuning
 
@@ -13,5 +13,5 @@ def attention_key(kv_cache: str, tokens: int, heads: int, top_k: int) -> str:
 
 
 def product_key(tokens: int, inputs: int, outputs: int) -> str:
-    """Each of TUNED_TOKENS also stands for the counts below it."""
+    """Return the key of a matrix product. The token count is rounded up to a power of two, and to at least 4."""
     return f"{max(TUNED_TOKENS[0], 1 << (tokens - 1).bit_length())} x {inputs} x {outputs}"

@@ -1,4 +1,7 @@
-"""Our kernels against their references, on each card. In a trial, each kernel reads what the one before it wrote."""
+"""Check our kernels against their PyTorch references, on each card.
+
+A *trial* runs a chain of kernels, each of which reads what the one before it wrote, and returns the outputs to compare.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -27,7 +30,7 @@ def _on_a_card() -> bool:
 
 
 def _dtype() -> torch.dtype:
-    """Triton's interpreter cannot multiply BF16."""
+    """Return BF16 on a card, and fp32 elsewhere because Triton's interpreter cannot multiply BF16."""
     return torch.bfloat16 if _on_a_card() else torch.float32
 
 
@@ -36,7 +39,7 @@ def _noise(*shape: int) -> torch.Tensor:
 
 
 def _step(kernels: ModuleType) -> tuple[Tokens, Rope, torch.Tensor]:
-    """A short decode step's tokens, and the slots of its request's keys, which are also their positions."""
+    """Return a short decode step's tokens, a RoPE table, and the request's slots, which are also its positions."""
     angles = torch.rand(_KEYS, 32) * 7
     tokens = Tokens(torch.zeros(_QUERIES).int(), torch.zeros(_QUERIES).int(), torch.tensor([[0, 1]]).int())
     kernels.locate_tokens(torch.tensor([0, _QUERIES]).int(), torch.tensor([_KEYS]).int(), tokens)
@@ -60,18 +63,20 @@ def _indexer(kernels: ModuleType) -> Outputs:
     (tokens, rope, slots), keys = _step(kernels), torch.zeros(2, PAGE, 132, dtype=torch.uint8)
     norm = Norm(torch.rand(128), 1e-6, torch.randn(128))
     kernels.write_index_keys(_noise(_KEYS, 128), slots, norm, rope, keys, slots)
-    asking = kernels.index_queries(_noise(_QUERIES, _HEADS, 128), _noise(_QUERIES, _HEADS), slots[-_QUERIES:], rope)
-    logits = kernels.index_logits(*asking, keys, tokens, Span(0, _QUERIES, _QUERIES, _KEYS), _TOP_K)
+    index_inputs = kernels.index_queries(
+        _noise(_QUERIES, _HEADS, 128), _noise(_QUERIES, _HEADS), slots[-_QUERIES:], rope
+    )
+    logits = kernels.index_logits(*index_inputs, keys, tokens, Span(0, _QUERIES, _QUERIES, _KEYS), _TOP_K)
     return (logits[:, : _KEYS - _QUERIES],)
 
 
-def _shares(kernels: ModuleType) -> Outputs:
-    offers, chosen = torch.zeros(2, _QUERIES, _TOP_K).long(), torch.zeros(_QUERIES, _TOP_K).int()
+def _dcp_kernels(kernels: ModuleType) -> Outputs:
+    offers, selected = torch.zeros(2, _QUERIES, _TOP_K).long(), torch.zeros(_QUERIES, _TOP_K).int()
     for rank, logits in enumerate(torch.randn(2, _QUERIES, _KEYS)):
         kernels.offer_keys(logits, logits.topk(_TOP_K).indices.int(), DcpRank(rank, 2), offers[rank])
-    kernels.choose_keys(offers, chosen)
+    kernels.choose_keys(offers, selected)
     merged = kernels.merge_attention(_noise(2, _HEADS, 512).transpose(0, 1), torch.randn(2, _HEADS).T)
-    return *kernels.own_keys(chosen, DcpRank(1, 2)), *merged
+    return *kernels.own_keys(selected, DcpRank(1, 2)), *merged
 
 
 def _experts(kernels: ModuleType) -> Outputs:
@@ -84,16 +89,18 @@ def _experts(kernels: ModuleType) -> Outputs:
 
 
 def _trials(caches: Sequence[KvCache], dcp: bool, exl3: bool) -> dict[str, tuple[Trial, ModuleType, ModuleType]]:
+    """Return each trial by name, with the Triton module and the reference module to run it on."""
     trials = {f"attention on {each} rows": (partial(_attention, each), portable, reference) for each in caches}
     return {
         **trials,
         **({"the indexer": (_indexer, portable, reference)} if caches else {}),
-        **({"context parallelism": (_shares, portable, reference)} if dcp else {}),
+        **({"context parallelism": (_dcp_kernels, portable, reference)} if dcp else {}),
         **({"an EXL3 layer": (_experts, exl3_portable, exl3_reference)} if exl3 else {}),
     }
 
 
 def _faults(trials: dict[str, tuple[Trial, ModuleType, ModuleType]]) -> Iterator[str]:
+    """Run each trial on both modules with the same seed, and describe each trial whose outputs differ."""
     if _on_a_card():
         with compiling_in_parallel():
             for trial, kernels, _ in trials.values():
@@ -110,12 +117,15 @@ def _faults(trials: dict[str, tuple[Trial, ModuleType, ModuleType]]) -> Iterator
 def check(
     gpus: Sequence[int] = (), caches: Sequence[KvCache] = get_args(KvCache), dcp: bool = True, exl3: bool = True
 ) -> Iterator[tuple[str, str]]:
-    """`gpus` has the host's index of each visible card. The other arguments choose the kernels."""
+    """Yield a level and a message for each visible card, or for Triton's interpreter if there is none.
+
+    `gpus` has the host's index of each visible card. The other arguments choose the kernels to check.
+    """
     cards = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     if len(cards) < len(gpus):
         yield (
             "fail",
-            f"CUDA shows {len(cards)} of GPU {', '.join(map(str, gpus))}. Mend `nvidia-smi`, and look for Xids",
+            f"CUDA sees {len(cards)} of GPUs {', '.join(map(str, gpus))}. Run `nvidia-smi`, and look for Xid errors",
         )
         return
     for device in cards or [torch.device("cpu")]:
@@ -130,4 +140,4 @@ def check(
         if faults:
             yield "fail", f"on {where}, {faults}. Do not serve on it; report this with `rigserve logs --bundle`"
         else:
-            yield "ok", f"they match their references on {where}"
+            yield "ok", f"the kernels match their PyTorch references on {where}"

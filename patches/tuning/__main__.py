@@ -1,4 +1,7 @@
-"""`python -m rigserve.patches.tuning WORKLOAD RELEASE` tunes the first visible card, and stores the result."""
+"""`python -m rigserve.patches.tuning SHAPES RELEASE` tunes the first visible card, and stores the result.
+
+SHAPES is a KernelShapes as JSON, and RELEASE is the release that the tuning file records for it.
+"""
 
 import sys
 

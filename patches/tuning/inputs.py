@@ -1,4 +1,4 @@
-"""Random inputs for timing attention and NVFP4 experts, made on the default device."""
+"""Make random inputs on the default device, for timing attention and NVFP4 experts."""
 
 from collections.abc import Callable
 from functools import partial
@@ -21,37 +21,39 @@ POOL_TOKENS = 524288
 SCALE = 0.0625
 
 Batch = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
-"""Tokens, their experts' weights, and those experts' ids."""
+"""A batch holds the tokens, `topk_weights` and `topk_ids`."""
 
 
 def last_tokens(count: int, keys: int) -> Tokens:
-    """The last `count` tokens of one request, whose pages are scattered."""
+    """Return the last `count` tokens of one request of `keys` tokens, whose pages are scattered."""
     lengths = torch.arange(keys - count + 1, keys + 1, dtype=torch.int32)
     return Tokens(torch.zeros_like(lengths), lengths, torch.randperm(keys // PAGE, dtype=torch.int32)[None])
 
 
 def latent_cache(kv_cache: KvCache) -> torch.Tensor:
+    """Return a latent cache that holds POOL_TOKENS random keys."""
     chunks = (torch.randn(1024, PAGE, LATENT + ROTATED) for _ in range(POOL_TOKENS // PAGE // 1024))
     rows = torch.cat([reference.pack_rows(keys[..., :LATENT], keys[..., LATENT:], kv_cache) for keys in chunks])
     return rows.bfloat16() if kv_cache == "bf16" else rows
 
 
 class Queries:
-    """Attention queries, and the scattered keys that they have selected."""
+    """These are random attention queries, and the scattered keys that they have selected."""
 
     def __init__(self, count: int, keys: int, heads: int, top_k: int, dcp: int = 1) -> None:
         self.tokens = last_tokens(count, keys)
         self.selected = torch.randint(keys - count, (count, top_k), dtype=torch.int32)
         self.latent, self.rotated = (torch.randn(count, heads, size).bfloat16() for size in (LATENT, ROTATED))
-        self._own_keys = torch.full((count,), top_k // dcp, dtype=torch.int32) if dcp > 1 else None
+        self._counts = torch.full((count,), top_k // dcp, dtype=torch.int32) if dcp > 1 else None
 
     def attention(self, cache: torch.Tensor, kv_cache: KvCache) -> Callable[..., tuple[torch.Tensor, torch.Tensor]]:
+        """Return a function that runs our attention for these queries on `cache`."""
         keys = (cache, self.selected, self.tokens)
-        return partial(portable.sparse_attention, self.latent, self.rotated, *keys, SCALE, kv_cache, self._own_keys)
+        return partial(portable.sparse_attention, self.latent, self.rotated, *keys, SCALE, kv_cache, self._counts)
 
 
 def nvfp4_layer(shape: ExpertShape) -> tuple[PackedExperts, PackedExperts]:
-    """The gate and up projections, and the down projections, in Marlin's layout."""
+    """Return random gate and up projections, and random down projections, in Marlin's layout."""
     stored: tuple[Any, ...] = ()
     for rows, columns in ((2 * shape.width, shape.hidden), (shape.hidden, shape.width)):
         values = torch.randint(256, (shape.experts, rows, columns // 2), dtype=torch.uint8)
@@ -63,21 +65,24 @@ def nvfp4_layer(shape: ExpertShape) -> tuple[PackedExperts, PackedExperts]:
 
 
 def routed(shape: ExpertShape, count: int, sets: int) -> tuple[list[Batch], float]:
-    """Batches of `count` tokens that differ in their routing, and how many experts a batch touches on average."""
-    tokens, shares = torch.randn(count, shape.hidden, dtype=torch.bfloat16), torch.rand(count, shape.per_token)
+    """Return `sets` batches of `count` tokens with different routing, and the mean number of experts that one uses."""
+    tokens, topk_weights = torch.randn(count, shape.hidden, dtype=torch.bfloat16), torch.rand(count, shape.per_token)
     # Each routing is a tensor of its own, and so aligned as in serving. Triton compiles anew for another alignment.
     routings = [
         torch.rand(count, shape.experts).argsort()[:, : shape.per_token].int().contiguous() for _ in range(sets)
     ]
-    return [(tokens, shares, chosen) for chosen in routings], sum(len(chosen.unique()) for chosen in routings) / sets
+    return [(tokens, topk_weights, ids) for ids in routings], sum(len(ids.unique()) for ids in routings) / sets
 
 
 def run_marlin(
-    tokens: torch.Tensor, shares: torch.Tensor, chosen: torch.Tensor, weights: tuple[PackedExperts, PackedExperts]
+    tokens: torch.Tensor,
+    topk_weights: torch.Tensor,
+    topk_ids: torch.Tensor,
+    weights: tuple[PackedExperts, PackedExperts],
 ) -> torch.Tensor:
     first, second = weights
     return fused_marlin_moe(
-        *(tokens, first.words, second.words, None, None, first.scales, second.scales, shares, chosen),
+        *(tokens, first.words, second.words, None, None, first.scales, second.scales, topk_weights, topk_ids),
         quant_type_id=scalar_types.float4_e2m1f.id,
         global_scale1=first.multipliers,
         global_scale2=second.multipliers,

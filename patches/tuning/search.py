@@ -13,7 +13,7 @@ from rigserve.common.errors import UserError
 from rigserve.patches.kernels import projection, tuning
 from rigserve.patches.kernels.agreement import disagreement
 from rigserve.patches.kernels.attention.sparse import Tiling, choose_tiling, tilings_for
-from rigserve.patches.kernels.card import current_card
+from rigserve.patches.kernels.card import current_limits
 from rigserve.patches.kernels.compiling import compiling_in_parallel
 from rigserve.patches.kernels.experts import nvfp4
 from rigserve.patches.kernels.experts.pairs import sort_pairs
@@ -23,21 +23,21 @@ from rigserve.placement.tuning import tuning_file
 from rigserve.placement.tuning.workload import AttentionShape, ExpertShape, KernelShapes
 
 MARGIN = 1.03
-"""A smaller gain could be noise."""
+"""A variant must be faster by this factor to win, since a smaller gain could be noise."""
 _TIMED_AT = {4: 3, 8: 6, 16: 12, 32: 24}
-"""For each of the tuned sizes, a count of tokens that whole streams with two drafts each would give."""
+"""Each tuned size is timed at a token count that whole streams would give, with two draft tokens each."""
 _SETS, _EXPERT_SETS, _SETS_BYTES = 12, 8, 512 << 20
 
 
 class _Result(NamedTuple):
     key: str
     winner: object | None
-    """None where the default stays."""
+    """This is None where the default stays."""
     row: KernelTiming
 
 
 def require_agreement(work: str, got: torch.Tensor, want: torch.Tensor) -> None:
-    """A variant that skips its work on this card would be the fastest."""
+    """Raise UserError if a winner's output is wrong. A variant that skips its work on this card would be fastest."""
     if fault := disagreement(got, want):
         raise UserError(f"the fastest variant for {work} {fault}. Nothing was stored; run `rigserve doctor`")
 
@@ -95,7 +95,7 @@ class _ExpertSearch:
     def results(self) -> Iterator[_Result]:
         shape, layer = self._shape, self._layer
         for count, (batches, touched) in self._batches.items():
-            tokens, routings = batches[0][0], [chosen for *_, chosen in batches]
+            tokens, routings = batches[0][0], [topk_ids for *_, topk_ids in batches]
             middle = torch.randn(count * shape.per_token, shape.width).bfloat16()
             variants = (
                 self._fastest(tokens, layer[0], routings, torch.empty_like(middle)),
@@ -113,7 +113,7 @@ class _ExpertSearch:
     def _fastest(
         self, rows: torch.Tensor, weights: nvfp4.PackedExperts, routings: list[torch.Tensor], out: torch.Tensor
     ) -> nvfp4.ExpertVariant:
-        sorts = [sort_pairs(chosen, self._shape.experts, nvfp4.ROWS.value) for chosen in routings]
+        sorts = [sort_pairs(topk_ids, self._shape.experts, nvfp4.ROWS.value) for topk_ids in routings]
 
         def time_of(variant: nvfp4.ExpertVariant) -> float:
             return median_us([partial(nvfp4.multiply, rows, weights, blocks, variant, out) for blocks in sorts])
@@ -133,14 +133,14 @@ class _AttentionSearch:
         }
 
     def _tilings(self, count: int) -> list[Tiling]:
-        """The default first, and then those that neither leave most of the card idle nor flood it."""
-        shape, card = self._shape, current_card()
+        """Return the default tiling, then those that launch between a quarter of a program and four for each SM."""
+        shape, limits = self._shape, current_limits()
         others = (
             tiling
-            for tiling in tilings_for(shape.top_k, shape.kv_cache, card)
-            if card.sms / 4 <= count * tiling.parts * -(-shape.heads // tiling.heads) <= 4 * card.sms
+            for tiling in tilings_for(shape.top_k, shape.kv_cache, limits)
+            if limits.sms / 4 <= count * tiling.parts * -(-shape.heads // tiling.heads) <= 4 * limits.sms
         )
-        return list(dict.fromkeys([choose_tiling(count, shape.heads, shape.top_k, shape.kv_cache, card), *others]))
+        return list(dict.fromkeys([choose_tiling(count, shape.heads, shape.top_k, shape.kv_cache, limits), *others]))
 
     def launch_variants(self) -> None:
         for count, calls in self._calls.items():
@@ -151,28 +151,28 @@ class _AttentionSearch:
         shape = self._shape
         for count, calls in self._calls.items():
             times = {each: median_us([partial(call, tiling=each) for call in calls]) for each in self._tilings(count)}
-            usual, best = next(iter(times)), min(times, key=times.__getitem__)
+            default, best = next(iter(times)), min(times, key=times.__getitem__)
             nbytes = count * shape.top_k // shape.dcp * self._cache[0, 0].nbytes
-            row = KernelTiming(f"Sparse attention, {count} tokens", times[best], "Untuned", times[usual], nbytes)
-            if wins := times[best] * MARGIN < times[usual]:
-                require_agreement(row.work, calls[0](tiling=best)[0], calls[0](tiling=usual)[0])
+            row = KernelTiming(f"Sparse attention, {count} tokens", times[best], "Untuned", times[default], nbytes)
+            if wins := times[best] * MARGIN < times[default]:
+                require_agreement(row.work, calls[0](tiling=best)[0], calls[0](tiling=default)[0])
             yield _Result(
                 tuning.attention_key(shape.kv_cache, count, shape.heads, shape.top_k), best if wins else None, row
             )
 
 
-def tune(workload: KernelShapes, release: str) -> tuple[list[KernelTiming], Path]:
-    """Tune the current card, and merge the winners into its file. Returns the timings and that file."""
+def tune(shapes: KernelShapes, release: str) -> tuple[list[KernelTiming], Path]:
+    """Tune the current card, and merge the winners into its tuning file. Return the timings and that file's path."""
     card = torch.cuda.get_device_name()
     tuning_file.load(card)  # A damaged file should be reported before the work, not after it.
-    changes: dict[str, dict[str, object]] = {"workloads": {workload.key: release}}
+    changes: dict[str, dict[str, object]] = {"workloads": {shapes.key: release}}
     rows = []
     torch.manual_seed(0)
     with torch.device("cuda"):
         searches: list[_ProjectionSearch | _ExpertSearch | _AttentionSearch] = [
-            *([_AttentionSearch(workload.attention)] if workload.attention else []),  # Its kernels compile longest.
-            *([_ExpertSearch(workload.experts)] if workload.experts else []),
-            *(_ProjectionSearch(name, *shape) for name, shape in workload.projections.items()),
+            *([_AttentionSearch(shapes.attention)] if shapes.attention else []),  # Its kernels compile longest.
+            *([_ExpertSearch(shapes.experts)] if shapes.experts else []),
+            *(_ProjectionSearch(name, *shape) for name, shape in shapes.projections.items()),
         ]
         with compiling_in_parallel():
             for search in searches:

@@ -12,21 +12,22 @@ _FLUSH_BYTES = 256 << 20
 
 
 class KernelTiming(NamedTuple):
-    """The time that our code and its peer take for one piece of work."""
+    """This records the time that our code and its peer, the kernel that we compare it with, take for the same work."""
 
     work: str
     ours_us: float
     peer: str
     peer_us: float | None
-    """None on a card that cannot run the peer."""
+    """This is None on a card that cannot run the peer."""
     nbytes: float
-    """What our side must read or write in the card's memory, at least."""
+    """Our code must read or write at least this many bytes of the card's memory."""
 
     @property
     def speedup(self) -> float | None:
         return None if self.peer_us is None else self.peer_us / self.ours_us
 
     def floor_us(self, bandwidth_gb_s: float) -> float:
+        """Return the time that moving `nbytes` would take, which is a lower bound on ours."""
         return self.nbytes / bandwidth_gb_s / 1e3
 
 
@@ -36,7 +37,7 @@ def _larger_than_l2() -> torch.Tensor:
 
 
 def median_us(calls: Sequence[Callable[[], object]]) -> float:
-    """The time of one call. Each of `calls` should have inputs of its own."""
+    """Return the median time per call, in microseconds. Each of `calls` should have inputs of its own."""
     for call in calls:
         call()
     graph = torch.cuda.CUDAGraph()
@@ -56,6 +57,9 @@ def median_us(calls: Sequence[Callable[[], object]]) -> float:
 
 
 def bandwidth_gb_s() -> float:
-    """Bytes read and written in a large copy. A plain one would go to the slower copy engine."""
+    """Measure the card's memory bandwidth, counting the bytes read and written in a large copy.
+
+    The copy negates its values, because a plain one would go to the slower copy engine.
+    """
     source, target = torch.ones(2, 1 << 28, device="cuda")
     return float(2 * source.nbytes / median_us([lambda: torch.neg(source, out=target)]) / 1e3)

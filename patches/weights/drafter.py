@@ -1,6 +1,7 @@
-"""The drafter's experts, large projections and head, quantised as they load. Drafts cannot change an answer.
+"""Quantise the drafter's experts, large projections and head as they load.
 
-vLLM is told that they are in the hybrid format, and runs them on Marlin. The CPU engine widens them again.
+This cannot change an answer, because the target model verifies every draft token. vLLM is told that the weights are in
+the hybrid format, and runs them on Marlin. The CPU engine dequantizes them again.
 """
 
 import re
@@ -30,13 +31,14 @@ _SCHEMES = {
 
 
 def _config(form: DraftWeights) -> Any:
+    """Return a compressed-tensors config that quantises every layer to `form`."""
     packing, weights = _SCHEMES[form]
     group = {"format": packing, "targets": ["re:.*"], "weights": weights | {"symmetric": True, "dynamic": False}}
     return CompressedTensorsConfig.from_config({"format": packing, "config_groups": {"drafter": group}})
 
 
 def _parts(weight: Tensor, form: DraftWeights, largest: Tensor) -> dict[str, Tensor]:
-    """As compressed-tensors names them."""
+    """Quantise `weight`, and return its tensors under compressed-tensors' names. Only NVFP4 uses `largest`."""
     if form == "int8":
         return dict(zip(("weight_packed", "weight_scale"), packed.pack_int8(weight), strict=True))
     values, scales, multiplier = packed.pack_nvfp4(weight, largest)
@@ -46,7 +48,7 @@ def _parts(weight: Tensor, form: DraftWeights, largest: Tensor) -> dict[str, Ten
 def quantised_experts(
     weights: Iterator[tuple[str, Tensor]], form: DraftWeights, device: torch.device
 ) -> Iterator[tuple[str, Tensor]]:
-    """Experts that the checkpoint has quantised already pass unchanged."""
+    """Yield `weights` with each expert quantised. Other tensors, and experts already quantised, pass unchanged."""
     waiting: dict[str, Tensor] = {}
     for name, tensor in weights:
         if not (_EXPERT.fullmatch(name) and _is_plain(tensor)):
@@ -64,6 +66,8 @@ def quantised_experts(
 
 @RoutedExperts.register_oot
 class PlannedRoutedExperts(RoutedExperts):
+    """This builds the drafter's unquantised experts in the plan's format, and keeps unquantised experts off Marlin."""
+
     def _get_quant_method(self, prefix: str, quant_config: Any, moe_config: Any) -> Any:
         method, config = super()._get_quant_method(prefix, quant_config, moe_config), get_current_vllm_config()
         launch = Launch.of(config)
@@ -80,7 +84,7 @@ class PlannedRoutedExperts(RoutedExperts):
 
 
 class PackedLinear(torch.nn.Module):
-    """A quantised copy of a rank's weight. It can also stand in for the quantisation method of a layer."""
+    """This is a quantised copy of a rank's weight. Its `method` can stand in for a layer's quantisation method."""
 
     weight = None
 
@@ -109,14 +113,15 @@ class PackedLinear(torch.nn.Module):
 
 
 def _is_plain(weight: Tensor | None) -> bool:
+    """Return whether `weight` is present and unquantised."""
     return weight is not None and weight.is_floating_point() and weight.itemsize > 1
 
 
 def quantise_projections(drafter: Any, form: DraftWeights) -> int:
-    """The three large ones of each layer, and the head. Returns the bytes that this adds."""
+    """Quantise the head and each layer's three large projections. Return the net bytes that this adds."""
     before, head = _nbytes(drafter), drafter.lm_head
     if _is_plain(getattr(head, "weight", None)):
-        # The target keeps its own. The copy needs only what vLLM's logits processor reads.
+        # The target model keeps its own head. The copy needs only what vLLM's logits processor reads.
         copy = PackedLinear(head.weight.data, form)
         copy.quant_method, copy.tp_size, copy.shard_indices = copy.method, head.tp_size, head.shard_indices
         head = copy

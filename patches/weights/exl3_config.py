@@ -1,4 +1,4 @@
-"""Tells vLLM which layers of an EXL3 checkpoint are ours."""
+"""Tell vLLM which layers of a checkpoint have EXL3 experts, which run on our kernels."""
 
 from pathlib import Path
 from typing import Any, Self
@@ -17,17 +17,18 @@ class Exl3Config(PlainLayers):
     NAME = "rigserve_exl3"
 
     def __init__(self, format: exl3.Exl3 | None = None, layers: frozenset[int] = frozenset()) -> None:
-        """Only ranks build layers, and each makes a config of its own from its folder."""
+        """The defaults serve processes that build no layers. Each rank makes a full config with `of_folder`."""
         super().__init__()
         self.format, self.layers = format, layers
 
     @classmethod
     def override_quantization_method(cls, block: dict[str, Any], user_quant: str | None, **kwargs: Any) -> str | None:
-        """Such a checkpoint may also carry a block for another engine."""
+        """Claim any checkpoint with an EXL3 block, even if it also has a quantisation block for another engine."""
         return cls.NAME if getattr(kwargs.get("hf_config"), exl3.KEY, None) else None
 
     @classmethod
     def of_folder(cls, folder: Path, format: exl3.Exl3, tp: int) -> Self:
+        """Find the EXL3 layers in a checkpoint's index. Raise UserError for a missing folder or another TP size."""
         if problem := format.tp_problem(tp):
             raise UserError(problem)
         if not folder.is_dir():

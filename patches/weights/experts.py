@@ -1,4 +1,4 @@
-"""NVFP4 experts go to our kernel at the sizes where tuning found it faster than Marlin on this model of card."""
+"""Send NVFP4 experts to our kernel at the sizes where tuning found it faster than Marlin on this model of card."""
 
 from typing import Any
 
@@ -11,6 +11,8 @@ from rigserve.patches.kernels.experts import nvfp4
 
 
 class TunedExperts(MarlinExperts):
+    """This takes over a Marlin layer's state, and falls back to Marlin for any call that our kernel does not cover."""
+
     def __init__(self, marlin: MarlinExperts) -> None:
         self.__dict__ |= vars(marlin)
 
@@ -27,7 +29,7 @@ class TunedExperts(MarlinExperts):
 
 
 def use_tuned(model: torch.nn.Module) -> int:
-    """Returns how many layers it changed."""
+    """Switch each layer of Marlin experts that has a tuned variant to TunedExperts. Return how many changed."""
     changed = 0
     for module in model.modules():
         kernel: Any = getattr(getattr(module, "quant_method", None), "moe_kernel", None)

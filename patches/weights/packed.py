@@ -1,4 +1,4 @@
-"""INT8 and NVFP4 weights in compressed-tensors' layout: packing them, and the fp32 values that they stand for."""
+"""Pack weights as INT8 or NVFP4 in compressed-tensors' layout, and dequantize them to fp32."""
 
 import torch
 from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
@@ -12,11 +12,15 @@ INT8_GROUP = 128
 
 
 def int8_steps(groups: Tensor) -> Tensor:
+    """Return the symmetric INT8 scale of each group along the last axis."""
     return groups.abs().amax(-1, keepdim=True).clamp_(min=1e-8).div_(127)
 
 
 def pack_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """As in the public recipe, values are rounded with the fp32 scale, and only then is the scale rounded to BF16."""
+    """Return int32 words [rows, columns / 4] and BF16 scales [rows, columns / 128].
+
+    As in the public recipe, values are rounded with the fp32 scale, and only then is the scale rounded to BF16.
+    """
     groups = weight.unflatten(1, (-1, INT8_GROUP)).to(torch.float32, copy=True)
     steps = int8_steps(groups)
     codes = groups.div_(steps).round_().add_(128).to(torch.uint8)
@@ -24,7 +28,10 @@ def pack_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def pack_nvfp4(weight: Tensor, largest: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The values, their scales and the multiplier. No weight that shares the multiplier may exceed `largest`."""
+    """Return the packed values, their e4m3 scales and the global multiplier.
+
+    No weight that shares the multiplier may exceed `largest` in magnitude.
+    """
     multiplier = largest.clamp(min=1e-20) / (E2M1_MAX * E4M3_MAX)
     groups = weight.float().unflatten(1, (-1, FP4_GROUP))
     scales = (groups.abs().amax(-1) / E2M1_MAX / multiplier).clamp(E4M3_SMALLEST, E4M3_MAX).to(torch.float8_e4m3fn)
@@ -48,7 +55,7 @@ def dequantize_nvfp4(packed: Tensor, scales: Tensor, multiplier: float) -> Tenso
 
 
 def widen(parts: dict[str, Tensor]) -> Tensor | None:
-    """None until every part has come."""
+    """Dequantize a weight from its tensors, keyed by their names in the checkpoint. Return None if any is missing."""
     match parts:
         case {"weight_packed": packed, "weight_scale": scales} if packed.dtype == torch.int32:
             return dequantize_int8(packed, scales)

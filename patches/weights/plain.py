@@ -1,4 +1,7 @@
-"""The base of our quantisation configs. Every process loads the plugin, so vLLM's layers are imported late."""
+"""Define the base class of our quantisation configs.
+
+Every process loads the plugin, so vLLM's layers are imported only when they are needed.
+"""
 
 from typing import Any, Self
 
@@ -7,7 +10,7 @@ from vllm.model_executor.layers.quantization.base_config import QuantizationConf
 
 
 class PlainLayers(QuantizationConfig):
-    """Has vLLM build every layer unquantised."""
+    """This config has vLLM build every layer unquantised."""
 
     NAME: str
 

@@ -1,4 +1,4 @@
-"""INT8 projections go to our kernel at the sizes where tuning found it faster than Marlin on this model of card."""
+"""Send INT8 projections to our kernel at the sizes where tuning found it faster than Marlin on this model of card."""
 
 from typing import Any
 
@@ -10,6 +10,8 @@ from rigserve.patches.kernels import projection, tuning
 
 
 class TunedKernel(MarlinLinearKernel):
+    """This takes over a Marlin kernel's state, and falls back to Marlin for any call that our kernel does not cover."""
+
     def __init__(self, marlin: MarlinLinearKernel) -> None:
         self.__dict__ |= vars(marlin)
 
@@ -22,7 +24,7 @@ class TunedKernel(MarlinLinearKernel):
 
 
 def use_tuned(model: torch.nn.Module) -> int:
-    """Returns how many layers it changed."""
+    """Switch each Marlin projection that has a tuned variant to TunedKernel. Return how many changed."""
     changed = 0
     for module in model.modules():
         kernel: Any = getattr(getattr(module, "scheme", None), "kernel", None)

@@ -1,4 +1,7 @@
-"""Every kernel that serving GLM-5 launches, compiled for a card that need not be here."""
+"""Compile every kernel that serving GLM-5 launches, for a card that need not be present.
+
+Each `_launches` generator yields a label for the variant, and a function that launches it on meta tensors.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -30,7 +33,7 @@ from rigserve.patches.kernels.formats import (
 from rigserve.patches.kernels.indexer import MAX_GROUP
 from rigserve.placement.plan import KvCache
 
-_HIDDEN, _HEADS, _PLAIN, _QUERY_RANK, _WIDTH, _TOP_K, _PAGES = 6144, 32, 192, 2048, 1024, 2048, 8192
+_HIDDEN, _HEADS, _NOPE, _QUERY_RANK, _WIDTH, _TOP_K, _PAGES = 6144, 32, 192, 2048, 1024, 2048, 8192
 
 
 def _empty(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
@@ -50,10 +53,10 @@ def _attention_launches(arch: str) -> Iterator[tuple[str, Callable[[], object]]]
     yield "", partial(portable.locate_tokens, starts, starts, _tokens(4))
     yield "", partial(portable.write_index_keys, _empty(4, INDEX_DIM), numbers, index_norm, rope, index_cache, numbers)
     for count in (4, 2048):
-        queries, absorbed = _empty(count, _HEADS, _PLAIN + ROTATED), _empty(_HEADS, _PLAIN, LATENT)
+        queries, absorbed = _empty(count, _HEADS, _NOPE + ROTATED), _empty(_HEADS, _NOPE, LATENT)
         yield f"{count} tokens", partial(portable.absorb_queries, queries, absorbed, numbers, rope)
-        asking = _empty(count, _HEADS, INDEX_DIM), _empty(count, _HEADS)
-        yield f"index, {count} tokens", partial(portable.index_queries, *asking, numbers, rope)
+        index_inputs = _empty(count, _HEADS, INDEX_DIM), _empty(count, _HEADS)
+        yield f"index, {count} tokens", partial(portable.index_queries, *index_inputs, numbers, rope)
     for group in range(1, MAX_GROUP + 1):
         inputs = (index_queries.half(), _empty(4, _HEADS).float(), index_cache, _tokens(4))
         yield f"group {group}", partial(portable.index_logits, *inputs, Span(0, 4, group, _PAGES * PAGE), _TOP_K)
@@ -82,10 +85,10 @@ def _attention_launches(arch: str) -> Iterator[tuple[str, Callable[[], object]]]
             queries = _empty(12, 2 * _HEADS, LATENT), _empty(12, 2 * _HEADS, ROTATED)
             keys, counts = (cache, _empty(12, _TOP_K).int(), _tokens(12)), _empty(12).int()
             attend = partial(portable.sparse_attention, *queries, *keys, 1.0, kv_cache, counts)
-            yield f"{kv_cache}, a rank's share", attend
+            yield f"{kv_cache}, a DCP rank", attend
 
 
-def _share_launches() -> Iterator[tuple[str, Callable[[], object]]]:
+def _dcp_launches() -> Iterator[tuple[str, Callable[[], object]]]:
     picks = _empty(4, _TOP_K).int()
     yield "", partial(portable.offer_keys, _empty(4, 4096).float(), picks, DcpRank(1, 4), picks.long())
     for ranks in (2, 4, 8):
@@ -116,7 +119,7 @@ def _weight_launches() -> Iterator[tuple[str, Callable[[], object]]]:
 
 def _build_for(arch: str) -> list[offline.Build]:
     builds = {}
-    for variant, launch in chain(_attention_launches(arch), _share_launches(), _weight_launches()):
+    for variant, launch in chain(_attention_launches(arch), _dcp_launches(), _weight_launches()):
         for kernel in offline.compile_launches(arch, launch):
             name = kernel.name.strip("_") + (f" ({variant})" if variant else "")
             if kernel.hash not in builds:
@@ -125,5 +128,5 @@ def _build_for(arch: str) -> list[offline.Build]:
 
 
 def build_all(archs: Sequence[str]) -> list[offline.Build]:
-    """In a process for each card, since Triton compiles on one core."""
+    """Compile the kernels for each architecture in a process of its own, since Triton compiles on one core."""
     return list(chain.from_iterable(in_own_processes(_build_for, archs)))

@@ -1,4 +1,4 @@
-"""A layer of EXL3 experts beside Marlin's NVFP4 ones, at the shapes of one TP4 rank of GLM-5."""
+"""Time a layer of EXL3 experts against Marlin's NVFP4 experts, at the shapes of one TP4 rank of GLM-5."""
 
 from collections.abc import Iterator
 from functools import partial

@@ -1,6 +1,7 @@
-"""Our attention and indexer beside vLLM's Hopper kernels, at the shapes of one TP2 rank of GLM-5.
+"""Time our attention and indexer against vLLM's Hopper kernels, at the shapes of one TP2 rank of GLM-5.
 
-The peers get their inputs ready-made. Ours also looks up each key's page, which vLLM does in a launch of its own.
+vLLM's kernels get their inputs ready-made. Our attention also looks up each key's page, which vLLM does in a separate
+launch.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,7 +13,7 @@ from vllm.v1.attention.ops import flashmla
 
 from rigserve.bench import experts
 from rigserve.patches.kernels import portable, reference
-from rigserve.patches.kernels.card import current_card
+from rigserve.patches.kernels.card import current_limits
 from rigserve.patches.kernels.formats import FP4_ROW_BYTES, INDEX_DIM, INDEX_ROW_BYTES, LATENT, PAGE, ROW_BYTES, Span
 from rigserve.patches.kernels.indexer import MAX_GROUP
 from rigserve.patches.tuning.inputs import POOL_TOKENS, SCALE, Queries, last_tokens, latent_cache
@@ -34,6 +35,7 @@ def _flashmla(queries: Queries, fp8: torch.Tensor) -> Callable[[], object]:
 
 
 def _indexer(count: int, keys: int) -> Pair:
+    """Return calls of our indexer kernel and of DeepGEMM's, for the last `count` tokens of a request of `keys`."""
     tokens, cache = last_tokens(count, keys), torch.empty(keys // PAGE, PAGE, INDEX_ROW_BYTES, dtype=torch.uint8)
     values, scales = reference.round_index_vectors(torch.randn(keys, INDEX_DIM))
     for view, content in zip(reference.index_cache_views(cache), (values.view(torch.uint8), scales), strict=True):
@@ -45,7 +47,7 @@ def _indexer(count: int, keys: int) -> Pair:
         flat = ((queries, None), (values, scales[:, 0]), weights, tokens.requests, tokens.lengths, keys)
         return ours, partial(deep_gemm.fp8_fp4_mqa_logits, *flat)
     lengths = tokens.lengths[:, None]
-    plan = deep_gemm.get_paged_mqa_logits_metadata(lengths, PAGE, current_card().sms) if _has_deep_gemm() else None
+    plan = deep_gemm.get_paged_mqa_logits_metadata(lengths, PAGE, current_limits().sms) if _has_deep_gemm() else None
     paged = (
         (queries[:, None], None),
         cache[:, :, None],
@@ -63,7 +65,7 @@ def _on_hopper() -> bool:
 
 
 def _has_deep_gemm() -> bool:
-    """It compiles with nvcc, which the host may lack."""
+    """Return whether DeepGEMM can run. It needs Hopper, and compiles with nvcc, which the host may lack."""
     return _on_hopper() and bool(deep_gemm.is_deep_gemm_supported())
 
 
@@ -83,6 +85,7 @@ def _attention_rows() -> Iterator[KernelTiming]:
 
 
 def measure() -> Iterator[KernelTiming]:
+    """Yield the timings of attention, the indexer and EXL3 experts on the current card."""
     torch.manual_seed(0)
     with torch.device("cuda"):
         yield from _attention_rows()

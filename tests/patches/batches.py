@@ -1,4 +1,4 @@
-"""Inputs for the kernel tests: in BF16 on a card, or in fp32 under Triton's interpreter."""
+"""Make inputs for the kernel tests: in BF16 on a card, or in fp32 under Triton's interpreter."""
 
 import pytest
 import torch
@@ -24,7 +24,7 @@ def rope(interleaved=True):
 
 
 def ragged(queries, seq_lens, padding=0, first_page=0):
-    """A batch whose requests own shuffled pages, and how many pages that takes."""
+    """Return a batch whose requests own shuffled pages, and how many pages that takes."""
     width = -(-max(seq_lens) // PAGE)
     pages = torch.randperm(len(queries) * width).view(len(queries), width).int() + first_page
     tokens = Tokens(*torch.full((2, sum(queries) + padding), 9999, dtype=torch.int32), pages)
@@ -34,7 +34,7 @@ def ragged(queries, seq_lens, padding=0, first_page=0):
 
 
 def latent_cache(pages, kv_cache, size=1.0):
-    # Tiles of unequal size, so that a scale applied to the wrong tile shows.
+    # The tiles differ in magnitude, so that a scale applied to the wrong tile shows.
     latent = torch.randn(pages, PAGE, 4, 128) * torch.rand(pages, PAGE, 4, 1) * size
     rows = reference.pack_rows(latent.flatten(2), torch.randn(pages, PAGE, 64) * size, kv_cache)
     return rows.to(DTYPE) if kv_cache == "bf16" else rows
@@ -43,10 +43,8 @@ def latent_cache(pages, kv_cache, size=1.0):
 def index_cache(pages):
     cache = torch.empty(pages, PAGE, 132, dtype=torch.uint8)
     values, scales = reference.round_index_vectors(torch.randn(pages, PAGE, 128) * torch.rand(pages, PAGE, 1))
-    for view, content in zip(
-        reference.index_cache_views(cache), (values.view(torch.uint8), scales[..., 0]), strict=True
-    ):
-        view.copy_(content)
+    stored_values, stored_scales = reference.index_cache_views(cache)
+    stored_values[:], stored_scales[:] = values.view(torch.uint8), scales[..., 0]
     return cache
 
 
@@ -57,7 +55,6 @@ def selection(tokens, top_k):
 
 
 def attention_queries(count, heads, size=1.0):
-    # Head-major, as the product that makes them leaves them.
-    return (torch.randn(heads, count, 512) * size).to(DTYPE).transpose(0, 1), (torch.randn(count, heads, 64) * size).to(
-        DTYPE
-    )
+    # The latent part is head-major in memory, as `absorb_queries` leaves it for a large batch.
+    latent = (torch.randn(heads, count, 512) * size).to(DTYPE).transpose(0, 1)
+    return latent, (torch.randn(count, heads, 64) * size).to(DTYPE)

@@ -1,5 +1,4 @@
-"""These kernels write the KV cache, prepare queries and compute sparse attention over the tokens that the indexer
-chose.
+"""These kernels write the KV cache, prepare queries and compute sparse attention over the keys that the indexer chose.
 
-It may import the modules of `kernels`, but not `experts`.
+The package may import the modules of `kernels`, but not `experts`.
 """

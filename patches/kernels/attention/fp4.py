@@ -1,4 +1,4 @@
-"""Device functions that write and read an `nvfp4` row."""
+"""These device functions write and read an `nvfp4` row of the latent cache. `formats` gives its layout."""
 
 import triton
 import triton.language as tl
@@ -15,7 +15,7 @@ _E4M3_SMALLEST = tl.constexpr(formats.E4M3_SMALLEST)
 SHRINK = E4M3_OVER_FP16
 """Keys are decoded too small by this factor, which saves a multiplication of every value."""
 
-# A code's bits, moved into place in a BF16, stand for its value x 2^-126. One product by 2^6 + 2^12 moves the three
+# A code's bits, moved into place in a BF16, stand for its value x 2^-126. Multiplying by 2^6 + 2^12 moves the three
 # low bits and the sign of two codes. $9 is an fp32 scale that fits BF16.
 _PAIR = """
 prmt.b32 pair, even, odd, 0x8BYTE; mul.lo.u32 pair, pair, 4160; and.b32 pair, pair, 0x81c081c0;
@@ -42,11 +42,13 @@ def _encode_e2m1(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def encode_unscaled(values: tl.tensor) -> tl.tensor:
+    """Encode the rotated part of a key as e4m3 codes, which have no scale."""
     return numerics.encode_e4m3(tl.clamp(values, -E4M3_MAX, E4M3_MAX))
 
 
 @triton.jit
 def store_latent(row: tl.tensor, latent: tl.tensor) -> None:
+    """Quantise an fp32 `latent` [512], and store its codes and scales in the row that starts at `row`."""
     groups, row = tl.reshape(latent, (LATENT // _GROUP, _GROUP)), row.to(tl.pointer_type(tl.int8))
     scales = numerics.round_to_e4m3(tl.clamp(tl.div_rn(tl.max(tl.abs(groups), 1), _E2M1_MAX), _E4M3_SMALLEST, E4M3_MAX))
     even, odd = tl.split(tl.reshape(_encode_e2m1(tl.div_rn(groups, scales[:, None])), (LATENT // 2, 2)))
@@ -57,19 +59,23 @@ def store_latent(row: tl.tensor, latent: tl.tensor) -> None:
 
 @triton.jit
 def _words(longs: tl.tensor) -> tl.tensor:
+    """Split each int64 into its low and high int32, along a new last axis."""
     return tl.join(longs.to(tl.int32), (longs >> 32).to(tl.int32))
 
 
 @triton.jit
 def decode_unscaled(codes: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Values [rows, 8 n] from the e4m3 codes in int64 [rows, n]."""
+    """Decode the e4m3 codes in int64 [rows, n] to values [rows, 8 n], too small by the factor SHRINK."""
     words = tl.reshape(_words(codes), (codes.shape[0], 2 * codes.shape[1]))
     return numerics.decode_codes(words, tl.full([codes.shape[0]], 1 / SHRINK, tl.float32), "fp8", dtype)
 
 
 @triton.jit
 def decode_groups(groups: tl.tensor, scale_codes: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Values [rows, 16 n] from int64 `groups` [rows, n]. The lowest byte of each scale code is its group's."""
+    """Dequantize int64 `groups` [rows, n] of 16 codes each to values [rows, 16 n], too small by the factor SHRINK.
+
+    The lowest byte of each of `scale_codes` [rows, n] is its group's e4m3 scale.
+    """
     words, scales = _words(groups), numerics.decode_e4m3(scale_codes).to(tl.float32)[:, :, None]
     if HAS_PTX and dtype == tl.bfloat16:
         values = tl.inline_asm_elementwise(
@@ -89,4 +95,4 @@ def decode_groups(groups: tl.tensor, scale_codes: tl.tensor, dtype: tl.constexpr
     evens = tl.join(tl.join(values[0], values[4]), tl.join(values[2], values[6]))
     odds = tl.join(tl.join(values[1], values[5]), tl.join(values[3], values[7]))
     ordered = tl.reshape(tl.join(evens, odds), (groups.shape[0], groups.shape[1] * _GROUP))
-    return numerics.settle(ordered.to(dtype, bitcast=True))
+    return numerics.opaque(ordered.to(dtype, bitcast=True))

@@ -1,7 +1,7 @@
-"""Device functions that take a block of selected keys from the latent cache: positions, pages, rows, then values.
+"""These device functions gather a block of selected keys: their positions, then pages, then rows, then values.
 
-Loading is apart from expanding so that a kernel can hold one block's rows while it works on another. Rows are held
-as whole words, because a narrower value that crosses a loop's turn takes a whole register.
+Loading is separate from dequantizing so that a kernel can hold one block's rows while it works on another. Rows are
+held as whole words, because a narrower value that lives across loop iterations takes a whole register.
 """
 
 import triton
@@ -12,25 +12,27 @@ from rigserve.patches.kernels.attention import fp4
 from rigserve.patches.kernels.numerics import LATENT, PAGE, ROTATED, ROTATED_AT, SCALES_AT, TILE
 
 SLICE = tl.constexpr(64)
-"""Latent values in one load. Four threads then share an 8-bit row, so each needs few addresses and scales."""
+"""Each load takes this many latent values. Four threads then share an 8-bit row, and need few addresses and scales."""
 SLICES = tl.constexpr(formats.LATENT // SLICE.value)
 
 
 @triton.jit
 def load_positions(selected: tl.tensor, first: tl.tensor, count: tl.tensor, block_keys: tl.constexpr) -> tl.tensor:
+    """Load `block_keys` entries of a token's `selected` row, starting at `first`. Entries from `count` on are -1."""
     entry = first + tl.arange(0, block_keys)
     return tl.load(selected + entry, entry < count, -1)
 
 
 @triton.jit
 def is_visible(position: tl.tensor, length: tl.tensor) -> tl.tensor:
+    """Test 0 <= position < length with one unsigned comparison."""
     return position.to(tl.uint32) < length.to(tl.uint32)
 
 
 @triton.jit
-def load_pages(table: tl.tensor, position: tl.tensor, length: tl.tensor) -> tl.tensor:
-    """Each position's page, or -1 if the token cannot see it."""
-    return tl.load(table + position.to(tl.uint32) // PAGE, is_visible(position, length), -1)
+def load_pages(block_table: tl.tensor, position: tl.tensor, length: tl.tensor) -> tl.tensor:
+    """Look up each position's page in the request's row of the block table, or give -1 if the token cannot see it."""
+    return tl.load(block_table + position.to(tl.uint32) // PAGE, is_visible(position, length), -1)
 
 
 @triton.jit
@@ -42,7 +44,7 @@ def _load_words(starts: tl.tensor, valid: tl.tensor, count: tl.constexpr, word: 
 def load_rows(
     cache: tl.tensor, page_stride: int, row_stride: int, page: tl.tensor, position: tl.tensor, kv_cache: tl.constexpr
 ) -> tl.tuple:
-    """The rows' words in slices of equal size, and their tiles' scales. A row with no page is zeros."""
+    """Load the rows' words in slices of equal size, and their scales. A row whose page is -1 reads as zeros."""
     valid = page >= 0
     rows = cache + page.to(tl.int64) * page_stride + (position & (PAGE - 1)) * row_stride
     count: tl.constexpr = SLICE * cache.dtype.element_ty.primitive_bitwidth // 32
@@ -67,8 +69,11 @@ def load_rows(
 
 
 @triton.jit
-def expand_rows(rows: tl.tuple, stored: tl.constexpr, kv_cache: tl.constexpr, dtype: tl.constexpr) -> tl.tuple:
-    """The keys in slices: SLICES of the latent, then the rotated part, which quantised rows yield in two halves."""
+def dequantize_rows(rows: tl.tuple, stored: tl.constexpr, kv_cache: tl.constexpr, dtype: tl.constexpr) -> tl.tuple:
+    """Turn the result of `load_rows` into slices of keys: SLICES of [keys, 64] for the latent, then the rotated part.
+
+    The rotated part is one slice [keys, 64] for `bf16` rows, and two of [keys, 32] for quantised rows.
+    """
     words, scales = rows
     keys: tl.tuple = ()
     for index in tl.static_range(len(words)):

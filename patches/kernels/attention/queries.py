@@ -1,4 +1,8 @@
-"""The query kernels. A decode step's few tokens are all latency, so they get small programs and fewer launches."""
+"""These kernels prepare the queries of attention and of the indexer.
+
+Latency dominates for a decode step's few tokens, so they get small programs and fewer launches. `nope` is the size of
+the part of a query that RoPE does not rotate.
+"""
 
 import torch
 import triton
@@ -18,7 +22,7 @@ def _prepare_queries(
     token_stride: int,
     head_stride: int,
     positions: tl.tensor,
-    table: tl.tensor,
+    cos_sin: tl.tensor,
     out: tl.tensor,
     weights: tl.tensor,
     weights_stride: int,
@@ -29,6 +33,17 @@ def _prepare_queries(
     width: tl.constexpr,
     interleaved: tl.constexpr,
 ) -> None:
+    """Apply RoPE to the first 64 values of each query. Given `weights`, also round the query to e4m3 for the indexer.
+
+    Grid: (tokens, ceil(heads / block_heads)).
+
+        queries      [tokens, heads, width], with strides `token_stride`, `head_stride` and 1
+        positions    int64 [tokens]
+        cos_sin      [positions, 64]
+        out          [tokens, heads, width], written; fp16 for the indexer
+        weights      [tokens, heads], with rows `weights_stride` apart, or None
+        weights_out  fp32 [tokens, heads], written as the weight times the query's scale times `factor`, or None
+    """
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * block_heads + tl.arange(0, block_heads)
     real = head < heads
@@ -36,7 +51,7 @@ def _prepare_queries(
     source = queries + token * token_stride + head[:, None] * head_stride
     first = tl.load(source + left, real[:, None], 0.0).to(tl.float32)
     second = tl.load(source + right, real[:, None], 0.0).to(tl.float32)
-    first, second = numerics.rotate(first, second, table, tl.load(positions + token))
+    first, second = numerics.rotate(first, second, cos_sin, tl.load(positions + token))
     if weights is not None:
         scales = numerics.index_scale(tl.max(tl.maximum(tl.abs(first), tl.abs(second)), 1))
         first = numerics.round_to_e4m3(tl.div_rn(first, scales[:, None]))
@@ -53,35 +68,46 @@ def _absorb_queries(
     queries: tl.tensor,
     weight: tl.tensor,
     head_stride: tl.constexpr,
-    plain_stride: tl.constexpr,
+    nope_stride: tl.constexpr,
     latent_stride: tl.constexpr,
     positions: tl.tensor,
-    table: tl.tensor,
+    cos_sin: tl.tensor,
     latent: tl.tensor,
     rotated: tl.tensor,
     count: int,
-    plain: tl.constexpr,
+    nope: tl.constexpr,
     interleaved: tl.constexpr,
 ) -> None:
-    """A program takes one head, and either a slice of its latent or its rotary part."""
+    """Multiply each query's first `nope` values by its head's weight, and apply RoPE to the other 64.
+
+    Grid: (1 + 512 / 64, heads, ceil(count / 16)). A program takes 16 tokens of one head. On the first axis, program 0
+    rotates, and each of the others computes 64 latent values.
+
+        queries    [count, heads, nope + 64]
+        weight     [heads, nope, 512], with strides `head_stride`, `nope_stride` and `latent_stride`
+        positions  int64 [count]
+        cos_sin    [positions, 64]
+        latent     [count, heads, 512], written
+        rotated    [count, heads, 64], written
+    """
     head, token = tl.program_id(1), tl.program_id(2) * _ROWS + tl.arange(0, _ROWS)[:, None]
     vector, real = token * tl.num_programs(1) + head, token < count
-    source = queries + vector * (plain + ROTATED)
+    source = queries + vector * (nope + ROTATED)
     if tl.program_id(0) == 0:
         left, right = numerics.pair_offsets(ROTATED, interleaved)
-        first = tl.load(source + plain + left, real, 0.0).to(tl.float32)
-        second = tl.load(source + plain + right, real, 0.0).to(tl.float32)
-        first, second = numerics.rotate(first, second, table, tl.load(positions + token, real, 0))
+        first = tl.load(source + nope + left, real, 0.0).to(tl.float32)
+        second = tl.load(source + nope + right, real, 0.0).to(tl.float32)
+        first, second = numerics.rotate(first, second, cos_sin, tl.load(positions + token, real, 0))
         tl.store(rotated + vector * ROTATED + left, first, real)
         tl.store(rotated + vector * ROTATED + right, second, real)
     else:
         dim, sums = (tl.program_id(0) - 1) * _SIDE + tl.arange(0, _SIDE), tl.zeros([_ROWS, _SIDE], tl.float32)
         columns = weight + head * head_stride + dim[None, :] * latent_stride
         loaded: tl.tuple = ()
-        for start in tl.static_range(0, plain, _SIDE):  # Every load is under way before the first product.
+        for start in tl.static_range(0, nope, _SIDE):  # Every load is under way before the first product.
             at = start + tl.arange(0, _SIDE)
-            tile = tl.load(columns + at[:, None] * plain_stride, (at < plain)[:, None], 0.0)
-            loaded += ((tl.load(source + at, real & (at < plain), 0.0), tile),)
+            tile = tl.load(columns + at[:, None] * nope_stride, (at < nope)[:, None], 0.0)
+            loaded += ((tl.load(source + at, real & (at < nope), 0.0), tile),)
         for index in tl.static_range(len(loaded)):
             sums = tl.dot(loaded[index][0], loaded[index][1], sums)
         tl.store(latent + vector * LATENT + dim, sums, real)
@@ -90,14 +116,20 @@ def _absorb_queries(
 def absorb_queries(
     queries: torch.Tensor, weight: torch.Tensor, positions: torch.Tensor, rope: Rope
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    count, (heads, plain, width) = len(queries), weight.shape
+    """Return the latent [tokens, heads, 512] and rotated [tokens, heads, 64] parts of each query.
+
+    `queries` is [tokens, heads, nope + 64], and `weight` is [heads, nope, 512] with any strides. Up to 32 tokens take
+    one launch of `_absorb_queries`, on a grid of (9, heads, ceil(tokens / 16)). More take `torch.bmm` and `_prepare`,
+    and their latent is head-major in memory.
+    """
+    count, (heads, nope, width) = len(queries), weight.shape
     if count > _FEW_TOKENS:
-        latent = torch.bmm(queries[..., :plain].transpose(0, 1), weight).transpose(0, 1)
-        return latent, _launch(queries[..., plain:], positions, rope, queries.dtype, (None, 0, None, 0.0))
+        latent = torch.bmm(queries[..., :nope].transpose(0, 1), weight).transpose(0, 1)
+        return latent, _prepare(queries[..., nope:], positions, rope, queries.dtype, (None, 0, None, 0.0))
     latent, rotated = (queries.new_empty(count, heads, size) for size in (width, formats.ROTATED))
     _absorb_queries[1 + width // _SIDE.value, heads, triton.cdiv(count, _ROWS.value)](
-        *(queries.contiguous(), weight, *weight.stride(), positions, rope.table, latent, rotated),
-        *(count, plain, rope.interleaved),
+        *(queries.contiguous(), weight, *weight.stride(), positions, rope.cos_sin, latent, rotated),
+        *(count, nope, rope.interleaved),
     )
     return latent, rotated
 
@@ -105,19 +137,29 @@ def absorb_queries(
 def index_queries(
     queries: torch.Tensor, weights: torch.Tensor, positions: torch.Tensor, rope: Rope
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the indexer's fp16 queries [tokens, heads, 128] and fp32 weights [tokens, heads], both contiguous.
+
+    The inputs have those shapes, and a last stride of 1. `_prepare` chooses the grid, and `reference.index_queries`
+    holds the contract.
+    """
     scaled = weights.new_empty(weights.shape, dtype=torch.float32)
     factor = (formats.INDEX_DIM * queries.shape[1]) ** -0.5
-    return _launch(queries, positions, rope, torch.float16, (weights, weights.stride(0), scaled, factor)), scaled
+    return _prepare(queries, positions, rope, torch.float16, (weights, weights.stride(0), scaled, factor)), scaled
 
 
-def _launch(
+def _prepare(
     queries: torch.Tensor, positions: torch.Tensor, rope: Rope, dtype: torch.dtype, weighting: tuple[object, ...]
 ) -> torch.Tensor:
+    """Launch `_prepare_queries` on `queries` [tokens, heads, width], and return a contiguous result of that shape.
+
+    `weighting` holds the kernel's arguments from `weights` to `factor`. The grid is (tokens, ceil(heads / 4)) for up to
+    32 tokens, and (tokens, 1) for more.
+    """
     tokens, heads, width = queries.shape
     out = queries.new_empty(queries.shape, dtype=dtype)
     block_heads, warps = (4, 4) if tokens <= _FEW_TOKENS else (triton.next_power_of_2(heads), 8)
     _prepare_queries[tokens, triton.cdiv(heads, block_heads)](
-        *(queries, queries.stride(0), queries.stride(1), positions, rope.table, out, *weighting),
+        *(queries, queries.stride(0), queries.stride(1), positions, rope.cos_sin, out, *weighting),
         *(heads, block_heads, width, rope.interleaved),
         num_warps=warps,
     )

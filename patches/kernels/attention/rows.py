@@ -1,4 +1,4 @@
-"""Rows of the latent cache, packed and unpacked in plain PyTorch. `formats` has their layouts."""
+"""Pack and unpack rows of the latent cache in plain PyTorch. `formats` gives their layouts."""
 
 import math
 
@@ -13,7 +13,7 @@ _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
 def pack_rows(latent: Tensor, rotated: Tensor, kv_cache: KvCache) -> Tensor:
-    """Cache rows from the two fp32 parts of a key."""
+    """Return the rows for keys given as fp32 `latent` [..., 512] and `rotated` [..., 64]. `bf16` rows stay fp32."""
     if kv_cache == "bf16":
         return torch.cat([latent, rotated], -1)
     if kv_cache == "nvfp4":
@@ -33,7 +33,7 @@ def pack_rows(latent: Tensor, rotated: Tensor, kv_cache: KvCache) -> Tensor:
 
 
 def unpack_rows(rows: Tensor, kv_cache: KvCache) -> Tensor:
-    """The fp32 keys [..., 576] that cache rows stand for."""
+    """Return the fp32 keys [..., 576] that cache rows stand for."""
     if kv_cache == "bf16":
         return rows.float()
     if kv_cache == "nvfp4":
@@ -49,17 +49,17 @@ def unpack_rows(rows: Tensor, kv_cache: KvCache) -> Tensor:
 
 
 def nvfp4_gain(norm_weight: Tensor) -> float:
-    """The largest power of two by which a layer's latents can be multiplied, with no `nvfp4` scale overflowing.
+    """Return the largest power of two by which a layer's latents can be multiplied with no `nvfp4` scale overflowing.
 
-    Early layers' latents are so small that their scales would underflow. No data is needed: after an RMS norm, no
-    value exceeds its weight times the root of the width.
+    Early layers' latents are so small that their scales would otherwise underflow. No calibration data is needed: after
+    an RMS norm, no value exceeds its weight times the square root of the width.
     """
     largest = float(norm_weight.abs().max()) * len(norm_weight) ** 0.5
     return 2.0 ** math.floor(math.log2(formats.E2M1_MAX * formats.E4M3_MAX / largest)) if largest else 1.0
 
 
 def encode_e2m1(values: Tensor) -> Tensor:
-    """Two to a byte. Ties go to the even code."""
+    """Round to E2M1 codes and pack two in each byte, the first in the low half. Ties go to the even code."""
     size = values.abs().clamp(max=formats.E2M1_MAX)
     codes = torch.where(size < 2, (2 * size).round(), torch.where(size < 4, size.round() + 2, (size / 2).round() + 4))
     codes = (codes + 8 * (values < 0)).to(torch.uint8)
@@ -67,6 +67,7 @@ def encode_e2m1(values: Tensor) -> Tensor:
 
 
 def round_up(positive: Tensor, dropped_bits: int) -> Tensor:
+    """Round up to an fp32 whose lowest `dropped_bits` are zero, as `numerics.round_up` does."""
     low = (1 << dropped_bits) - 1
     return ((positive.view(torch.int32) + low) & ~low).view(torch.float32)
 

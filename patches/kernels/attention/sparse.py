@@ -1,8 +1,9 @@
-"""Sparse latent attention over the paged cache.
+"""Compute sparse multi-head latent attention (MLA) over the paged KV cache.
 
-A program takes one token, a block of heads and a part of the token's selected keys. It expands each block of keys
-once and uses it for both products, while the next block of quantised rows is on its way into registers. A small batch
-is cut into enough parts to fill the card, and a second kernel merges them in a fixed order.
+A program takes one token, a block of heads and a part of the token's selected keys. It dequantizes each block of keys
+once and uses it for both products, while the next block of quantised rows is on its way into registers. As in
+flash-decoding, a small batch's keys are split into enough parts to fill the card, and a second kernel merges the parts
+in a fixed order.
 """
 
 import functools
@@ -16,7 +17,7 @@ import triton.language as tl
 from rigserve.patches.kernels import formats, tuning
 from rigserve.patches.kernels.attention import fp4, gather
 from rigserve.patches.kernels.attention.gather import SLICE, SLICES
-from rigserve.patches.kernels.card import DeviceLimits, current_card
+from rigserve.patches.kernels.card import DeviceLimits, current_limits
 from rigserve.patches.kernels.formats import Tokens
 from rigserve.patches.kernels.numerics import LATENT, ROTATED
 from rigserve.placement.plan import KvCache
@@ -27,6 +28,8 @@ _MERGE_VALUES = 8192
 
 
 class Tiling(NamedTuple):
+    """A tiling gives a program's heads, its keys per iteration, the parts per token, and a program's warps."""
+
     heads: int
     keys: int
     parts: int
@@ -34,9 +37,9 @@ class Tiling(NamedTuple):
 
 
 @functools.cache
-def tilings_for(top_k: int, kv_cache: KvCache, card: DeviceLimits) -> list[Tiling]:
-    """Those that tuning tries."""
-    blocks = [(16, 32, 4), (32, 32, 4), *[(32, 64, 8)] * (kv_cache != "bf16" and card.shared_bytes >= 160 << 10)]
+def tilings_for(top_k: int, kv_cache: KvCache, limits: DeviceLimits) -> list[Tiling]:
+    """Return the tilings that tuning may choose from."""
+    blocks = [(16, 32, 4), (32, 32, 4), *[(32, 64, 8)] * (kv_cache != "bf16" and limits.shared_bytes >= 160 << 10)]
     return [
         Tiling(heads, keys, parts, warps)
         for heads, keys, warps in blocks
@@ -45,25 +48,28 @@ def tilings_for(top_k: int, kv_cache: KvCache, card: DeviceLimits) -> list[Tilin
     ]
 
 
-def choose_tiling(tokens: int, heads: int, top_k: int, kv_cache: KvCache, card: DeviceLimits) -> Tiling:
-    """Two resident programs of four warps hide each other's waits best, so blocks are sized for two to fit."""
+def choose_tiling(tokens: int, heads: int, top_k: int, kv_cache: KvCache, limits: DeviceLimits) -> Tiling:
+    """Return the tuned tiling for this work if there is one, or else a default for the card's limits.
+
+    Two resident programs of four warps hide each other's latency best, so the default blocks are sized for two to fit.
+    """
     tuned = tuning.active.attention.get(tuning.attention_key(kv_cache, tokens, heads, top_k))
-    if tuned and tuned in tilings_for(top_k, kv_cache, card):
+    if tuned and tuned in tilings_for(top_k, kv_cache, limits):
         return Tiling(*tuned)
-    room_kib = card.shared_bytes >> 10
-    slots = card.sms * (2 if room_kib >= 160 else 1)
+    smem_kib = limits.shared_bytes >> 10
+    slots = limits.sms * (2 if smem_kib >= 160 else 1)
     if heads <= 16 or tokens * 2 * _MAX_PARTS <= slots:
         block_heads, block_keys, warps = 16, 32, 4
     elif kv_cache == "nvfp4":
-        # Its decoding leaves four warps too few registers for 32 heads.
-        block_heads, block_keys, warps, slots = 32 if room_kib >= 160 else 16, 64, 8, card.sms
-    elif kv_cache != "bf16" and room_kib >= 220 and tokens * triton.cdiv(top_k, 64) <= card.sms:
-        block_heads, block_keys, warps = 32, 64, 8  # An SM for every block, and half as many parts to merge.
+        # Dequantizing NVFP4 leaves four warps too few registers for 32 heads.
+        block_heads, block_keys, warps, slots = 32 if smem_kib >= 160 else 16, 64, 8, limits.sms
+    elif kv_cache != "bf16" and smem_kib >= 220 and tokens * triton.cdiv(top_k, 64) <= limits.sms:
+        block_heads, block_keys, warps = 32, 64, 8  # Each block gets an SM, and there are half as many parts to merge.
     else:
         block_heads, block_keys, warps = 32, 32, 4
     blocks = triton.cdiv(top_k, block_keys)
     wanted = max(1, min(slots // (tokens * triton.cdiv(heads, block_heads)), _MAX_PARTS))
-    # The fewest parts that finish as soon as the wanted number would.
+    # Take the fewest parts that finish as soon as the wanted number would.
     return Tiling(block_heads, block_keys, triton.cdiv(blocks, triton.cdiv(blocks, wanted)), warps)
 
 
@@ -92,15 +98,29 @@ def _attend(
     block_keys: tl.constexpr,
     kv_cache: tl.constexpr,
 ) -> None:
+    """Attend from each query to one part of its token's selected keys, with an online softmax.
+
+    Grid: (tokens, parts, ceil(heads / block_heads)). Part p takes blocks p, p + parts, ... of `block_keys` keys.
+
+        latent             [tokens, heads, 512], with strides `token_stride`, `head_stride` and 1
+        rotated            [tokens, heads, 64]
+        cache              [pages, 64, row], with strides `page_stride`, `row_stride` and 1; int8 if quantised
+        selected           int32 [tokens, top_k], key numbers or -1, with rows `selected_stride` apart
+        requests, lengths  int32 [tokens]
+        counts             int32 [tokens], how many entries of `selected` to use, or None to use `lengths`
+        pages              int32 [requests, width], with rows `pages_stride` apart
+        out                [tokens x heads, parts, 512], written, each normalised within its part
+        log_sums           fp32 [tokens x heads, parts], written: the base-2 log-sum-exp of each part's scores
+    """
     token, part, parts = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     head = tl.program_id(2) * block_heads + tl.arange(0, block_heads)
     real = (head < heads)[:, None]
-    # Parts take turns, so a context shorter than the top-k still spreads over them.
+    # The parts' blocks are interleaved, so a context shorter than the top-k still spreads over all parts.
     start, step = part * block_keys, parts * block_keys
     selected += token * selected_stride
-    # Masked by the top-k alone, so that this load need not wait for the length.
+    # This load is masked by the top-k alone, so that it need not wait for the length.
     position = gather.load_positions(selected, start, top_k, block_keys)
-    table = pages + tl.load(requests + token).to(tl.int64) * pages_stride
+    block_table = pages + tl.load(requests + token).to(tl.int64) * pages_stride
     length = tl.load(lengths + token)
     count = tl.minimum(length if counts is None else tl.load(counts + token), top_k)
     gain: tl.constexpr = fp4.SHRINK if kv_cache == "nvfp4" else 1.0
@@ -108,23 +128,23 @@ def _attend(
     dim = tl.arange(0, SLICE)
     tail_width: tl.constexpr = SLICE if kv_cache == "bf16" else SLICE // 2
     query: tl.tuple = ()
-    mixed: tl.tuple = ()
+    acc: tl.tuple = ()
     for at in tl.static_range(0, LATENT, SLICE):
         query += (tl.load(latent + token * token_stride + head[:, None] * head_stride + at + dim, real, 0.0),)
-        mixed += (tl.zeros([block_heads, SLICE], tl.float32),)
+        acc += (tl.zeros([block_heads, SLICE], tl.float32),)
     for at in tl.static_range(0, ROTATED, tail_width):
         tail = rotated + (token * heads + head[:, None]) * ROTATED + at
         query += (tl.load(tail + tl.arange(0, tail_width), real, 0.0),)
 
-    prefetch: tl.constexpr = kv_cache != "bf16"  # A block of BF16 rows does not fit beside the sums.
-    # A row's address needs its page, which needs its position. Each is loaded a turn before its first use.
+    prefetch: tl.constexpr = kv_cache != "bf16"  # A block of BF16 rows does not fit beside the accumulators.
+    # A row's address needs its page, which needs its position. Each is loaded an iteration before its first use.
     position = tl.where(start + tl.arange(0, block_keys) < count, position, -1)
     scored = position
     next_position = gather.load_positions(selected, start + step, count, block_keys)
-    page = gather.load_pages(table, position, length)
+    page = gather.load_pages(block_table, position, length)
     if prefetch:
         rows = gather.load_rows(cache, page_stride, row_stride, page, position, kv_cache)
-        position, page = next_position, gather.load_pages(table, next_position, length)
+        position, page = next_position, gather.load_pages(block_table, next_position, length)
         next_position = gather.load_positions(selected, start + 2 * step, count, block_keys)
 
     peak = tl.full([block_heads], _LOWEST, tl.float32)
@@ -134,11 +154,11 @@ def _attend(
         valid = gather.is_visible(scored, length)
         if not prefetch:
             rows = gather.load_rows(cache, page_stride, row_stride, page, position, kv_cache)
-        keys = gather.expand_rows(rows, cache.dtype.element_ty, kv_cache, latent.dtype.element_ty)
+        keys = gather.dequantize_rows(rows, cache.dtype.element_ty, kv_cache, latent.dtype.element_ty)
         # These loads must precede the first product. After its barrier, ptxas would put them off until the next.
         if prefetch:
             rows = gather.load_rows(cache, page_stride, row_stride, page, position, kv_cache)
-        position, page = next_position, gather.load_pages(table, next_position, length)
+        position, page = next_position, gather.load_pages(block_table, next_position, length)
         next_position = gather.load_positions(selected, first + (3 if prefetch else 2) * step, count, block_keys)
         scored = gather.load_positions(selected, first + step, count, block_keys)
 
@@ -147,19 +167,19 @@ def _attend(
             scores = tl.dot(query[index], tl.trans(keys[index]), scores)
         scores = tl.where(valid[None, :], scores * (scale_log2 * gain), float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
-        shares, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)[:, None]
-        totals = totals * fade + (tl.sum(shares, 1)[:, None] if kv_cache == "bf16" else shares)
-        shares = shares.to(latent.dtype.element_ty)
+        probs, rescale = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)[:, None]
+        totals = totals * rescale + (tl.sum(probs, 1)[:, None] if kv_cache == "bf16" else probs)
+        probs = probs.to(latent.dtype.element_ty)
         updated: tl.tuple = ()
         for index in tl.static_range(SLICES):
-            updated += (tl.dot(shares, keys[index], mixed[index] * fade),)
-        mixed, peak = updated, new_peak
+            updated += (tl.dot(probs, keys[index], acc[index] * rescale),)
+        acc, peak = updated, new_peak
 
     # With any key the total is at least 1, and with none this leaves zeros.
     total = tl.maximum(tl.sum(totals, 1), 0.5)
     slot = (token * heads + head) * parts + part
     for index in tl.static_range(SLICES):
-        tl.store(out + slot[:, None] * LATENT + index * SLICE + dim, mixed[index] * (1.0 / total * gain)[:, None], real)
+        tl.store(out + slot[:, None] * LATENT + index * SLICE + dim, acc[index] * (1.0 / total * gain)[:, None], real)
     tl.store(log_sums + slot, peak + tl.log2(total), head < heads)
 
 
@@ -177,18 +197,32 @@ def _merge(
     block_parts: tl.constexpr,
     width: tl.constexpr,
 ) -> None:
+    """Average the parts of each attention output, weighted by their softmax sums.
+
+    Grid: (vectors, 512 / width). A vector is one head of one token.
+
+        partial      [vectors, parts, 512], with strides `vector_stride`, `part_stride` and 1
+        log_sums     fp32 [vectors, parts], in base 2, with strides `sum_vector_stride` and `sum_part_stride`
+        out          [vectors, 512], written
+        merged_sums  fp32 [vectors], written
+    """
     vector, part = tl.program_id(0).to(tl.int64), tl.arange(0, block_parts)
     dim = tl.program_id(1) * width + tl.arange(0, width)
     sources = partial + vector * vector_stride + part[:, None] * part_stride + dim
     values = tl.load(sources, (part < parts)[:, None], 0.0).to(tl.float32)
     log_sum = tl.load(log_sums + vector * sum_vector_stride + part * sum_part_stride, part < parts, float("-inf"))
-    shares = tl.exp2(log_sum - tl.max(log_sum))
-    tl.store(out + vector * LATENT + dim, tl.sum(values * shares[:, None], 0) / tl.sum(shares))
+    weights = tl.exp2(log_sum - tl.max(log_sum))
+    tl.store(out + vector * LATENT + dim, tl.sum(values * weights[:, None], 0) / tl.sum(weights))
     if tl.program_id(1) == 0:
-        tl.store(merged_sums + vector, tl.max(log_sum) + tl.log2(tl.sum(shares)))
+        tl.store(merged_sums + vector, tl.max(log_sum) + tl.log2(tl.sum(weights)))
 
 
 def merge_attention(partial: torch.Tensor, log_sums: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Merge `partial` [vectors, parts, 512] and fp32 `log_sums` [vectors, parts] into [vectors, 512] and [vectors].
+
+    The vector and part axes may have any strides. The grid is (vectors, slices of the 512 values).
+    `reference.merge_attention` holds the contract.
+    """
     vectors, parts = log_sums.shape
     out, merged_sums = partial.new_empty(vectors, formats.LATENT), log_sums.new_empty(vectors)
     block_parts = triton.next_power_of_2(parts)
@@ -211,8 +245,15 @@ def sparse_attention(
     counts: torch.Tensor | None = None,
     tiling: Tiling | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the output [tokens, heads, 512] and its fp32 base-2 log-sum-exp [tokens, heads], both contiguous.
+
+    `latent` is [tokens, heads, 512] with a last stride of 1, and `rotated` is [tokens, heads, 64] and contiguous.
+    `cache` is the latent cache, and `selected` is int32 [at least tokens, top-k]. The grid is (tokens, `tiling.parts`,
+    ceil(heads / `tiling.heads`)), and a second launch merges the parts if there are several.
+    `reference.sparse_attention` holds the contract.
+    """
     count, heads, _ = latent.shape
-    tiling = tiling or choose_tiling(count, heads, selected.shape[1], kv_cache, current_card())
+    tiling = tiling or choose_tiling(count, heads, selected.shape[1], kv_cache, current_limits())
     out = latent.new_empty(count * heads, tiling.parts, formats.LATENT)
     log_sums = latent.new_empty(count * heads, tiling.parts, dtype=torch.float32)
     rows = cache if kv_cache == "bf16" else cache.view(torch.int8)

@@ -1,4 +1,4 @@
-"""The cache writers: one program a token normalises, rotates, quantises and stores its key."""
+"""These kernels write the KV cache. For each token, one program normalises, rotates, quantises and stores the key."""
 
 import torch
 import triton
@@ -33,6 +33,7 @@ def _rms_norm(source: tl.tensor, weight: tl.tensor, eps: float, width: tl.conste
 
 @triton.jit
 def _store_tiles(row: tl.tensor, latent: tl.tensor, kv_cache: tl.constexpr) -> None:
+    """Quantise an fp32 `latent` [512], and store its codes and scales in an `int8` or `fp8` row."""
     tiles = tl.reshape(latent, (TILES, TILE))
     peaks = tl.max(tl.abs(tiles), 1)
     if kv_cache == "int8":
@@ -54,7 +55,7 @@ def _write_latents(
     q_eps: float,
     kv_weight: tl.tensor,
     kv_eps: float,
-    table: tl.tensor,
+    cos_sin: tl.tensor,
     queries: tl.tensor,
     cache: tl.tensor,
     page_stride: int,
@@ -64,6 +65,19 @@ def _write_latents(
     q_block: tl.constexpr,
     kv_cache: tl.constexpr,
 ) -> None:
+    """Normalise each token's query latent, and store its key in the latent cache.
+
+    Grid: (tokens, 2). On the second axis, program 0 takes the query and program 1 the key.
+
+        projected  [tokens, q_width + 512 + 64], with rows `token_stride` apart
+        positions  int64 [tokens]
+        q_weight   [q_width]
+        kv_weight  [512]
+        cos_sin    [positions, 64]
+        queries    [tokens, q_width], written
+        cache      [pages, 64, row], written, with strides `page_stride`, `row_stride` and 1; bytes if quantised
+        slots      int64 [tokens], page x 64 + row, or negative to skip a token; None stores no keys
+    """
     token = tl.program_id(0).to(tl.int64)
     source = projected + token * token_stride
     if tl.program_id(1) == 0:
@@ -86,7 +100,7 @@ def _write_latents(
             even, odd = numerics.pair_offsets(ROTATED, True)
             first = tl.load(source + q_width + LATENT + even).to(tl.float32)
             second = tl.load(source + q_width + LATENT + odd).to(tl.float32)
-            first, second = numerics.rotate(first, second, table, tl.load(positions + token))
+            first, second = numerics.rotate(first, second, cos_sin, tl.load(positions + token))
             if kv_cache == "nvfp4":
                 first, second = fp4.encode_unscaled(first), fp4.encode_unscaled(second)
             tl.store(tail + even, first)
@@ -103,13 +117,17 @@ def write_latents(
     slots: torch.Tensor | None,
     kv_cache: KvCache,
 ) -> torch.Tensor:
+    """Store the keys of `projected` [tokens, query + 512 + 64] in `cache`, and return the queries [tokens, query].
+
+    `projected` needs a last stride of 1. The grid is (tokens, 2). `reference.write_latents` holds the contract.
+    """
     assert rope.interleaved, "latent keys rotate in neighbouring pairs"
     tokens, width = len(projected), len(q_norm.weight)
     queries = projected.new_empty(tokens, width)
     target = (None, 0, 0) if slots is None else (cache, cache.stride(0), cache.stride(1))
     _write_latents[tokens, 2](
         *(projected, projected.stride(0), positions, q_norm.weight, q_norm.eps, kv_norm.weight, kv_norm.eps),
-        *(rope.table, queries, *target, slots, width, triton.next_power_of_2(width), kv_cache),
+        *(rope.cos_sin, queries, *target, slots, width, triton.next_power_of_2(width), kv_cache),
     )
     return queries
 
@@ -122,12 +140,23 @@ def _write_index_keys(
     weight: tl.tensor,
     bias: tl.tensor,
     eps: float,
-    table: tl.tensor,
+    cos_sin: tl.tensor,
     cache: tl.tensor,
     page_stride: int,
     slots: tl.tensor,
     interleaved: tl.constexpr,
 ) -> None:
+    """Apply a layer norm and RoPE to each token's index key, and store it in e4m3 with its scale.
+
+    Grid: (tokens,).
+
+        keys          [tokens, 128], with rows `token_stride` apart
+        positions     int64 [tokens]
+        weight, bias  fp32 [128]
+        cos_sin       [positions, 64]
+        cache         uint8 [pages, 64, 132], the index cache of `formats`, written, with pages `page_stride` apart
+        slots         int64 [tokens], page x 64 + row, or negative to skip a token
+    """
     token = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + token).to(tl.int64)
     if slot >= 0:
@@ -136,10 +165,10 @@ def _write_index_keys(
         second = tl.load(keys + token * token_stride + right).to(tl.float32)
         mean = tl.sum(first + second) / INDEX_DIM
         first, second = first - mean, second - mean
-        spread = tl.rsqrt(tl.sum(first * first + second * second) / INDEX_DIM + eps)
-        first = first * spread * tl.load(weight + left) + tl.load(bias + left)
-        second = second * spread * tl.load(weight + right) + tl.load(bias + right)
-        first, second = numerics.rotate(first, second, table, tl.load(positions + token))
+        inv_std = tl.rsqrt(tl.sum(first * first + second * second) / INDEX_DIM + eps)
+        first = first * inv_std * tl.load(weight + left) + tl.load(bias + left)
+        second = second * inv_std * tl.load(weight + right) + tl.load(bias + right)
+        first, second = numerics.rotate(first, second, cos_sin, tl.load(positions + token))
 
         scale = numerics.index_scale(tl.max(tl.maximum(tl.abs(first), tl.abs(second))))
         page = cache + slot // PAGE * page_stride
@@ -152,8 +181,12 @@ def _write_index_keys(
 def write_index_keys(
     keys: torch.Tensor, positions: torch.Tensor, norm: Norm, rope: Rope, cache: torch.Tensor, slots: torch.Tensor
 ) -> None:
+    """Store `keys` [tokens, 128], which need a last stride of 1, in the index cache at `slots` [tokens].
+
+    The grid is (tokens,). `reference.write_index_keys` holds the contract.
+    """
     _write_index_keys[(len(keys),)](
-        *(keys, keys.stride(0), positions, norm.weight, norm.bias, norm.eps, rope.table),
+        *(keys, keys.stride(0), positions, norm.weight, norm.bias, norm.eps, rope.cos_sin),
         *(cache, cache.stride(0), slots, rope.interleaved),
         num_warps=1,
     )

@@ -1,12 +1,12 @@
-"""A few tokens through NVFP4 experts, read in the layout that Marlin packs, so that weights are held once.
+"""Run a few tokens through NVFP4 experts. The kernel reads Marlin's layout, so that weights are held once.
 
-A program takes 64 outputs of one expert whole, and its warps take turns at the inputs. So programs never wait for
-each other, and the gate and the up projection meet in one of them. Weights go from memory to the tensor core through
-registers alone, as in `projection`.
+A program computes 64 outputs of one expert over all the inputs, which its warps take in turn. So programs never wait
+for each other, and one program has both the gate and the up projection of its outputs. Weights go from memory to the
+tensor core through registers alone, as in `projection`.
 
 `words` is int32 [experts, inputs / 16, outputs x 2]. Of the 128 words for 64 outputs, number 16 g + 4 q + j holds
-outputs 16 j + g and 16 j + g + 8, at inputs 2 q, 2 q + 1, 2 q + 8 and 2 q + 9. Their scales are bytes j % 2 and
-j % 2 + 2 of word 2 g + j // 2 of the 16, each the five exponent bits and three first fraction bits of an fp16.
+outputs 16 j + g and 16 j + g + 8, at inputs 2 q, 2 q + 1, 2 q + 8 and 2 q + 9. Their scales are bytes j % 2 and j % 2 +
+2 of word 2 g + j // 2 of the 16, each the five exponent bits and three first fraction bits of an fp16.
 """
 
 from typing import NamedTuple
@@ -21,10 +21,10 @@ from rigserve.patches.kernels.experts.pairs import Blocks, sort_pairs
 ROWS, _OUTPUTS, _TILE = tl.constexpr(8), tl.constexpr(64), tl.constexpr(16)
 _SUMMED_AT_ONCE = 256
 _GAIN = tl.constexpr(2.0**-112)
-"""Weights are decoded this much larger than Marlin's, whose multipliers expect its own."""
+"""This undoes the 2^112 by which our decoded weights exceed Marlin's, for which the multipliers were made."""
 
-# As in `fp4`, a product moves two codes into place in a BF16, where they stand for their values x 2^-126. $9 has the
-# two outputs' scales in place. Setting their highest exponent bits multiplies them by 2^112.
+# As in `attention.fp4`, a multiplication moves two codes into place as BF16, where they stand for their values x
+# 2^-126. $9 has the two outputs' scales in place. Setting their highest exponent bits multiplies them by 2^112.
 _PAIR = """
 and.b32 pair, SOURCE, MASK; mul.lo.u32 pair, pair, SPREAD; and.b32 pair, pair, 0x81c081c0;
 fma.rn.bf16x2 pair, pair, SCALE, zero; mov.b32 {OUT}, pair;
@@ -48,30 +48,36 @@ mov.b32 first, {low, low}; mov.b32 second, {high, high}; shr.u32 upper, $8, 8; m
 
 
 class PackedExperts(NamedTuple):
+    """These are a layer's fused gate and up projections, or its down projections, in Marlin's layout."""
+
     words: torch.Tensor
+    """int32 [experts, inputs / 16, outputs x 2]."""
     scales: torch.Tensor
-    """One byte each, [experts, inputs / 16, outputs]."""
+    """[experts, inputs / 16, outputs], one byte each."""
     multipliers: torch.Tensor
-    """fp32 [experts]."""
+    """fp32 [experts]: NVFP4's global scales."""
 
 
 class ExpertVariant(NamedTuple):
     team: int
-    """The warps that share one projection's inputs."""
+    """This many warps divide one projection's inputs among them."""
     tiles: int
-    """Of 16 inputs, that a warp loads at once."""
+    """A warp loads this many tiles of 16 inputs at once."""
 
 
 VARIANTS = tuple(ExpertVariant(team, tiles) for team in (1, 2, 4) for tiles in (4, 8))
 
 
 def variants_for(inputs: int) -> tuple[ExpertVariant, ...]:
-    """Those whose turns divide the inputs."""
+    """Return the variants whose inputs per loop iteration divide `inputs`."""
     return tuple(variant for variant in VARIANTS if inputs % (variant.team * variant.tiles * _TILE.value) == 0)
 
 
 def tuned_variants(count: int, hidden: int, width: int) -> tuple[ExpertVariant, ExpertVariant] | None:
-    """For the gate and up, and for the down. None wherever ours has not been measured to beat Marlin."""
+    """Return the variants that tuning chose for the gate and up projections, and for the down projection.
+
+    Return None if our kernel has not been measured to beat Marlin at this size.
+    """
     first, second = tuning.active.experts.get(tuning.product_key(count, hidden, width), (None, None))
     if first in variants_for(hidden) and second in variants_for(width):
         return ExpertVariant(*first), ExpertVariant(*second)
@@ -80,7 +86,10 @@ def tuned_variants(count: int, hidden: int, width: int) -> tuple[ExpertVariant, 
 
 @triton.jit
 def _decode(words: tl.tensor, scale_words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """From [n, 4] and [n, 2] to [n, 4, 2, 2, 2]: the output's eight, the input's eight, and then its neighbour."""
+    """Dequantize `words` [n, 4] with `scale_words` [n, 2] to weights [n, 4, 2, 2, 2].
+
+    An index of 1 on the three new axes adds 8 to the output, 8 to the input and 1 to the input, in that order.
+    """
     scales = tl.reshape(tl.join(scale_words << 4, scale_words >> 4), words.shape)
     if numerics.HAS_PTX and dtype == tl.bfloat16:
         values = tl.inline_asm_elementwise(
@@ -111,21 +120,33 @@ def _multiply_fp4(
     scales: tl.tensor,
     multipliers: tl.tensor,
     pairs: tl.tensor,
-    owners: tl.tensor,
+    expert_ids: tl.tensor,
     out: tl.tensor,
     width: tl.constexpr,
     outputs: tl.constexpr,
-    picks: tl.constexpr,
+    top_k: tl.constexpr,
     projections: tl.constexpr,
     team: tl.constexpr,
     tiles: tl.constexpr,
 ) -> None:
-    """With two `projections`, one team takes the gate and one the up, and the result is their SwiGLU."""
+    """Multiply one block of pairs by 64 outputs of its expert.
+
+    Grid: (outputs / 64, blocks). With two `projections`, one team of warps takes the gate and one the up projection,
+    and the result is their SwiGLU.
+
+        inputs       [pairs / top_k, width], with rows `input_stride` apart; `top_k` is 1 if each pair has its own row
+        words        int32 [experts, width / 16, projections x outputs x 2], laid out as the module's docstring says
+        scales       int8 [experts, width / 16, projections x outputs]
+        multipliers  fp32 [experts]
+        pairs        int32 [blocks, 8]
+        expert_ids   int32 [blocks]
+        out          [pairs, outputs], written; fp32 for the down projection
+    """
     warps: tl.constexpr = projections * team
     columns: tl.constexpr = projections * outputs
     lane, warp, load = numerics.threads(2 * tiles, warps)
-    expert, pairs = tl.load(owners + tl.program_id(1)), pairs + tl.program_id(1) * ROWS
-    source = tl.maximum(tl.load(pairs + lane // 4), tl.load(pairs)) // picks  # Padding repeats the first row.
+    expert, pairs = tl.load(expert_ids + tl.program_id(1)), pairs + tl.program_id(1) * ROWS
+    source = tl.maximum(tl.load(pairs + lane // 4), tl.load(pairs)) // top_k  # Padding repeats the first row.
     if expert < 0:
         return
     # Offsets that are the same for every thread are added last, and so become part of the loads' instructions.
@@ -141,12 +162,12 @@ def _multiply_fp4(
     for turn in range(0, width // _TILE, team * tiles):
         tile = tl.cast(turn, tl.int64)
         packed = tl.load(words + tile * 2 * columns, cache_modifier=".cg")
-        steps = tl.load(scales + tile * (columns // 4), cache_modifier=".cg")
+        scale_words = tl.load(scales + tile * (columns // 4), cache_modifier=".cg")
         rows = tl.reshape(tl.load(inputs + tile * _TILE), (2 * tiles, warps, ROWS, 4, 2))
         rows = tl.reshape(tl.permute(rows, (1, 0, 3, 4, 2)), (warps, tiles * _TILE, ROWS))
-        weights = tl.reshape(_decode(packed, steps, rows.dtype), (tiles, warps, 8, 4, 4, 2, 2, 2))
+        weights = tl.reshape(_decode(packed, scale_words, rows.dtype), (tiles, warps, 8, 4, 4, 2, 2, 2))
         weights = tl.reshape(tl.permute(weights, (1, 4, 5, 2, 0, 6, 3, 7)), (warps, _OUTPUTS, tiles * _TILE))
-        sums = tl.dot(numerics.settle(weights), numerics.settle(rows), sums)
+        sums = tl.dot(numerics.opaque(weights), numerics.opaque(rows), sums)
 
     gain = tl.load(multipliers + expert) * _GAIN
     if projections == 2:
@@ -160,53 +181,71 @@ def _multiply_fp4(
 
 
 @triton.jit
-def _sum_picks(
+def _moe_sum(
     results: tl.tensor,
-    shares: tl.tensor,
-    chosen: tl.tensor,
+    topk_weights: tl.tensor,
+    topk_ids: tl.tensor,
     out: tl.tensor,
-    picks: tl.constexpr,
+    top_k: tl.constexpr,
     hidden: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
+    """Sum each token's expert outputs, weighted by the router, and skip those with a negative id.
+
+    Grid: (tokens, ceil(hidden / block)).
+
+        results       fp32 [tokens x top_k, hidden]
+        topk_weights  fp32 [tokens, top_k]
+        topk_ids      integers [tokens, top_k]
+        out           [tokens, hidden], written
+    """
     token, at = tl.program_id(0), tl.program_id(1) * block + tl.arange(0, block)
     total = tl.zeros([block], tl.float32)
-    for pick in tl.static_range(picks):
-        pair = token * picks + pick
-        weighted = tl.load(results + pair * hidden + at, at < hidden) * tl.load(shares + pair)
-        total += tl.where(tl.load(chosen + pair) >= 0, weighted, 0.0)
+    for choice in tl.static_range(top_k):
+        pair = token * top_k + choice
+        weighted = tl.load(results + pair * hidden + at, at < hidden) * tl.load(topk_weights + pair)
+        total += tl.where(tl.load(topk_ids + pair) >= 0, weighted, 0.0)
     tl.store(out + token * hidden + at, total, at < hidden)
 
 
 def multiply(
     inputs: torch.Tensor, weights: PackedExperts, blocks: Blocks, variant: ExpertVariant, out: torch.Tensor
 ) -> None:
-    """`out` is [pairs, outputs]. `inputs` has a row for each pair, or for each token."""
+    """Write each pair's product with its expert to contiguous `out` [pairs, outputs].
+
+    `inputs` has a row for each pair or for each token, and a last stride of 1. If `weights` has twice as many outputs
+    as `out`, the result is their SwiGLU. `blocks` must have ROWS rows. The grid is (outputs / 64, blocks).
+    """
     outputs, (_, tiles, columns) = out.shape[1], weights.scales.shape
-    _multiply_fp4[outputs // _OUTPUTS.value, len(blocks.owners)](
+    _multiply_fp4[outputs // _OUTPUTS.value, len(blocks.expert_ids)](
         *(inputs, inputs.stride(0), weights.words, weights.scales.view(torch.int8), weights.multipliers, *blocks, out),
         *(tiles * _TILE.value, outputs, len(out) // len(inputs), columns // outputs, *variant),
         num_warps=columns // outputs * variant.team,
         num_stages=1,
-        maxnreg=80 if variant.tiles == 4 else 96,  # Few, since resident warps are what hides the loads.
+        maxnreg=80 if variant.tiles == 4 else 96,  # Fewer registers allow more warps, which hide the loads.
     )
 
 
 def run_experts(
     tokens: torch.Tensor,
-    shares: torch.Tensor,
-    chosen: torch.Tensor,
+    topk_weights: torch.Tensor,
+    topk_ids: torch.Tensor,
     weights: tuple[PackedExperts, PackedExperts],
     variants: tuple[ExpertVariant, ExpertVariant],
     out: torch.Tensor,
 ) -> torch.Tensor:
-    """Sum each token's SwiGLU experts `chosen` [tokens, k], weighted by `shares`. A negative one adds nothing."""
-    (count, picks), hidden, (experts, tiles, _) = chosen.shape, tokens.shape[1], weights[1].scales.shape
-    blocks, middle = sort_pairs(chosen, experts, ROWS.value), tokens.new_empty(count * picks, tiles * _TILE.value)
-    results = tokens.new_empty(count * picks, hidden, dtype=torch.float32)
+    """Write to `out` the weighted sum of each token's SwiGLU experts, and return it. A negative id adds nothing.
+
+    `tokens` and `out` are [tokens, hidden], and `topk_weights` and `topk_ids` are [tokens, top-k]. All are contiguous,
+    except that `tokens` may have any row stride. This sorts the pairs, calls `multiply` twice, and sums on a grid of
+    (tokens, ceil(hidden / 256)).
+    """
+    (count, top_k), hidden, (experts, tiles, _) = topk_ids.shape, tokens.shape[1], weights[1].scales.shape
+    blocks, middle = sort_pairs(topk_ids, experts, ROWS.value), tokens.new_empty(count * top_k, tiles * _TILE.value)
+    results = tokens.new_empty(count * top_k, hidden, dtype=torch.float32)
     multiply(tokens, weights[0], blocks, variants[0], middle)
     multiply(middle, weights[1], blocks, variants[1], results)
-    _sum_picks[count, triton.cdiv(hidden, _SUMMED_AT_ONCE)](
-        results, shares, chosen, out, picks, hidden, _SUMMED_AT_ONCE
+    _moe_sum[count, triton.cdiv(hidden, _SUMMED_AT_ONCE)](
+        results, topk_weights, topk_ids, out, top_k, hidden, _SUMMED_AT_ONCE
     )
     return out

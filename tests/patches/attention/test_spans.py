@@ -1,3 +1,5 @@
+"""Test how a batch is cut into launches of the indexer."""
+
 from hypothesis import given
 from hypothesis import strategies as st
 

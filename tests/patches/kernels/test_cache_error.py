@@ -1,4 +1,4 @@
-"""What each cache format costs attention. Run with `-s` to see the manual's table."""
+"""Measure the error that each KV cache format adds to attention. Run with `-s` to see the manual's table."""
 
 import pytest
 import torch
@@ -13,7 +13,10 @@ KEYS, HEADS = 2048, 32
 
 
 def errors(size):
-    """Latents are normed and weighted as the model's are, with uneven channels. Scores have a deviation of 2."""
+    """Return each format's relative error, for latents whose RMS is `size`.
+
+    Latents are normed and weighted as the model's are, with uneven channels. Scores have a standard deviation of 2.
+    """
     torch.manual_seed(0)
     weight = (torch.randn(512) / 2).exp()
     weight *= size / weight.square().mean().sqrt()

@@ -1,4 +1,4 @@
-"""Context parallelism's kernels: ranks that each hold a share of the keys must compute what one rank would."""
+"""Test the DCP kernels: ranks that each hold a part of the keys must compute what one rank would."""
 
 import pytest
 import torch
@@ -14,9 +14,9 @@ SEQ_LENS = [5 * TOP_K + 3, 2, TOP_K + 1, TOP_K - 5]
 QUERIES = [3, 2, 2, 1]
 
 
-def located(kernels, share, pages=None):
+def located(kernels, dcp, pages=None):
     tokens = Tokens(*torch.empty(2, sum(QUERIES) + 1, dtype=torch.int32), pages)
-    kernels.locate_tokens(torch.tensor([0, *QUERIES]).cumsum(0).int(), torch.tensor(SEQ_LENS).int(), tokens, share)
+    kernels.locate_tokens(torch.tensor([0, *QUERIES]).cumsum(0).int(), torch.tensor(SEQ_LENS).int(), tokens, dcp)
     return tokens
 
 

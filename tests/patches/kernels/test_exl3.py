@@ -1,4 +1,4 @@
-"""EXL3 experts: the kernels against the reference, and the reference against exllamav3."""
+"""Test the EXL3 kernels against the reference, and the reference against exllamav3."""
 
 import hashlib
 import importlib.util
@@ -21,14 +21,13 @@ DIGESTS = {
     3: "f90aa9bd384cb201b8ad79f2ca627e66f953ab5a83c3f416a7c20b7ebb57a710",
     4: "c7da6f6296683e7555824dd505c2b0006d41086ac3224f602556991fdd86e966",
 }
-"""SHA-256 of what exllamav3 1.6.5's CUDA kernel made of `trellis_of(bits)`."""
+"""These are the SHA-256 digests of `trellis_of(bits)` as exllamav3 1.6.5's CUDA kernel decoded it."""
 
 
 def trellis_of(bits, inputs=256, outputs=384):
     data = bytearray(random.Random(bits).randbytes(inputs * outputs * bits // 8))
-    return (
-        torch.frombuffer(data, dtype=torch.int16).view(inputs // 16, outputs // 16, -1).to(torch.get_default_device())
-    )
+    trellis = torch.frombuffer(data, dtype=torch.int16).view(inputs // 16, outputs // 16, -1)
+    return trellis.to(torch.get_default_device())
 
 
 def digest(values):
@@ -45,8 +44,8 @@ def layer(shared=False):
     return Experts.pack([trellis(*shape).short() for shape in shapes], first.contiguous(), middle, last[:, 0])
 
 
-def routed(count, picks=2):
-    return torch.rand(count, picks), torch.rand(count, EXPERTS).argsort()[:, :picks].int().contiguous()
+def routed(count, top_k=2):
+    return torch.rand(count, top_k), torch.rand(count, EXPERTS).argsort()[:, :top_k].int().contiguous()
 
 
 @pytest.mark.parametrize("bits", DIGESTS)
@@ -91,22 +90,22 @@ def test_the_kernel_decodes_every_value_exactly(bits):
 
 @pytest.mark.parametrize("count", [1, 30, 400, 2100])
 def test_each_pair_is_in_one_block_of_its_expert(count):
-    chosen = (torch.rand(count, 1) ** 3 * 41).int() - 1
-    pairs, owners = sort_pairs(chosen, 40)
-    pairs, owners = pairs[owners >= 0], owners[owners >= 0, None].expand(-1, pairs.shape[1])
-    assert sorted(pairs[pairs >= 0].tolist()) == (chosen[:, 0] >= 0).nonzero()[:, 0].tolist()
-    assert torch.equal(chosen[pairs[pairs >= 0], 0], owners[pairs >= 0])
+    topk_ids = (torch.rand(count, 1) ** 3 * 41).int() - 1
+    pairs, expert_ids = sort_pairs(topk_ids, 40)
+    pairs, expert_ids = pairs[expert_ids >= 0], expert_ids[expert_ids >= 0, None].expand(-1, pairs.shape[1])
+    assert sorted(pairs[pairs >= 0].tolist()) == (topk_ids[:, 0] >= 0).nonzero()[:, 0].tolist()
+    assert torch.equal(topk_ids[pairs[pairs >= 0], 0], expert_ids[pairs >= 0])
 
 
 @pytest.mark.parametrize(("count", "shared"), [(2, False), (EXPERTS * 3, True), (EXPERTS * 7, False)])
 def test_a_layer_of_mixed_experts_with_padding(count, shared):
-    experts, tokens, (shares, chosen) = layer(shared), torch.randn(count, HIDDEN).to(DTYPE), routed(count)
+    experts, tokens, (topk_weights, topk_ids) = layer(shared), torch.randn(count, HIDDEN).to(DTYPE), routed(count)
     assert experts.bits.unique().tolist() == [3, 4]
-    chosen[-1], tokens[-1] = -1, torch.nan
-    got = portable.run_experts(tokens, shares, chosen, experts)
-    assert error(got, reference.run_experts(tokens, shares, chosen, experts)) < TOLERANCE
+    topk_ids[-1], tokens[-1] = -1, torch.nan
+    got = portable.run_experts(tokens, topk_weights, topk_ids, experts)
+    assert error(got, reference.run_experts(tokens, topk_weights, topk_ids, experts)) < TOLERANCE
     assert not got[-1].any()
-    assert not ON_GPU or torch.equal(got, portable.run_experts(tokens, shares, chosen, experts))
+    assert not ON_GPU or torch.equal(got, portable.run_experts(tokens, topk_weights, topk_ids, experts))
 
 
 @pytest.mark.parametrize("size", [1e-9, 1e7])

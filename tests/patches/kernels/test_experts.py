@@ -1,4 +1,4 @@
-"""NVFP4 experts against plain products, on weights that vLLM's own code has laid out for Marlin."""
+"""Test NVFP4 experts against plain products, on weights that vLLM's own code has laid out for Marlin."""
 
 from itertools import cycle
 
@@ -18,7 +18,7 @@ EXPERTS, HIDDEN, WIDTH = (5, 2048, 1024) if ON_GPU else (3, 128, 64)
 
 
 def matrices(outputs, inputs, size):
-    """Laid out, and as the fp64 values that they stand for. Scales span e4m3's normal range, and zero."""
+    """Return random experts in Marlin's layout and as fp64 values. Scales span e4m3's normal range, and zero."""
     from vllm.model_executor.layers.quantization.utils import marlin_utils_fp4 as fp4
     from vllm.model_executor.layers.quantization.utils.marlin_utils import marlin_permute_scales
     from vllm.model_executor.layers.quantization.utils.marlin_utils_test import get_weight_perm, marlin_weights
@@ -37,16 +37,16 @@ def matrices(outputs, inputs, size):
 @pytest.mark.parametrize(("count", "size"), [(1, 1.0), (3, 1e15), (17, 1e-2)])
 def test_every_variant_equals_the_plain_products(count, size):
     (first, gates_and_ups), (second, downs) = matrices(2 * WIDTH, HIDDEN, 1 / size), matrices(HIDDEN, WIDTH, 1)
-    tokens, shares = (torch.randn(count + 1, HIDDEN + 16) * size).to(DTYPE)[:, 16:], torch.rand(count + 1, 2)
-    chosen = torch.rand(count + 1, EXPERTS).argsort()[:, :2].int().contiguous()
-    chosen[0], tokens[0] = -1, torch.nan
+    tokens, topk_weights = (torch.randn(count + 1, HIDDEN + 16) * size).to(DTYPE)[:, 16:], torch.rand(count + 1, 2)
+    topk_ids = torch.rand(count + 1, EXPERTS).argsort()[:, :2].int().contiguous()
+    topk_ids[0], tokens[0] = -1, torch.nan
     want = torch.zeros(count + 1, HIDDEN).double()
-    for token, pick in (chosen >= 0).nonzero().tolist():
-        gate, up = (gates_and_ups[chosen[token, pick]] @ tokens[token].double()).chunk(2)
-        want[token] += downs[chosen[token, pick]] @ (functional.silu(gate) * up) * shares[token, pick]
+    for token, choice in (topk_ids >= 0).nonzero().tolist():
+        gate, up = (gates_and_ups[topk_ids[token, choice]] @ tokens[token].double()).chunk(2)
+        want[token] += downs[topk_ids[token, choice]] @ (functional.silu(gate) * up) * topk_weights[token, choice]
 
     for variants in zip(nvfp4.variants_for(HIDDEN), cycle(nvfp4.variants_for(WIDTH))):
-        arguments = (tokens, shares, chosen, (first, second), variants)
+        arguments = (tokens, topk_weights, topk_ids, (first, second), variants)
         got = nvfp4.run_experts(*arguments, torch.full_like(want, torch.nan, dtype=DTYPE))
         assert error(got, want) < TOLERANCE, variants
         assert not ON_GPU or torch.equal(got, nvfp4.run_experts(*arguments, torch.empty_like(got)))
@@ -58,13 +58,15 @@ def test_an_expert_beyond_four_gib_gives_what_marlin_does():
     from rigserve.patches.tuning.inputs import nvfp4_layer, routed, run_marlin
 
     shape = ExpertShape(experts=256, per_token=8, hidden=6144, width=1024)
-    layer, ((tokens, shares, chosen),) = nvfp4_layer(shape), routed(shape, 32, 1)[0]
-    chosen[:, 0], chosen[:, 1:] = 255, torch.rand(32, 255).argsort()[:, :7]
+    layer, ((tokens, topk_weights, topk_ids),) = nvfp4_layer(shape), routed(shape, 32, 1)[0]
+    topk_ids[:, 0], topk_ids[:, 1:] = 255, torch.rand(32, 255).argsort()[:, :7]
     far, last = (nvfp4.PackedExperts(*(torch.cat([part] * 3) for part in each)) for each in layer)
     far.words[:512] = 0
     assert far.words[:-1].nbytes > 4 << 30
-    got = nvfp4.run_experts(tokens, shares, chosen + 512, (far, last), nvfp4.VARIANTS[:2], torch.empty_like(tokens))
-    assert error(got, run_marlin(tokens, shares, chosen, layer)) < 2 * TOLERANCE  # Both round their results.
+    got = nvfp4.run_experts(
+        tokens, topk_weights, topk_ids + 512, (far, last), nvfp4.VARIANTS[:2], torch.empty_like(tokens)
+    )
+    assert error(got, run_marlin(tokens, topk_weights, topk_ids, layer)) < 2 * TOLERANCE  # Both round their results.
 
 
 def test_only_a_variant_that_fits_the_layer_is_taken_from_a_stored_tuning(monkeypatch, request):

@@ -1,4 +1,4 @@
-"""Each Triton kernel against its reference: in BF16 on a card, or in fp32 under Triton's interpreter."""
+"""Test each Triton kernel against its reference: in BF16 on a card, or in fp32 under Triton's interpreter."""
 
 import pytest
 import torch
@@ -31,18 +31,21 @@ pytestmark = pytest.mark.usefixtures("seeded_device")
 
 @triton.jit
 def _encode_e4m3(values, codes, count: tl.constexpr):
+    """Encode fp32 `values` [count] to int8 `codes` [count], in one program."""
     at = tl.arange(0, count)
     tl.store(codes + at, numerics.encode_e4m3(tl.load(values + at)))
 
 
 @triton.jit
 def _decode_e4m3(pairs, decoded, count: tl.constexpr):
+    """Decode int16 `pairs` [count / 2] to fp32 `decoded` [count], in one program."""
     even, odd = numerics.decode_e4m3_pairs(tl.load(pairs + tl.arange(0, count // 2)), 0)
     tl.store(decoded + tl.arange(0, count), tl.interleave(even, odd).to(tl.float32) * numerics.E4M3_OVER_FP16)
 
 
 @triton.jit
 def _decode_codes(words, scales, decoded, kv_cache: tl.constexpr):
+    """Dequantize int32 `words` [8, 64] with fp32 `scales` [8] to `decoded` [8, 256], in one program."""
     row = tl.arange(0, 8)
     loaded = tl.load(words + row[:, None] * 64 + tl.arange(0, 64))
     values = numerics.decode_codes(loaded, tl.load(scales + row), kv_cache, decoded.dtype.element_ty)
@@ -103,14 +106,13 @@ def test_latent_writer(kv_cache, gain):
 @pytest.mark.parametrize("size", [1.0, 0.003, 1e-20, 1e20])
 def test_int8_rows_lose_under_one_percent_at_any_size(size):
     latent = torch.randn(50, 512) * size
-    assert (
-        error(reference.unpack_rows(reference.pack_rows(latent, torch.zeros(50, 64), "int8"), "int8")[:, :512], latent)
-        < 0.01
-    )
+    stored = rows.unpack_rows(rows.pack_rows(latent, torch.zeros(50, 64), "int8"), "int8")
+    assert error(stored[:, :512], latent) < 0.01
 
 
 @triton.jit
 def _decode_groups(groups, scales, decoded):
+    """Dequantize int64 `groups` [128] with scale codes `scales` [128] to `decoded` [128, 16], in one program."""
     at = tl.arange(0, 32)[:, None] * 4 + tl.arange(0, 4)
     values = fp4.decode_groups(tl.load(groups + at), tl.load(scales + at), decoded.dtype.element_ty)
     tl.store(decoded + tl.arange(0, 32)[:, None] * 64 + tl.arange(0, 64), values)
@@ -127,9 +129,8 @@ def test_every_nvfp4_code_decodes_exactly_under_every_scale():
 @pytest.mark.parametrize("size", [3.0, 0.05, 0.003, 1e-6])
 def test_with_its_gain_an_nvfp4_row_loses_the_same_at_any_size(size):
     weight = (torch.rand(512) + 0.5) * size
-    normed = torch.nn.functional.rms_norm(
-        torch.cat([torch.randn(50, 512), torch.eye(512)[weight.argmax(), None]]), (512,)
-    )
+    inputs = torch.cat([torch.randn(50, 512), torch.eye(512)[weight.argmax(), None]])
+    normed = torch.nn.functional.rms_norm(inputs, (512,))
     latent = normed * weight * rows.nvfp4_gain(weight)
     stored = rows.unpack_rows(rows.pack_rows(latent, torch.zeros(51, 64), "nvfp4"), "nvfp4")[:, :512]
     assert error(stored[:50], latent[:50]) < 0.1
@@ -153,7 +154,7 @@ def test_index_key_writer(interleaved):
 def test_query_kernels(count, heads, plain, interleaved):
     positions, table = torch.randint(500, (count,)), rope(interleaved)
     queries, weight = torch.randn(count, heads, plain + 64).to(DTYPE), torch.randn(heads, plain, 512).to(DTYPE)
-    if interleaved:  # As vLLM leaves a weight that it has widened.
+    if interleaved:  # As vLLM leaves a weight that it has dequantized.
         weight = weight.permute(2, 0, 1).contiguous().permute(1, 2, 0)
     both = (kernels.absorb_queries(queries, weight, positions, table) for kernels in (portable, reference))
     assert max(map(error, *both)) < TOLERANCE
@@ -230,23 +231,17 @@ def test_attention_over_many_turns_uses_only_the_selected_rows(kv_cache):
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_parts_fill_most_of_one_wave(arch):
-    card = ARCHITECTURES[arch]
-    slots = card.sms * (2 if arch in ("sm_80", "sm_90") else 1)
+    limits = ARCHITECTURES[arch]
+    slots = limits.sms * (2 if arch in ("sm_80", "sm_90") else 1)
     for tokens in (6, 12, 24):
-        assert 0.7 * slots < tokens * choose_tiling(tokens, 32, 2048, "int8", card).parts <= slots
+        assert 0.7 * slots < tokens * choose_tiling(tokens, 32, 2048, "int8", limits).parts <= slots
 
 
 @pytest.mark.parametrize("size", [1e-12, 1e12])
 def test_attention_on_tiny_and_huge_keys(size):
     tokens, pages = ragged([1], [200])
-    arguments = (
-        *attention_queries(1, 4, 1 / size),
-        latent_cache(pages, "int8", size),
-        selection(tokens, 64),
-        tokens,
-        0.1,
-        "int8",
-    )
+    queries, cache = attention_queries(1, 4, 1 / size), latent_cache(pages, "int8", size)
+    arguments = (*queries, cache, selection(tokens, 64), tokens, 0.1, "int8")
     assert error(portable.sparse_attention(*arguments)[0], reference.sparse_attention(*arguments)[0]) < TOLERANCE
 
 
@@ -264,7 +259,7 @@ def test_the_attention_reference_is_softmax_attention():
 
 
 def far_pages(content):
-    """`content` in the last pages of a cache above 4 GiB. Untouched memory costs a CPU nothing."""
+    """Return a cache above 4 GiB that ends in `content`, and its first page there. Untouched CPU memory is free."""
     first = (5 << 30) // content[0].nbytes
     cache = torch.empty(first + len(content), *content.shape[1:], dtype=content.dtype)
     cache[first:] = content

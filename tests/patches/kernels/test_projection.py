@@ -1,4 +1,4 @@
-"""The INT8 projection against a plain product, on weights that vLLM's own code has laid out for Marlin."""
+"""Test the INT8 projection against a plain product, on weights that vLLM's own code has laid out for Marlin."""
 
 import pytest
 import torch
@@ -39,15 +39,15 @@ def test_every_variant_equals_the_plain_product(layout, count, size):
 
 def test_a_stored_tuning_steers_only_the_work_that_it_names(monkeypatch, request):
     monkeypatch.setenv("RIGSERVE_STATE_DIR", str(request.path.parents[1] / "stored"))
-    card, usual = ARCHITECTURES["sm_80"], choose_tiling(6, 32, 2048, "int8", ARCHITECTURES["sm_80"])
+    limits, usual = ARCHITECTURES["sm_80"], choose_tiling(6, 32, 2048, "int8", ARCHITECTURES["sm_80"])
     assert tuning_file.load("Another card") == tuning_file.Tuning()
     assert projection.tuned_variant(3, 6144, 2624) is None
     monkeypatch.setattr(tuning, "active", tuning_file.load("Card v1"))
     assert projection.tuned_variant(3, 6144, 2624) == (32, 16)
-    assert choose_tiling(3, 32, 2048, "int8", card) == Tiling(16, 32, 8, 4)
+    assert choose_tiling(3, 32, 2048, "int8", limits) == Tiling(16, 32, 8, 4)
     # These name variants that do not exist.
     assert projection.tuned_variant(12, 6144, 2624) is None
-    assert choose_tiling(6, 32, 2048, "int8", card) == usual
+    assert choose_tiling(6, 32, 2048, "int8", limits) == usual
 
 
 def test_a_tuning_comes_back_as_saved_and_a_damaged_one_is_named():

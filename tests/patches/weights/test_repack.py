@@ -1,4 +1,4 @@
-"""Laying experts out for Marlin a few at a time."""
+"""Test repacking experts for Marlin a few at a time."""
 
 from types import SimpleNamespace
 

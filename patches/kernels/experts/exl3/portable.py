@@ -1,4 +1,4 @@
-"""A layer of EXL3 experts: the rotations around `products`, applied to activations so that weights stay packed."""
+"""Run a layer of EXL3 experts. The Hadamard rotations are applied to activations, so that weights stay packed."""
 
 import torch
 import triton
@@ -15,7 +15,7 @@ _ORTHONORMAL = tl.constexpr(exl3.BLOCK**-0.5)
 
 @triton.jit
 def _butterfly(values: tl.tensor, gap: tl.constexpr) -> tl.tensor:
-    """As a sum over an axis, which moves no value from its thread."""
+    """Apply one level of the Hadamard transform. It is written as a sum over an axis, so no value leaves its thread."""
     pairs = tl.reshape(values, (values.numel // (2 * gap), 2, gap))
     doubled = 2.0 * tl.arange(0, 2)[None, :, None]
     return tl.reshape(tl.sum(pairs, 1, keep_dims=True) - doubled * pairs, values.shape)
@@ -23,6 +23,7 @@ def _butterfly(values: tl.tensor, gap: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _hadamard(values: tl.tensor) -> tl.tensor:
+    """Apply the orthonormal Hadamard transform to each block of 128 values."""
     for level in tl.static_range(7):
         values = _butterfly(values, 1 << level)
     return values * _ORTHONORMAL
@@ -30,7 +31,7 @@ def _hadamard(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _store_row(values: tl.tensor, out: tl.tensor, peaks: tl.tensor, row: tl.tensor, width: tl.constexpr) -> None:
-    """Over its largest magnitude, since fp16 lacks the range of BF16."""
+    """Store a row divided by its largest magnitude, since fp16 lacks BF16's range. Store that magnitude in `peaks`."""
     at, peak = tl.arange(0, values.shape[0]), tl.maximum(tl.max(tl.abs(values)), 1e-30)
     tl.store(out + row * width + at, values * (1.0 / peak), at < width)
     tl.store(peaks + row, peak)
@@ -48,18 +49,28 @@ def _sum_parts(start: tl.tensor, real: tl.tensor, parts: tl.constexpr, width: tl
 def _rotate_inputs(
     tokens: tl.tensor,
     token_stride: int,
-    chosen: tl.tensor,
+    topk_ids: tl.tensor,
     vectors: tl.tensor,
     expert_stride: int,
     out: tl.tensor,
     peaks: tl.tensor,
-    picks: tl.constexpr,
+    top_k: tl.constexpr,
     hidden: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
+    """Scale each pair's token by its expert's `suh` and rotate it, once for the gate and once for the up projection.
+
+    Grid: (pairs, 2), where pairs = tokens x top_k.
+
+        tokens    [tokens, hidden], with rows `token_stride` apart
+        topk_ids  integers [pairs]
+        vectors   fp16 [experts, 2, hidden], `Experts.first`, with experts `expert_stride` apart
+        out       fp16 [pairs, 2, hidden], written, each row divided by its peak
+        peaks     fp32 [pairs, 2], written
+    """
     pair, projection, at = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, block)
-    vector = vectors + tl.maximum(tl.load(chosen + pair), 0) * expert_stride + projection * hidden
-    values = tl.load(tokens + pair // picks * token_stride + at, at < hidden, 0.0).to(tl.float32)
+    vector = vectors + tl.maximum(tl.load(topk_ids + pair), 0) * expert_stride + projection * hidden
+    values = tl.load(tokens + pair // top_k * token_stride + at, at < hidden, 0.0).to(tl.float32)
     values *= tl.load(vector + at, at < hidden, 0.0).to(tl.float32)
     _store_row(_hadamard(values), out, peaks, 2 * pair + projection, hidden)
 
@@ -68,7 +79,7 @@ def _rotate_inputs(
 def _activate(
     sums: tl.tensor,
     peaks: tl.tensor,
-    chosen: tl.tensor,
+    topk_ids: tl.tensor,
     vectors: tl.tensor,
     out: tl.tensor,
     out_peaks: tl.tensor,
@@ -76,8 +87,19 @@ def _activate(
     width: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
+    """Finish the gate and up projections, apply SwiGLU, then scale and rotate the result for the down projection.
+
+    Grid: (pairs,).
+
+        sums       fp32 [pairs, 2, parts, width], from `products.multiply`
+        peaks      fp32 [pairs, 2], from `_rotate_inputs`
+        topk_ids   integers [pairs]
+        vectors    fp16 [experts, 3, width], `Experts.middle`
+        out        fp16 [pairs, 1, width], written, each row divided by its peak
+        out_peaks  fp32 [pairs, 1], written
+    """
     pair, at = tl.program_id(0).to(tl.int64), tl.arange(0, block)
-    expert = tl.load(chosen + pair)
+    expert = tl.load(topk_ids + pair)
     real = (at < width) & (expert >= 0)
     vector = vectors + expert * 3 * width + at
     both: tl.tuple = ()
@@ -93,44 +115,63 @@ def _activate(
 def _combine(
     sums: tl.tensor,
     peaks: tl.tensor,
-    chosen: tl.tensor,
-    shares: tl.tensor,
+    topk_ids: tl.tensor,
+    topk_weights: tl.tensor,
     vectors: tl.tensor,
     expert_stride: int,
     out: tl.tensor,
     parts: tl.constexpr,
-    picks: tl.constexpr,
-    block_picks: tl.constexpr,
+    top_k: tl.constexpr,
+    block_k: tl.constexpr,
     hidden: tl.constexpr,
 ) -> None:
-    token, pick = tl.program_id(0).to(tl.int64), tl.arange(0, block_picks)[:, None]
-    pair, at = token * picks + pick, tl.program_id(1) * _BLOCK + tl.arange(0, _BLOCK)
-    expert = tl.load(chosen + pair, pick < picks, -1)
+    """Finish the down projection, and sum each token's experts, weighted by the router.
+
+    Grid: (tokens, hidden / 128).
+
+        sums          fp32 [tokens x top_k, 1, parts, hidden], from `products.multiply`
+        peaks         fp32 [tokens x top_k, 1], from `_activate`
+        topk_ids      integers [tokens, top_k]
+        topk_weights  floats [tokens, top_k]
+        vectors       fp16 [experts, hidden], `Experts.last`, with experts `expert_stride` apart
+        out           [tokens, hidden], written
+    """
+    token, choice = tl.program_id(0).to(tl.int64), tl.arange(0, block_k)[:, None]
+    pair, at = token * top_k + choice, tl.program_id(1) * _BLOCK + tl.arange(0, _BLOCK)
+    expert = tl.load(topk_ids + pair, choice < top_k, -1)
     real = expert >= 0
-    gains = tl.load(shares + pair, real, 0.0).to(tl.float32) * tl.load(peaks + pair, real, 0.0)
+    gains = tl.load(topk_weights + pair, real, 0.0).to(tl.float32) * tl.load(peaks + pair, real, 0.0)
     values = _hadamard(_sum_parts(sums + pair * parts * hidden + at, real, parts, hidden))
     values *= tl.load(vectors + expert * expert_stride + at, real, 0.0) * gains
     tl.store(out + token * hidden + at, tl.sum(values, 0))
 
 
-def run_experts(tokens: torch.Tensor, shares: torch.Tensor, chosen: torch.Tensor, experts: Experts) -> torch.Tensor:
-    (count, picks), hidden, width = chosen.shape, tokens.shape[1], experts.middle.shape[-1]
-    pairs, blocks = count * picks, sort_pairs(chosen, len(experts.bits))
+def run_experts(
+    tokens: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor, experts: Experts
+) -> torch.Tensor:
+    """Return the weighted sum of each token's experts as [tokens, hidden], as `reference.run_experts` defines it.
+
+    `tokens` is [tokens, hidden] with a last stride of 1. `topk_weights` and `topk_ids` are [tokens, top-k] and
+    contiguous. The kernels around the two matrix products run on grids of (pairs, 2), (pairs,) and (tokens, hidden /
+    128).
+    """
+    (count, top_k), hidden, width = topk_ids.shape, tokens.shape[1], experts.middle.shape[-1]
+    pairs, blocks = count * top_k, sort_pairs(topk_ids, len(experts.bits))
     peaks, middle_peaks = (tokens.new_empty(pairs, each, dtype=torch.float32) for each in (2, 1))
     rows = tokens.new_empty(pairs, 2, hidden, dtype=torch.float16)
     _rotate_inputs[pairs, 2](
-        *(tokens, tokens.stride(0), chosen, experts.first, experts.first.stride(0), rows, peaks),
-        *(picks, hidden, triton.next_power_of_2(hidden)),
+        *(tokens, tokens.stride(0), topk_ids, experts.first, experts.first.stride(0), rows, peaks),
+        *(top_k, hidden, triton.next_power_of_2(hidden)),
         num_warps=8,
     )
     sums = products.multiply(rows, blocks, experts, GATE, width)
     rows = rows.new_empty(pairs, 1, width)
     _activate[(pairs,)](
-        sums, peaks, chosen, experts.middle, rows, middle_peaks, sums.shape[2], width, triton.next_power_of_2(width)
+        sums, peaks, topk_ids, experts.middle, rows, middle_peaks, sums.shape[2], width, triton.next_power_of_2(width)
     )
     sums, out = products.multiply(rows, blocks, experts, DOWN, hidden), tokens.new_empty(count, hidden)
     _combine[count, hidden // exl3.BLOCK](
-        *(sums, middle_peaks, chosen, shares, experts.last, experts.last.stride(0), out),
-        *(sums.shape[2], picks, triton.next_power_of_2(picks), hidden),
+        *(sums, middle_peaks, topk_ids, topk_weights, experts.last, experts.last.stride(0), out),
+        *(sums.shape[2], top_k, triton.next_power_of_2(top_k), hidden),
     )
     return out

@@ -1,4 +1,4 @@
-"""What EXL3 weights stand for, in plain PyTorch. The CPU engine runs this.
+"""Define in plain PyTorch what EXL3 weights stand for. The CPU engine runs this.
 
 A weight [inputs, outputs] is diag(suh) H T H diag(svh), where H is an orthonormal Hadamard matrix on each block of
 128. T is stored in tiles of 16 x 16. A tile is a circular string of 256 x bits bits, in 32-bit words with the highest
@@ -22,24 +22,27 @@ GATE, UP, DOWN = range(3)
 
 
 class Experts(NamedTuple):
-    """One rank's slice of one layer. Vectors that the experts share have a stride of zero."""
+    """These tensors hold one rank's slice of one layer. Vectors that all experts share have a stride of zero."""
 
     words: Tensor
     """int32: every trellis, end to end."""
     starts: Tensor
-    """int64 [experts, 3]: where the gate's, the up's and the down's begin."""
+    """int64 [experts, 3]: where the gate, up and down projections' trellises begin in `words`."""
     bits: Tensor
-    """int32 [experts, 3]."""
+    """int32 [experts, 3]: each trellis's bits per weight."""
     first: Tensor
-    """fp16 [experts, 2, hidden]: the gate's and the up's `suh`."""
+    """fp16 [experts, 2, hidden]: the gate and up projections' `suh`."""
     middle: Tensor
-    """fp16 [experts, 3, width]: their `svh`, and the down's `suh`."""
+    """fp16 [experts, 3, width]: the gate and up projections' `svh`, then the down projection's `suh`."""
     last: Tensor
-    """fp16 [experts, hidden]: the down's `svh`."""
+    """fp16 [experts, hidden]: the down projection's `svh`."""
 
     @classmethod
     def pack(cls, trellises: Sequence[Tensor], first: Tensor, middle: Tensor, last: Tensor) -> Self:
-        """`trellises` go expert by expert, from any device to that of `middle`. Shared vectors come as one expert's."""
+        """Copy `trellises`, from any device, into one buffer on the device of `middle`.
+
+        They are ordered by expert, then gate, up and down. If the experts share `first` and `last`, pass one expert's.
+        """
         count, starts = len(middle), [0, *accumulate(trellis.numel() // 2 for trellis in trellises)]
         words = middle.new_empty(starts.pop(), dtype=torch.int32)
         for start, trellis in zip(starts, trellises, strict=True):
@@ -49,6 +52,7 @@ class Experts(NamedTuple):
         return cls(words, *tables, first.expand(count, 2, -1), middle, last.expand(count, -1))
 
     def weight(self, expert: int, projection: int) -> Tensor:
+        """Return one projection's fp32 weight [inputs, outputs]."""
         vectors = (self.middle[expert, DOWN], self.last[expert])
         if projection != DOWN:
             vectors = (self.first[expert, projection], self.middle[expert, projection])
@@ -58,7 +62,7 @@ class Experts(NamedTuple):
 
 
 def decode_trellis(trellis: Tensor) -> Tensor:
-    """T in fp16, from int16 [inputs / 16, outputs / 16, 16 x bits]."""
+    """Return T [inputs, outputs] in fp16, from an int16 `trellis` [inputs / 16, outputs / 16, 16 x bits]."""
     words = trellis.view(torch.int32).long() & 0xFFFFFFFF
     last_bit = torch.arange(1, 257, device=trellis.device) * (trellis.shape[-1] // TILE) - 1
     word = last_bit // 32
@@ -76,16 +80,16 @@ def hadamard(rows: Tensor) -> Tensor:
 
 
 def reconstruct(trellis: Tensor, suh: Tensor, svh: Tensor) -> Tensor:
-    """The fp32 weight [inputs, outputs]."""
+    """Return the fp32 weight [inputs, outputs]."""
     return hadamard(hadamard(decode_trellis(trellis).float()).T).T * suh[:, None] * svh
 
 
-def run_experts(tokens: Tensor, shares: Tensor, chosen: Tensor, experts: Experts) -> Tensor:
-    """Sum each token's SwiGLU experts `chosen` [tokens, k], weighted by `shares`. A negative one adds nothing."""
+def run_experts(tokens: Tensor, topk_weights: Tensor, topk_ids: Tensor, experts: Experts) -> Tensor:
+    """Sum each token's SwiGLU experts `topk_ids` [tokens, k], weighted by `topk_weights`. Skip negative ids."""
     total = torch.zeros_like(tokens, dtype=torch.float32)
-    for expert in chosen[chosen >= 0].unique().tolist():
-        rows, places = (chosen == expert).nonzero(as_tuple=True)
+    for expert in topk_ids[topk_ids >= 0].unique().tolist():
+        rows, places = (topk_ids == expert).nonzero(as_tuple=True)
         gate, up = (tokens[rows].float() @ experts.weight(expert, projection) for projection in (GATE, UP))
         down = (functional.silu(gate) * up) @ experts.weight(expert, DOWN)
-        total.index_add_(0, rows, down * shares[rows, places, None])
+        total.index_add_(0, rows, down * topk_weights[rows, places, None])
     return total.to(tokens.dtype)
