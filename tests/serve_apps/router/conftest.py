@@ -6,14 +6,15 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.fake_nvml import IN_RAYS_WORKERS
-from tests.serve_apps.router.deployed import KEYS, TWINS, Site
-from tests.serve_apps.router.parrot import write_parrot
-from tests.servers import Server, wait_for
-
 
 @pytest.fixture(scope="package")
 def deployed(tmp_path_factory):
+    # These import torch and both SDKs, which the unit tests in the sub-folders should not wait for.
+    from tests.fake_nvml import IN_RAYS_WORKERS
+    from tests.serve_apps.router.deployed import KEYS, TWINS, Site
+    from tests.serve_apps.router.parrot import write_parrot
+    from tests.servers import Server, wait_for
+
     folder = tmp_path_factory.mktemp("router")
     (keys := folder / "keys.yaml").write_text(yaml.safe_dump({"keys": KEYS}))
     (folder / "sitecustomize.py").write_text(IN_RAYS_WORKERS)
