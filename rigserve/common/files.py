@@ -16,8 +16,8 @@ from rigserve.common.errors import UserError
 STATE_VARIABLE = "RIGSERVE_STATE_DIR"
 _LOCK_S = 30
 
-ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
-"""Linux, Notepad and PowerShell write these. UTF-16 and UTF-32 need a byte-order mark. Others cause misreads."""
+ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+"""What Linux, Notepad and PowerShell write. A wider choice misreads short files."""
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
@@ -37,11 +37,10 @@ def read_bytes(path: Path, limit: int) -> bytes:
 
 
 def read_text(path: Path, limit: int) -> str:
-    """Return the contents of a text file in any of `ENCODINGS`. Raise UserError if it is in none of them."""
-    data = read_bytes(path, limit)
-    # The library scores a sample for noise, and would rank cp1252 above UTF-8 that has rare Chinese characters. With a
-    # one-character sample and a high threshold, only the byte-order mark and which encodings can decode the file count.
-    text = charset_normalizer.from_bytes(data, cp_isolation=ENCODINGS, steps=1, chunk_size=1, threshold=10).best()
+    # Colour codes look like noise to the detector, hence the threshold.
+    matches = charset_normalizer.from_bytes(read_bytes(path, limit), cp_isolation=ENCODINGS, threshold=10)
+    # It ranks by language, and would take a few rare Chinese characters in UTF-8 for cp1252.
+    text = next((each for each in matches if each.encoding == "utf_8" and "\0" not in str(each)), matches.best())
     if text is None:
         raise UserError(f"{path} is not a text file")
     return str(text)

@@ -14,9 +14,7 @@ def read(folder, data):
 
 
 @pytest.mark.parametrize("end", ["", "\n"], ids=["as it is", "one byte longer"])
-@pytest.mark.parametrize(
-    "text", ["", COLOURED_MATRIX, "\x1b[4mfür", '{"prompt": "皔鞮泽猩"}', "蚪邻潗嗸.safetensors", "a\0b"]
-)
+@pytest.mark.parametrize("text", ["", COLOURED_MATRIX, "\x1b[4mfür", '{"prompt": "皔鞮泽猩"}', "蚪邻潗嗸.safetensors"])
 def test_valid_utf_8_is_never_taken_for_another_encoding(tmp_path, text, end):
     assert read(tmp_path, (text + end).encode()) == text + end
 
