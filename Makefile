@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: install model demo check lint test test-long configs constraints
+.PHONY: install model demo check lint test test-long configs constraints overrides
 
 install: .venv/.installed
 
@@ -37,7 +37,11 @@ test-long: model
 configs: install
 	$(BIN)/python -m scripts.write_ray_configs
 
-constraints: install
+overrides: install
+	$(BIN)/python -m scripts.vllm_overrides >overrides.new
+	mv overrides.new tests/patches/vllm_overrides.json
+
+constraints:
 	$(BIN)/uv pip install --upgrade --python .venv --editable '.[serve]' --group dev
 	{ head -n 1 constraints.txt; $(BIN)/uv pip freeze --python .venv --exclude-editable --exclude pip; } >constraints.new
 	mv constraints.new constraints.txt
