@@ -11,6 +11,7 @@ The scheduler sees both chunks as one *double step* with 2k + 1 draft tokens, so
 rejected draft tokens. Only the ranks split the step in two. So nothing can be scheduled between A and B, and every
 message between ranks follows from the step alone. docs/scheduling.md, under "Roll-back", goes through it step by step.
 
-`policy` decides when to speculate, `speculator` drafts, `chunks` splits the step, `runner` runs both chunks, and
-`verify` accepts or rejects them. The package may import `runner`, the layers below that, `placement` and vLLM.
+`policy` backs off when few chunks are accepted, `speculator` drafts, `chunks` splits the step, `runner` runs both
+chunks, and `verify` accepts or rejects them. The package may import `patches.runner`, the layers below that,
+`placement` and vLLM.
 """

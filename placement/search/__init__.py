@@ -7,8 +7,9 @@ Terms:
 - The *pool* is the number of tokens that the KV cache holds. The stage with the least room sets it.
 - The *value* of a pipeline is what the search minimises: the time per token, or for the goal `context` the negated
   pool. A workload takes `total + weight * peak`, where `total` is the sum of the stages' times, `peak` is the slowest
-  stage's time, and `weight` is the number of batches after the first. So one stream wants the least sum, while prefill
-  and several streams want even stages.
+  stage's time, and `weight` is the number of batches after the first. So one stream without PipeSpec wants the least
+  sum, while prefill and several streams want even stages. With PipeSpec, one stream's weight is the chance that its
+  speculative chunk is accepted.
 
 The search is three nested loops:
 
