@@ -13,6 +13,7 @@ pytestmark = [pytest.mark.long, pytest.mark.engine]
 
 ROOT = Path(__file__).parents[2]
 UV = Path(sys.executable).with_name("uv")
+SOURCES = ["wheel", "sdist", "git"]
 
 
 def run(folder, *command):
@@ -26,25 +27,50 @@ def succeed(folder, *command):
     return done.stdout
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_base_install_plans_and_the_serve_extra_runs_the_demo(tmp_path, source):
-    fetch_model(SMOLLM)
-    url = f"git+{ROOT.as_uri()}"
-    if source == "wheel":
-        succeed(tmp_path, UV, "build", "--out-dir", tmp_path, ROOT)
-        url = next(tmp_path.glob("*.whl")).as_uri()
-    succeed(tmp_path, UV, "venv", "--python", sys.executable, "env")
-    install = (UV, "pip", "install", "--python", "env", "--compile-bytecode", "--constraint", ROOT / "constraints.txt")
+def install(folder, *requirements):
+    options = ("--python", "env", "--compile-bytecode", "--constraint", ROOT / "constraints.txt")
+    succeed(folder, UV, "pip", "install", *options, "--reinstall-package", "rigserve", *requirements)
 
-    succeed(tmp_path, *install, f"rigserve @ {url}")
-    installed = {
-        line.partition("==")[0] for line in succeed(tmp_path, UV, "pip", "freeze", "--python", "env").splitlines()
-    }
-    assert not installed & {"ray", "torch", "vllm"}
+
+def working_folder(folder):
+    """The folder has a new environment, and modules that are named like rigserve's source folders."""
+    succeed(folder, UV, "venv", "--python", sys.executable, "env")
+    for name in ("cluster", "patches", "placement", "serve_apps"):
+        (folder / f"{name}.py").write_text(f"raise SystemExit('the {name}.py of the user was imported')\n")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def urls(tmp_path_factory):
+    built = tmp_path_factory.mktemp("built")
+    succeed(built, UV, "build", "--sdist", "--wheel", "--out-dir", built, ROOT)
+    [wheel], [sdist] = built.glob("*.whl"), built.glob("*.tar.gz")
+    return {"wheel": wheel.as_uri(), "sdist": sdist.as_uri(), "git": f"git+{ROOT.as_uri()}"}
+
+
+@pytest.fixture(scope="module")
+def with_serve_extra(tmp_path_factory):
+    """The sources take turns in one environment, since installing vLLM takes minutes."""
+    fetch_model(SMOLLM)
+    return working_folder(tmp_path_factory.mktemp("serve"))
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_the_base_install_adds_one_package_and_plans_without_torch(tmp_path, urls, source):
+    install(working_folder(tmp_path), f"rigserve @ {urls[source]}")
+    frozen = succeed(tmp_path, UV, "pip", "freeze", "--python", "env")
+    assert not {line.partition("==")[0] for line in frozen.splitlines()} & {"ray", "torch", "vllm"}
+    [record] = tmp_path.glob("env/lib/*/site-packages/rigserve-*.dist-info/RECORD")
+    roots = {line.partition("/")[0] for line in record.read_text().splitlines()}
+    assert roots == {"..", "rigserve", record.parent.name}  # The first holds the command.
+
     rig = ROOT / "ray_configs/rigs/cmp8.yaml"
     assert "cmp-170hx" in succeed(tmp_path, "env/bin/rigserve", "configs", rig, "--model", "glm-5.3", "--out", "out")
     refused = run(tmp_path, "env/bin/rigserve", "demo", "--once")
     assert (refused.returncode, "`serve` extra" in refused.stderr) == (2, True)
 
-    succeed(tmp_path, *install, f"rigserve[serve] @ {url}")
-    assert "Paris" in succeed(tmp_path, "env/bin/rigserve", "demo", "--once")
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_the_serve_extra_runs_the_demo(with_serve_extra, urls, source):
+    install(with_serve_extra, f"rigserve[serve] @ {urls[source]}")
+    assert "Paris" in succeed(with_serve_extra, "env/bin/rigserve", "demo", "--once")
