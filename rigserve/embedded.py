@@ -110,7 +110,7 @@ def _wait_until_healthy(url: str, phases: _Phases, limit_s: float) -> None:
             starting = list(read_progress().values())
             for progress in starting:
                 if failure := progress.failure:
-                    raise UserError(failure.message) if failure.users else StartError(failure.message)
+                    raise UserError(failure.message) if failure.is_user_error else StartError(failure.message)
             for crash in (each for each in read_records()[1] if each.name not in shown):
                 shown.add(crash.name)
                 phases.show(f"trying again after replica {crash.cause}")

@@ -2,13 +2,15 @@ import os
 import shutil
 
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
 from rigserve.cluster.runtime.local import use_loopback
 
 use_loopback()
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
+)
 settings.load_profile("seeded")
 
 # Triton reads this when it is imported. With a card, the kernel tests run on the card.

@@ -18,7 +18,7 @@ _ROOT = "rigserve/progress/"
 
 class Failure(NamedTuple):
     message: str
-    users: bool
+    is_user_error: bool
     """It is true for a `UserError`, which the user can correct."""
 
 

@@ -12,7 +12,7 @@ from vllm.model_executor.model_loader import register_model_loader
 
 from rigserve.patches.cpu.quantised import DEQUANTIZED
 from rigserve.patches.loader.stage import StageLoader, Weights
-from rigserve.patches.weights.packed import widen
+from rigserve.patches.weights.packed import dequantize
 
 _PARTS = ("weight_packed", "weight_scale", "weight_scale_2", "weight_global_scale")
 _UNUSED = ("weight_shape", "input_scale", "input_global_scale", "k_scale", "v_scale")
@@ -25,7 +25,7 @@ def dequantized(weights: Weights) -> Weights:
         module, _, part = name.rpartition(".")
         if part in _PARTS or (part == "weight" and tensor.dtype == torch.uint8):
             waiting[module][part] = tensor
-            if (whole := widen(waiting[module])) is not None:
+            if (whole := dequantize(waiting[module])) is not None:
                 del waiting[module]
                 yield f"{module}.weight", whole
         elif part not in _UNUSED:

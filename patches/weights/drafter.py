@@ -101,7 +101,7 @@ class PackedLinear(torch.nn.Module):
             )
         for start in range(0, len(weight), _ROWS_AT_ONCE):
             parts = _parts(weight[start : start + _ROWS_AT_ONCE], form, largest)
-            held: dict[str, Any] = parts if weight.is_cuda else {"weight": packed.widen(parts)}
+            held: dict[str, Any] = parts if weight.is_cuda else {"weight": packed.dequantize(parts)}
             for name, values in held.items():
                 first = start if values.ndim == 2 else 0
                 getattr(self.linear, name).data[first : first + len(values)] = values

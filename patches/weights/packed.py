@@ -54,7 +54,7 @@ def dequantize_nvfp4(packed: Tensor, scales: Tensor, multiplier: float) -> Tenso
     return _scaled(unpack_fp4_from_uint8(packed, rows, 2 * pairs, torch.float32), scales.float() * multiplier)
 
 
-def widen(parts: dict[str, Tensor]) -> Tensor | None:
+def dequantize(parts: dict[str, Tensor]) -> Tensor | None:
     """Dequantize a weight from its tensors, keyed by their names in the checkpoint. Return None if any is missing."""
     match parts:
         case {"weight_packed": packed, "weight_scale": scales} if packed.dtype == torch.int32:

@@ -50,13 +50,13 @@ def _as_text(args: Sequence[str]) -> str:
     return " ".join(args).replace("_", "-").replace("=", " ")
 
 
-def refuse_beside_exl3(args: Sequence[str]) -> None:
+def check_args_for_exl3(args: Sequence[str]) -> None:
     """Raise UserError if one of vLLM's arguments cannot be used with EXL3 experts."""
     if found := re.search(r"--load-format (?!auto)|--enable-expert-parallel|(?<!\S)-ep\b", _as_text(args)):
         raise UserError(f"EXL3 experts cannot run with vLLM's {found[0].strip()}; leave it out")
 
 
-def options_beside(args: Sequence[str], options: PlanOptions) -> PlanOptions:
+def options_for_vllm_args(args: Sequence[str], options: PlanOptions) -> PlanOptions:
     """Return `options` with the values that vLLM's arguments require, or raise UserError if they conflict."""
     _refuse_planned(args)
     for name, value, pattern in _REQUIRED_OPTIONS:

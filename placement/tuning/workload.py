@@ -67,7 +67,7 @@ class KernelShapes(Frozen):
         return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:16]
 
 
-def workload_of(config: Mapping[str, Any], layout: Layout, stage: Stage) -> KernelShapes:
+def kernel_shapes_of(config: Mapping[str, Any], layout: Layout, stage: Stage) -> KernelShapes:
     """Return the shapes to tune for a stage. A model without sparse attention has none.
 
     The drafter's shapes are included on every stage, so that stages have equal workloads and share one tuning. Raises

@@ -15,7 +15,7 @@ from rigserve.common.errors import UserError
 from rigserve.placement.models.presets import PRESETS
 from rigserve.placement.plan import DraftWeights, Layout, Stage
 from rigserve.placement.tuning import tuning_file
-from rigserve.placement.tuning.workload import workload_of
+from rigserve.placement.tuning.workload import kernel_shapes_of
 
 if TYPE_CHECKING:
     from rigserve.patches.tuning.timing import KernelTiming
@@ -60,7 +60,7 @@ def _tune(tp: int) -> tuple[list["KernelTiming"], dict[str, Any]]:
 
     stage = Stage(gpu="local", layers=1, kv_cache="int8", kernels="portable")
     layout = Layout(tp=tp, stages=(stage,), context=1, mtp=2, draft_weights="int8")
-    rows, path = search.tune(workload_of(PRESETS["glm-5.3"], layout, stage), release())
+    rows, path = search.tune(kernel_shapes_of(PRESETS["glm-5.3"], layout, stage), release())
     return rows, {"stored": str(path)}
 
 

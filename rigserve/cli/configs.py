@@ -18,7 +18,7 @@ from rigserve.models import is_preset, read_shape
 from rigserve.placement import planner
 from rigserve.placement.hardware.assign import replicas_that_fit
 from rigserve.placement.hardware.rig import Rig, load_rig
-from rigserve.placement.launch.passed_args import options_beside, refuse_beside_exl3
+from rigserve.placement.launch.passed_args import check_args_for_exl3, options_for_vllm_args
 from rigserve.placement.options import PlanOptions
 from rigserve.placement.plan import Layout
 from rigserve.serve_apps.protocol.service import Replicas, Service
@@ -65,7 +65,7 @@ def configs(
         raise UserError(f"--python takes a version from 3.11 to 3.13, not {python!r}")
     if (max_replicas or min_replicas) < min_replicas:
         raise UserError("--max-replicas is below --min-replicas")
-    options = options_beside(vllm_args or (), options)
+    options = options_for_vllm_args(vllm_args or (), options)
     settings = router.router_settings(
         host=host,
         port=port,
@@ -82,7 +82,7 @@ def configs(
         raise UserError("--key-file is a path on the head, so start it with / or ~")
     rig, shape = load_rig(rig_file), read_shape(model)
     if shape.exl3:
-        refuse_beside_exl3(vllm_args or ())
+        check_args_for_exl3(vllm_args or ())
     proposal = planner.plan(rig, shape, options)
     layout = proposal.plan.layout
     require_room(rig, layout, min_replicas)

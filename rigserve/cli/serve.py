@@ -17,7 +17,7 @@ from rigserve.placement import planner
 from rigserve.placement.cost.proposal import Proposal
 from rigserve.placement.hardware.logical import gpus_wanted, logical_host
 from rigserve.placement.hardware.rig import Rig, load_rig
-from rigserve.placement.launch.passed_args import options_beside, refuse_beside_exl3
+from rigserve.placement.launch.passed_args import check_args_for_exl3, options_for_vllm_args
 from rigserve.placement.options import PlanOptions
 from rigserve.serve_apps.protocol.service import Service
 from rigserve.serve_apps.router.requests.keys import Keyring
@@ -52,7 +52,7 @@ def serve(
     require_serve_extra()
     from rigserve.embedded import free_port, serving
 
-    options = options_beside(vllm_args or (), options)
+    options = options_for_vllm_args(vllm_args or (), options)
     settings = router.router_settings(
         host=host,
         key_file=key_file and str(Path(key_file).expanduser().absolute()),
@@ -66,7 +66,7 @@ def serve(
     settings.require_keys(Keyring(settings.key_file).required)
     port, console = free_port(port, host), Console(stderr=True, highlight=False)
     if exl3 := read_shape(model).exl3:  # Set TP now, since it decides how many logical or shared GPUs to make.
-        refuse_beside_exl3(vllm_args or ())
+        check_args_for_exl3(vllm_args or ())
         options = options.model_copy(update={"tp": options.tp or exl3.tp})
     node = _local_node(rig, options, share_gpu)
     proposal, folder = plan_here(node, model, options)

@@ -15,7 +15,7 @@ from rigserve.placement.cost.deployed import pipeline_of
 from rigserve.placement.cost.memory import EngineSettings
 from rigserve.placement.hardware.assign import assign, replicas_that_fit
 from rigserve.placement.hardware.rig import Rig, load_rig
-from rigserve.placement.launch.passed_args import refuse_beside_exl3
+from rigserve.placement.launch.passed_args import check_args_for_exl3
 from rigserve.placement.models.shape import ModelShape
 from rigserve.placement.options import PlanOptions
 from rigserve.placement.plan import Assignment, Frozen, Plan
@@ -138,7 +138,7 @@ def _check_model(model: Model, rig: Rig | None, given: str | None, hint: str) ->
 def _check_layout(model: Model, rig: Rig | None, shape: ModelShape | None) -> None:
     layout = model.layout
     if shape and shape.exl3:
-        refuse_beside_exl3(model.vllm_args)
+        check_args_for_exl3(model.vllm_args)
     if shape and sum(layout.split) != shape.layers:
         raise UserError(f"the stages hold {sum(layout.split)} layers, and the model has {shape.layers}")
     if rig is None:

@@ -8,7 +8,7 @@ from typing import Self
 from pydantic import Field, PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from rigserve.common.errors import UserError
-from rigserve.placement.launch.passed_args import options_beside
+from rigserve.placement.launch.passed_args import options_for_vllm_args
 from rigserve.placement.options import PlanOptions
 from rigserve.placement.plan import Frozen, Layout
 
@@ -95,7 +95,7 @@ class Model(Frozen):
         layout = info.data.get("layout")
         planned = {"dcp": layout.dcp, "draft_weights": layout.draft_weights} if layout else {}
         try:
-            options_beside(args, PlanOptions().model_copy(update=planned))
+            options_for_vllm_args(args, PlanOptions().model_copy(update=planned))
         except UserError as error:
             raise ValueError(str(error)) from None
         return args

@@ -66,7 +66,7 @@ class Engine:
             self.supervision.record_failure(failure.message)
             self._release()
             # `serve status` shows this whole, so the message should not sit under a chain of tracebacks.
-            raise StartError(failure.message) from (None if failure.users else error)
+            raise StartError(failure.message) from (None if failure.is_user_error else error)
         self.progress.clear()
 
     async def _start_under_watch(self) -> None:

@@ -15,7 +15,7 @@ from rigserve.placement.launch.settings import Launch
 from rigserve.placement.models.config import config_from_folder
 from rigserve.placement.models.exl3 import KEY
 from rigserve.placement.plan import Layout
-from rigserve.placement.tuning.workload import KernelShapes, workload_of
+from rigserve.placement.tuning.workload import KernelShapes, kernel_shapes_of
 
 _ANSWER_S = 60
 PREPARING_LIMIT_S = LIMIT_S + TUNING_LIMIT_S + 2 * _ANSWER_S
@@ -62,7 +62,7 @@ def tune_hosts(
     layout, placements = launch.plan.layout, launch.plan.assignment.placements
     workloads = [KernelShapes()] * len(placements)
     with suppress(UserError):  # vLLM serves more models than the planner can read.
-        workloads = [workload_of(config, layout, stage) for stage in layout.stages]
+        workloads = [kernel_shapes_of(config, layout, stage) for stage in layout.stages]
     stages = {host: [index for index, placement in enumerate(placements) if placement.host == host] for host in nodes}
     asked = {
         host: (nodes[host], launch.on_host(host), [workloads[index] for index in own], allowed, announce)

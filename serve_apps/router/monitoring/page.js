@@ -58,7 +58,7 @@ function drawReplica(replica, seconds) {
       gauge("KV cache", replica.kv_use, `${percent(replica.kv_use)} of ${whole(replica.pool_tokens)}`),
       gauge("Prefix hits", tokens.cached / tokens.prompt),
       tokens.drafted ? gauge("Draft tokens accepted", tokens.accepted / tokens.drafted) : null,
-      chunks.stood ? gauge("PipeSpec chunks kept", chunks.stood / (chunks.stood + chunks.dropped)) : null),
+      chunks.stood ? gauge("PipeSpec chunks accepted", chunks.stood / (chunks.stood + chunks.dropped)) : null),
     make("ol", "stages", ...stages));
 }
 

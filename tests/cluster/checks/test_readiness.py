@@ -17,7 +17,7 @@ from rigserve.placement.launch.settings import HostSettings, Launch
 from rigserve.placement.models.presets import PRESETS
 from rigserve.placement.plan import Assignment, Layout, Plan, Stage, StagePlacement
 from rigserve.placement.tuning import tuning_file
-from rigserve.placement.tuning.workload import KernelShapes, workload_of
+from rigserve.placement.tuning.workload import KernelShapes, kernel_shapes_of
 from tests import fake_nvml
 from tests.fake_nvml import FakeGpu
 from tests.servers import running, wait_for
@@ -71,7 +71,7 @@ class Machine:
     def tune(self, allowed=True, **settings):
         self.ran, self.phases, launch = [], [], self.launch(**settings)
         layout = launch.plan.layout
-        workloads = [workload_of(PRESETS["glm-5.3"], layout, stage) for stage in layout.stages]
+        workloads = [kernel_shapes_of(PRESETS["glm-5.3"], layout, stage) for stage in layout.stages]
         return readiness.tune(launch, workloads, allowed, self.phases.append)
 
     @property

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from rigserve.common.errors import UserError
-from rigserve.placement.launch.passed_args import options_beside
+from rigserve.placement.launch.passed_args import options_for_vllm_args
 from rigserve.placement.launch.pool import require_pool
 from rigserve.placement.launch.settings import HostSettings, Launch
 from rigserve.placement.models.presets import PRESETS
@@ -115,9 +115,9 @@ def test_a_rank_sees_its_own_stage_first_and_no_card_of_another_replica():
 
 @pytest.mark.parametrize("arg", ["-tp", "--tensor_parallel_size=4", "--max-model-len", "--additional-config.x=1"])
 def test_arguments_that_would_break_the_plan_are_refused(arg):
-    assert options_beside(["--max-logprobs", "5", "--moe-backend=marlin"], PlanOptions()) == PlanOptions()
+    assert options_for_vllm_args(["--max-logprobs", "5", "--moe-backend=marlin"], PlanOptions()) == PlanOptions()
     with pytest.raises(UserError, match="rigserve sets"):
-        options_beside(["--max-logprobs", "5", arg], PlanOptions())
+        options_for_vllm_args(["--max-logprobs", "5", arg], PlanOptions())
 
 
 @pytest.mark.parametrize(
@@ -130,6 +130,6 @@ def test_arguments_that_would_break_the_plan_are_refused(arg):
     ],
 )
 def test_some_arguments_settle_a_plan_option(args, name, demanded, other):
-    assert options_beside(args.split(), PlanOptions()) == PlanOptions(**{name: demanded})
+    assert options_for_vllm_args(args.split(), PlanOptions()) == PlanOptions(**{name: demanded})
     with pytest.raises(UserError, match=f"goes only with --.* {demanded}"):
-        options_beside(args.split(), PlanOptions(**{name: other}))
+        options_for_vllm_args(args.split(), PlanOptions(**{name: other}))

@@ -3,13 +3,13 @@
 from rigserve.placement.models.presets import GLM_5, PRESETS
 from rigserve.placement.plan import Layout, Stage
 from rigserve.placement.tuning import tuning_file
-from rigserve.placement.tuning.workload import ExpertShape, workload_of
+from rigserve.placement.tuning.workload import ExpertShape, kernel_shapes_of
 
 PORTABLE = Stage(gpu="cmp-170hx", layers=78, kv_cache="int8", kernels="portable")
 
 
 def workload(config, stage=PORTABLE, **settings):
-    return workload_of(config, Layout(stages=[stage], context=64, **settings), stage)
+    return kernel_shapes_of(config, Layout(stages=[stage], context=64, **settings), stage)
 
 
 def test_the_hybrid_checkpoint_is_tuned_at_one_ranks_shapes():

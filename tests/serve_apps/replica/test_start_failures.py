@@ -96,6 +96,6 @@ def test_a_hop_that_hangs_fails_the_start_before_the_load_and_names_its_cards(ha
 def test_a_host_without_the_model_is_named_and_nothing_is_reserved(deploy):
     deploy("/no/such/model")
     failure = first_failure()
-    assert failure.users
+    assert failure.is_user_error
     assert "Host desk has no config.json in /no/such/model" in failure.message
     assert ray.available_resources()["GPU"] == 2
