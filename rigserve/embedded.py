@@ -19,7 +19,7 @@ from rigserve.serve_apps.protocol.ports import listen
 from rigserve.serve_apps.protocol.service import Service
 from rigserve.serve_apps.replica.start_summary import kernels_line
 
-_POLL_S = 0.25
+_POLL_S, _STATUS_S = 0.5, 5
 _BEFORE_LOAD_S = 300
 """Starting Ray and claiming cards may take this long, on top of the replica's own deadline."""
 
@@ -104,7 +104,7 @@ def _wait_until_healthy(url: str, phases: _Phases, limit_s: float) -> None:
     from rigserve.cluster.state.progress import read_progress
     from rigserve.cluster.state.replicas import read_records
 
-    deadline, shown = time.monotonic() + limit_s, set()
+    deadline, ask_at, shown = time.monotonic() + limit_s, 0.0, set()
     with httpx.Client(trust_env=False, timeout=15) as client:
         while time.monotonic() < deadline:
             starting = list(read_progress().values())
@@ -115,11 +115,13 @@ def _wait_until_healthy(url: str, phases: _Phases, limit_s: float) -> None:
                 shown.add(crash.name)
                 phases.show(f"trying again after replica {crash.cause}")
             phases.show(", ".join(sorted({progress.phase for progress in starting})))
-            status = serve.status().applications["rigserve"]
-            if status.status == "DEPLOY_FAILED":
-                raise StartError(" ".join(part.message for part in (status, *status.deployments.values())))
-            with suppress(httpx.TransportError):
-                if status.status == "RUNNING" and client.get(f"{url}/health").is_success:
-                    return
+            # Asking Serve at every poll would take a third of a core from the replicas that are starting.
+            if not starting or time.monotonic() > ask_at:
+                status, ask_at = serve.status().applications["rigserve"], time.monotonic() + _STATUS_S
+                if status.status == "DEPLOY_FAILED":
+                    raise StartError(" ".join(part.message for part in (status, *status.deployments.values())))
+                with suppress(httpx.TransportError):
+                    if status.status == "RUNNING" and client.get(f"{url}/health").is_success:
+                        return
             time.sleep(_POLL_S)
     raise StartError(f"still {phases.last} after {limit_s:g} s")
