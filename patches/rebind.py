@@ -78,7 +78,11 @@ REBINDINGS = (
     Rebinding("cpu", "triton.language.extra.libdevice", "log1p", "arg0", "rigserve.patches.cpu.helpers:log1p"),
     # This function takes most of a small kernel's time in the interpreter.
     Rebinding(
-        "cpu", "triton.runtime.interpreter", "_patch_lang", "fn", "rigserve.patches.cpu.helpers:patch_language_once"
+        "cpu",
+        "triton.runtime.interpreter",
+        "_patch_lang",
+        "fn",
+        "rigserve.patches.kernels.interpreter:patch_language_once",
     ),
     # No setting stops a queue's reader from spinning.
     Rebinding(

@@ -6,32 +6,13 @@ the samplers stay vLLM's own, but run with fewer programs and cheaper calls.
 
 import ctypes
 import inspect
-from collections.abc import Callable
-from dataclasses import replace
-from types import SimpleNamespace
 from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.runtime.interpreter import _patch_lang, interpreter_builder
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 from vllm.v1.worker.gpu.sample.gumbel import _gumbel_sample_kernel
-
-_patched_modules: set[str] = set()
-
-
-def patch_language_once(function: Callable[..., Any]) -> SimpleNamespace:
-    """Patch `triton.language` once for each module, and never undo it.
-
-    The interpreter would patch it on every call, and undo that for the sake of a compiler that we never run.
-    """
-    if function.__module__ not in _patched_modules:
-        _patched_modules.add(function.__module__)
-        _patch_lang(function)
-        # The interpreter would redo every integer operation in 64 bits, for a check that only debug builds make.
-        interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
-    return SimpleNamespace(restore=lambda: None)
 
 
 def log1p(values: tl.tensor) -> tl.tensor:
