@@ -48,6 +48,7 @@ def exl3_sample(folder, tp, layers=4, **block):
     return folder
 
 
+@pytest.mark.long
 def test_exl3_experts_under_dcp_in_two_stages_with_a_4_bit_drafter(tmp_path):
     """The second stage starts on a layer without an indexer, so the ranks' choice of keys crosses the hop."""
     model = exl3_sample(tmp_path / "exl3", tp=2)

@@ -98,9 +98,9 @@ def test_the_cluster_asks_for_its_token(rig):
     assert httpx.get("http://127.0.0.1:8265/api/serve/applications/", trust_env=False).status_code == 401
 
 
-@pytest.mark.parametrize("side", ["head", "worker"])
+@pytest.mark.parametrize("side", [pytest.param("head", marks=pytest.mark.long), "worker"])
 def test_a_pipeline_spans_both_hosts_wherever_its_replica_is(rig, tiny_glm, side):
-    """The second config also replaces a replica that holds every card."""
+    """When both cases run, the second config also replaces a replica that holds every card."""
     host = getattr(rig, side)
     deploy(rig, f"glm-on-{side}", host)
     assert rig.api.greedy(PROMPT, 24)[0] == Oracle(tiny_glm).greedy(PROMPT, 24)
