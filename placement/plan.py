@@ -8,6 +8,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
+from rigserve.common.yaml_file import check_keys
+
 KvCache = Literal["bf16", "int8", "fp8", "nvfp4"]
 DraftWeights = Literal["bf16", "int8", "nvfp4"]
 Kernels = Literal["portable", "stock"]
@@ -25,6 +27,15 @@ BLOCK_TOKENS = 64
 
 class Frozen(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=(), coerce_numbers_to_str=True)
+
+
+class FileSection(Frozen):
+    """A part of a file that users type. An unknown key is refused with the name of the nearest known one."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, data: object) -> object:
+        return check_keys(data, cls)
 
 
 class Stage(Frozen):

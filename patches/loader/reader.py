@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from rigserve.common.errors import UserError
+from rigserve.common.errors import UserError, file_errors
 
 CHUNK_BYTES = 1 << 20
 """A chunk is small enough to stay in a core's cache from the read to the hash to the write."""
@@ -42,10 +42,8 @@ class Reader:
         self._wait_to_read(nbytes)
         data, filled = np.empty(nbytes, np.uint8), 0
         while filled < nbytes:
-            try:
+            with file_errors("read", file.name):
                 count = os.preadv(file.fileno(), [data[filled:]], start + filled)
-            except OSError as error:
-                raise UserError(f"cannot read {file.name}: {error.strerror}") from None
             if not count:
                 raise UserError(f"{file.name} was cut short while it was being read")
             filled += count

@@ -44,15 +44,8 @@ def pcie_gb_s(pcie: str) -> float:
     return _LANE_GB_S[int(pcie[3])] * int(pcie[5:])
 
 
-def _entry(memory_mib: int, sm: int, bandwidth_gb_s: int, tflops: int, power_w: int, pcie: str) -> dict[str, Any]:
-    return {
-        "memory_mib": memory_mib,
-        "sm": sm,
-        "bandwidth_gb_s": bandwidth_gb_s,
-        "tflops": tflops,
-        "power_w": power_w,
-        "pcie": pcie,
-    }
+def _entry(*values: object) -> dict[str, Any]:
+    return dict(zip(("memory_mib", "sm", "bandwidth_gb_s", "tflops", "power_w", "pcie"), values, strict=True))
 
 
 CATALOGUE: dict[str, dict[str, Any]] = {

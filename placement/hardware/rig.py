@@ -11,11 +11,11 @@ from pydantic import Field, ValidationInfo, field_serializer, field_validator, m
 
 from rigserve.common.errors import UserError
 from rigserve.common.files import read_text
-from rigserve.common.yaml_file import check_keys, load_yaml
+from rigserve.common.yaml_file import load_yaml
 from rigserve.placement.hardware.cards import GpuSpec, Label, Pcie
 from rigserve.placement.hardware.topology import Topology
 from rigserve.placement.hardware.topology_text import parse_matrix
-from rigserve.placement.plan import Frozen
+from rigserve.placement.plan import FileSection
 
 MAX_RIG_GPUS = 256
 MAX_TOPOLOGY_BYTES = 256 * 1024
@@ -30,14 +30,7 @@ def _repeated(values: Iterable[str]) -> str | None:
     return next((value for value, count in Counter(values).items() if count > 1), None)
 
 
-class _Section(Frozen):
-    @model_validator(mode="before")
-    @classmethod
-    def _known_keys(cls, data: Any) -> Any:
-        return check_keys(data, cls)
-
-
-class Host(_Section):
+class Host(FileSection):
     name: Label
     address: str | None = None
     interface: str | None = None
@@ -123,12 +116,12 @@ class Host(_Section):
         return tuple(card.name for card in self.cards)
 
 
-class Network(_Section):
+class Network(FileSection):
     gbit_s: float = Field(10, ge=0.01, le=1e5)
     rdma: bool = False
 
 
-class Rig(_Section):
+class Rig(FileSection):
     hosts: tuple[Host, ...] = Field(min_length=1)
     network: Network = Network()
 

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rigserve.common.errors import UserError
+from rigserve.common.errors import UserError, file_errors
 from rigserve.common.files import parse_json
 
 MAX_HEADER_BYTES = 100_000_000
@@ -38,7 +38,7 @@ class Entry(NamedTuple):
 
 def _header(path: Path) -> tuple[dict[str, Any], int, int]:
     """Return the tensors' records, the offset at which their data starts, and the file's size."""
-    try:
+    with file_errors("read", path):
         # Opening a pipe that nobody writes to would wait for ever.
         if not path.is_file():
             raise UserError(f"{path} is {'not a file' if path.exists() else 'missing'}")
@@ -47,8 +47,6 @@ def _header(path: Path) -> tuple[dict[str, Any], int, int]:
             if not 0 < length <= min(MAX_HEADER_BYTES, size - 8):
                 raise UserError(f"{path} is not a safetensors file; is it a Git LFS pointer or a partial download?")
             records = parse_json(file.read(length), f"the header of {path}")
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from None
     records.pop("__metadata__", None)
     return records, 8 + length, size
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
-from rigserve.common.errors import UserError
+from rigserve.common.errors import UserError, file_errors
 from rigserve.common.files import parse_json, read_bytes
 from rigserve.placement.models.config import MAX_CONFIG_BYTES
 from rigserve.placement.models.headers import read_entries
@@ -60,7 +60,7 @@ def read_index(folder: Path) -> dict[str, str]:
 
 def companions(folder: Path) -> list[str]:
     """List the small files beside the weights: the config, index, tokenizer, template, licence and so on."""
-    try:
+    with file_errors("read"):
         return sorted(
             path.name
             for path in folder.iterdir()
@@ -69,8 +69,6 @@ def companions(folder: Path) -> list[str]:
             and not path.name.endswith(_WEIGHT_FILES)
             and path.stat().st_size <= MAX_COMPANION_BYTES
         )
-    except OSError as error:
-        raise UserError(f"cannot read {error.filename}: {error.strerror}") from None
 
 
 class Shards:

@@ -49,14 +49,8 @@ def plan_for_cpu(rig: Rig, shape: ModelShape, options: PlanOptions) -> Proposal:
         dcp=options.dcp or 1,
         draft_weights=(options.draft_weights if drafts else None) or "bf16",
     )
-    pipeline = Pipeline(
-        shape,
-        rig.network,
-        engine,
-        route,
-        tuple(stage_config_for(group, shape, options, eight_bit=False) for group in route),
-        (0, *accumulate(split)),
-    )
+    stages = tuple(stage_config_for(group, shape, options, eight_bit=False) for group in route)
+    pipeline = Pipeline(shape, rig.network, engine, route, stages, (0, *accumulate(split)))
     return Proposal(
         pipeline.plan(options.context or min(shape.max_context, CPU_CONTEXT)),
         caveats=("Memory and speed are not modelled on the CPU engine.",),

@@ -11,25 +11,12 @@ from typing import get_args
 import torch
 
 from rigserve.bench.processes import in_own_processes
-from rigserve.patches.kernels import offline, portable, projection
+from rigserve.patches.kernels import formats, offline, portable, projection
 from rigserve.patches.kernels.attention.sparse import choose_tiling
 from rigserve.patches.kernels.experts import nvfp4
 from rigserve.patches.kernels.experts.exl3.portable import run_experts
 from rigserve.patches.kernels.experts.exl3.reference import Experts
-from rigserve.patches.kernels.formats import (
-    FP4_ROW_BYTES,
-    INDEX_DIM,
-    INDEX_ROW_BYTES,
-    LATENT,
-    PAGE,
-    ROTATED,
-    ROW_BYTES,
-    DcpRank,
-    Norm,
-    Rope,
-    Span,
-    Tokens,
-)
+from rigserve.patches.kernels.formats import INDEX_DIM, LATENT, PAGE, ROTATED, DcpRank, Norm, Rope, Span, Tokens
 from rigserve.patches.kernels.indexer import MAX_GROUP
 from rigserve.placement.plan import KvCache
 
@@ -41,46 +28,35 @@ def _empty(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
 
 
 def _tokens(count: int) -> Tokens:
-    return Tokens(
-        _empty(count, dtype=torch.int32), _empty(count, dtype=torch.int32), _empty(8, _PAGES, dtype=torch.int32)
-    )
+    return Tokens(_empty(count).int(), _empty(count).int(), _empty(8, _PAGES).int())
 
 
 def _attention_launches(arch: str) -> Iterator[tuple[str, Callable[[], object]]]:
     rope, numbers, starts = Rope(_empty(64, ROTATED)), _empty(4, dtype=torch.int64), _empty(3, dtype=torch.int32)
-    index_cache, index_queries = _empty(_PAGES, PAGE, INDEX_ROW_BYTES, dtype=torch.uint8), _empty(4, _HEADS, INDEX_DIM)
+    index_cache, index_queries = _empty(_PAGES, PAGE, formats.INDEX_ROW_BYTES).byte(), _empty(4, _HEADS, INDEX_DIM)
     index_norm = Norm(_empty(INDEX_DIM).float(), 1e-6, _empty(INDEX_DIM).float())
     yield "", partial(portable.locate_tokens, starts, starts, _tokens(4))
     yield "", partial(portable.write_index_keys, _empty(4, INDEX_DIM), numbers, index_norm, rope, index_cache, numbers)
     for count in (4, 2048):
-        queries, absorbed = _empty(count, _HEADS, _NOPE + ROTATED), _empty(_HEADS, _NOPE, LATENT)
-        yield f"{count} tokens", partial(portable.absorb_queries, queries, absorbed, numbers, rope)
+        raw, absorbed = _empty(count, _HEADS, _NOPE + ROTATED), _empty(_HEADS, _NOPE, LATENT)
+        yield f"{count} tokens", partial(portable.absorb_queries, raw, absorbed, numbers, rope)
         index_inputs = _empty(count, _HEADS, INDEX_DIM), _empty(count, _HEADS)
         yield f"index, {count} tokens", partial(portable.index_queries, *index_inputs, numbers, rope)
     for group in range(1, MAX_GROUP + 1):
         inputs = (index_queries.half(), _empty(4, _HEADS).float(), index_cache, _tokens(4))
         yield f"group {group}", partial(portable.index_logits, *inputs, Span(0, 4, group, _PAGES * PAGE), _TOP_K)
     for kv_cache in get_args(KvCache):
-        cache = (
-            _empty(_PAGES, PAGE, LATENT + ROTATED)
-            if kv_cache == "bf16"
-            else _empty(_PAGES, PAGE, FP4_ROW_BYTES if kv_cache == "nvfp4" else ROW_BYTES, dtype=torch.uint8)
-        )
+        row_bytes = formats.FP4_ROW_BYTES if kv_cache == "nvfp4" else formats.ROW_BYTES
+        cache = _empty(_PAGES, PAGE, LATENT + ROTATED) if kv_cache == "bf16" else _empty(_PAGES, PAGE, row_bytes).byte()
         projected = _empty(4, _QUERY_RANK + LATENT + ROTATED)
         norms = Norm(_empty(_QUERY_RANK), 1e-5), Norm(_empty(LATENT), 1e-5)
         yield kv_cache, partial(portable.write_latents, projected, numbers, *norms, rope, cache, numbers, kv_cache)
         for count in (1, 3, 12, 24, 48, 2048):
             tiling = choose_tiling(count, _HEADS, _TOP_K, kv_cache, offline.ARCHITECTURES[arch])
-            inputs = (
-                _empty(count, _HEADS, LATENT),
-                _empty(count, _HEADS, ROTATED),
-                cache,
-                _empty(count, _TOP_K, dtype=torch.int32),
-            )
-            yield (
-                f"{kv_cache}, {count} tokens",
-                partial(portable.sparse_attention, *inputs, _tokens(count), 1.0, kv_cache, None, tiling),
-            )
+            queries = _empty(count, _HEADS, LATENT), _empty(count, _HEADS, ROTATED)
+            keys = cache, _empty(count, _TOP_K).int(), _tokens(count)
+            attend = partial(portable.sparse_attention, *queries, *keys, 1.0, kv_cache, None, tiling)
+            yield f"{kv_cache}, {count} tokens", attend
         if kv_cache != "bf16":
             queries = _empty(12, 2 * _HEADS, LATENT), _empty(12, 2 * _HEADS, ROTATED)
             keys, counts = (cache, _empty(12, _TOP_K).int(), _tokens(12)), _empty(12).int()

@@ -48,16 +48,8 @@ def _indexer(count: int, keys: int) -> Pair:
         return ours, partial(deep_gemm.fp8_fp4_mqa_logits, *flat)
     lengths = tokens.lengths[:, None]
     plan = deep_gemm.get_paged_mqa_logits_metadata(lengths, PAGE, current_limits().sms) if _has_deep_gemm() else None
-    paged = (
-        (queries[:, None], None),
-        cache[:, :, None],
-        weights,
-        lengths,
-        tokens.pages.repeat(count, 1),
-        plan,
-        POOL_TOKENS,
-    )
-    return ours, partial(deep_gemm.fp8_fp4_paged_mqa_logits, *paged)
+    paged = (queries[:, None], None), cache[:, :, None], weights, lengths, tokens.pages.repeat(count, 1)
+    return ours, partial(deep_gemm.fp8_fp4_paged_mqa_logits, *paged, plan, POOL_TOKENS)
 
 
 def _on_hopper() -> bool:

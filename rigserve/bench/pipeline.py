@@ -10,11 +10,11 @@ from itertools import cycle, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rich import box
 from rich.table import Table
 
 from rigserve.bench.cpu_engine import STOCK_SCHEDULER, CpuEngine
 from rigserve.placement.plan import Layout, Stage
+from rigserve.report.rows import tabulate
 
 STAGES, DRAFTS, STREAMS = 4, 2, 8
 _ACCEPTED = (2, 1, 2, 0, 2, 1, 2, 0, 2, 1)
@@ -150,12 +150,10 @@ def measure(scale: float) -> dict[str, Any]:
 
 
 def as_table(report: dict[str, Any]) -> Table:
-    caption = f"Tokens {'equal' if report['tokens_equal'] else 'DIFFER from'} transformers'."
-    table = Table("Load", box=box.SIMPLE_HEAD, title="Paced figures, not rig measurements", caption=caption)
-    for title in ("vLLM, tok/s", "Ours, tok/s", "Speed-up", "CPU late by"):
-        table.add_column(title, justify="right")
+    caption, rows = f"Tokens {'equal' if report['tokens_equal'] else 'DIFFER from'} transformers'.", []
     for name in CASES:
         stock, ours = report[name]["stock"], report[name]["ours"]
-        figures = (stock["tok_s"], ours["tok_s"], report[name]["speedup"])
-        table.add_row(name.replace("_", " "), *map(str, figures), f"{max(stock['overrun'], ours['overrun']):.1%}")
-    return table
+        late = max(stock["overrun"], ours["overrun"])
+        rows.append((name.replace("_", " "), stock["tok_s"], ours["tok_s"], report[name]["speedup"], f"{late:.1%}"))
+    columns = ("Load", ">vLLM, tok/s", ">Ours, tok/s", ">Speed-up", ">CPU late by")
+    return tabulate(columns, rows, title="Paced figures, not rig measurements", caption=caption)

@@ -17,7 +17,7 @@ from rigserve.checkpoint.progress import Limits, run_jobs
 from rigserve.checkpoint.rewrite import outputs_of
 from rigserve.checkpoint.scales import is_scale, scale_fault
 from rigserve.checkpoint.schema import INT8_GROUP, NVFP4_GROUP, Module, Schema, Storage
-from rigserve.common.errors import UserError
+from rigserve.common.errors import UserError, file_errors
 from rigserve.patches.loader.reader import Reader
 from rigserve.placement.models import exl3
 from rigserve.placement.models.headers import Entry
@@ -133,19 +133,11 @@ def _compare_shard(
     return differences
 
 
+@file_errors("read")
 def verify(
     path: Path, source_path: Path | None, only: Collection[str] | None, limits: Limits, console: Console
 ) -> VerifyReport:
     """Check the checkpoint at `path`. If it holds just one host's files, `only` names those files."""
-    try:
-        return _verify(path, source_path, only, limits, console)
-    except OSError as error:
-        raise UserError(f"cannot read {error.filename or path}: {error.strerror}") from None
-
-
-def _verify(
-    path: Path, source_path: Path | None, only: Collection[str] | None, limits: Limits, console: Console
-) -> VerifyReport:
     folder = CheckpointFolder(path, only)
     schema, storage_of, manifest = Schema(folder), _storage_by_config(folder), Manifest.load(path)
     source = source_path and _matching_source(source_path, folder, schema)

@@ -6,9 +6,7 @@ from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from rich import box
 from rich.console import Console
-from rich.table import Table
 
 from rigserve.cli.common import AsJson, require_serve_extra
 from rigserve.common.errors import UserError
@@ -16,6 +14,7 @@ from rigserve.placement.models.presets import PRESETS
 from rigserve.placement.plan import DraftWeights, Layout, Stage
 from rigserve.placement.tuning import tuning_file
 from rigserve.placement.tuning.workload import kernel_shapes_of
+from rigserve.report.rows import tabulate
 
 if TYPE_CHECKING:
     from rigserve.patches.tuning.timing import KernelTiming
@@ -167,10 +166,7 @@ def _compile(archs: list[str], as_json: bool) -> None:
     if as_json:
         print(json.dumps({"kernels": [build._asdict() for build in builds]}, indent=2))
         return
-    table = Table("Kernel", "Card", "Registers", "Spill, bytes", "Shared, bytes", box=box.SIMPLE_HEAD)
-    for build in builds:
-        table.add_row(*map(str, build))
-    Console().print(table)
+    Console().print(tabulate(("Kernel", "Card", ">Registers", ">Spill, bytes", ">Shared, bytes"), builds))
 
 
 @app.command()
@@ -185,9 +181,6 @@ def router(as_json: AsJson = False) -> None:
         listed = [row._asdict() | {"added_ms": row.added_ms} for row in rows]
         print(json.dumps({"chunks_per_s": RATE, "rows": listed}, indent=2))
         return
-    table = Table("Work", box=box.SIMPLE_HEAD, title=f"Measured here, at {RATE} chunks per second in each stream")
-    for title in ("Direct, ms", "Router, ms", "Added, ms"):
-        table.add_column(title, justify="right")
-    for row in rows:
-        table.add_row(row.work, *(f"{ms:.2f}" for ms in (row.direct_ms, row.router_ms, row.added_ms)))
-    Console().print(table)
+    cells = ((row.work, *(f"{ms:.2f}" for ms in (row.direct_ms, row.router_ms, row.added_ms))) for row in rows)
+    title = f"Measured here, at {RATE} chunks per second in each stream"
+    Console().print(tabulate(("Work", ">Direct, ms", ">Router, ms", ">Added, ms"), cells, title=title))

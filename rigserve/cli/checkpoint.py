@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 from rich.console import Console
 
-from rigserve.checkpoint.lists import HostShards, read_list, shards_by_host
+from rigserve.checkpoint.lists import read_list, shards_by_host
 from rigserve.checkpoint.units import format_size
 from rigserve.cli.common import AsJson, require_serve_extra
 from rigserve.cli.configs import require_room
 from rigserve.cli.options import with_plan_options
 from rigserve.common.errors import UserError
+from rigserve.common.files import write_keeping_old
 from rigserve.models import index_folder, read_shape
 from rigserve.placement import planner
 from rigserve.placement.hardware.rig import MIN_READ_MB_S, Host, load_rig
@@ -137,7 +138,8 @@ def shards(
     require_room(rig, layout, replicas)
     found = {name: each for name, each in shards_by_host(folder, rig, layout, replicas).items() if host in (None, name)}
     if out:
-        _write_lists(out, found)
+        for name, needed in found.items():
+            write_keeping_old(out / f"{name}.txt", needed.text.encode())
     if as_json:
         hosts = {
             name: {"stages": each.stages, "bytes": each.nbytes, "files": each.files} for name, each in found.items()
@@ -150,19 +152,6 @@ def shards(
             size = "" if needed.nbytes is None else f", {format_size(needed.nbytes)}"
             print(f"# {name}: {stages}; {len(needed.files)} files{size}")
         print(_rsync(folder, out / f"{name}.txt", rig.host(name)) if out else needed.text, end="")
-
-
-def _write_lists(out: Path, found: dict[str, HostShards]) -> None:
-    """Write HOST.txt for each host. An existing list with other contents is kept as HOST.txt.old."""
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        for name, needed in found.items():
-            path = out / f"{name}.txt"
-            if path.is_file() and path.read_bytes() != needed.text.encode():
-                path.replace(f"{path}.old")
-            path.write_bytes(needed.text.encode())
-    except OSError as error:
-        raise UserError(f"cannot write {error.filename or out}: {error.strerror}") from None
 
 
 def _rsync(folder: Path, listing: Path, host: Host) -> str:

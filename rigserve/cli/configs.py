@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from rigserve.cli import router_options as router
 from rigserve.cli.common import ServedName, Tune, VllmArgs, show_proposal
 from rigserve.cli.options import with_plan_options
+from rigserve.cli.router_options import with_router_options
 from rigserve.common.errors import UserError
 from rigserve.configs.check import check_config
 from rigserve.configs.write import HostAccess, write_configs
@@ -21,12 +21,14 @@ from rigserve.placement.hardware.rig import Rig, load_rig
 from rigserve.placement.launch.passed_args import check_args_for_exl3, options_for_vllm_args
 from rigserve.placement.options import PlanOptions
 from rigserve.placement.plan import Layout
-from rigserve.serve_apps.protocol.service import Replicas, Service
+from rigserve.serve_apps.protocol.service import Replicas, RouterSettings, Service
 
 
 @with_plan_options
+@with_router_options
 def configs(
     options: PlanOptions,
+    router: RouterSettings,
     rig_file: Annotated[Path | None, typer.Argument(metavar="RIG", help="The first host is the head.")] = None,
     vllm_args: VllmArgs = None,
     model: Annotated[
@@ -36,14 +38,6 @@ def configs(
     check: Annotated[Path | None, typer.Option(metavar="FILE", help="Check a Serve config and write nothing.")] = None,
     served_name: ServedName = None,
     port: Annotated[int, typer.Option(min=1, max=65535, help="The API's port on the head.")] = 8000,
-    host: router.Host = router.DEFAULTS.host,
-    key_file: router.KeyFile = None,
-    allow_no_keys: router.AllowNoKeys = False,
-    separate_caches: router.SeparateCaches = False,
-    max_queued: router.MaxQueued = router.DEFAULTS.max_queued,
-    heartbeat_s: router.Heartbeat = router.DEFAULTS.heartbeat_s,
-    power_limit_w: router.PowerLimit = None,
-    power_meter: router.PowerMeter = None,
     min_replicas: Annotated[int, typer.Option(min=1, max=256, help="How many replicas always run.")] = 1,
     max_replicas: Annotated[int | None, typer.Option(min=1, max=256, help="Autoscale up to this many.")] = None,
     replan: Annotated[bool, typer.Option("--replan", help="When a card dies, plan again without it.")] = False,
@@ -66,19 +60,8 @@ def configs(
     if (max_replicas or min_replicas) < min_replicas:
         raise UserError("--max-replicas is below --min-replicas")
     options = options_for_vllm_args(vllm_args or (), options)
-    settings = router.router_settings(
-        host=host,
-        port=port,
-        key_file=key_file,
-        allow_no_keys=allow_no_keys,
-        separate_caches=separate_caches,
-        max_queued=max_queued,
-        heartbeat_s=heartbeat_s,
-        power_limit_w=power_limit_w,
-        power_meter=power_meter,
-    )
-    settings.require_keys(bool(key_file))
-    if key_file and not key_file.startswith(("/", "~")):
+    router.require_keys(bool(router.key_file))
+    if router.key_file and not router.key_file.startswith(("/", "~")):
         raise UserError("--key-file is a path on the head, so start it with / or ~")
     rig, shape = load_rig(rig_file), read_shape(model)
     if shape.exl3:
@@ -98,7 +81,7 @@ def configs(
         replicas=Replicas(min=min_replicas, max=max_replicas or min_replicas),
         replan=replan,
         tune=tune,
-        router=settings,
+        router=router.model_copy(update={"port": port}),
     )
     access = HostAccess(ssh_user or getpass.getuser(), ssh_key, python)
     cluster, serve = write_configs(out, rig, service, access, proposal.kv_pool_tokens)

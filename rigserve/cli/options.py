@@ -14,6 +14,8 @@ from rigserve.common.invalid import InvalidValue
 from rigserve.placement.options import DEFAULT_MAX_SEQS, DEFAULT_PROMPT_TOKENS, Goal, PlanOptions
 from rigserve.placement.plan import DraftWeights, KvCache
 
+Command = Callable[..., None]
+
 _DCP_HELP = "Decode context parallelism (DCP): the cards that split each KV cache. Default: as many as --context needs."
 _PIPESPEC_HELP = (
     "PipeSpec sends a lone request's next draft tokens into idle stages before earlier ones are verified. "
@@ -64,23 +66,9 @@ def _parse(
     ] = None,
     optimize: Annotated[Goal | None, _option("What the search optimises. Default: latency.")] = None,
 ) -> PlanOptions:
-    values = {
-        "tp": tp,
-        "dcp": dcp,
-        "layers": items(layers),
-        "hosts": items(hosts),
-        "kv_cache": kv_cache,
-        "mtp": mtp,
-        "draft_weights": draft_weights,
-        "pipespec": pipespec,
-        "host_cache": tokens("--host-cache", host_cache),
-        "all_reduce": all_reduce,
-        "kernels": kernels,
-        "context": tokens("--context", context),
-        "max_seqs": max_seqs,
-        "prompt_tokens": tokens("--prompt-tokens", prompt_tokens),
-        "optimize": optimize,
-    }
+    values: dict[str, Any] = locals() | {"layers": items(layers), "hosts": items(hosts)}
+    for name in ("host_cache", "context", "prompt_tokens"):
+        values[name] = tokens(f"--{name.replace('_', '-')}", values[name])
     try:
         return PlanOptions.model_validate(values)
     except ValidationError as invalid:
@@ -89,21 +77,24 @@ def _parse(
         raise UserError(f"{value.flag} {value.problem}") from None
 
 
-def with_plan_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Replace a typer command's `options: PlanOptions` parameter with the flags from which one is made."""
-    flags = inspect.signature(_parse).parameters
-    own = inspect.signature(command, eval_str=True).parameters
-    parameters = [
-        parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY)
-        for parameter in (*own.values(), *flags.values())
-        if parameter.name != "options"
-    ]
+def with_options(name: str, parse: Callable[..., object]) -> Callable[[Command], Command]:
+    """Return a decorator that replaces a typer command's parameter `name` with the flags of `parse`, which makes it."""
+    flags = inspect.signature(parse).parameters
 
-    @functools.wraps(command)
-    def wrapper(**arguments: Any) -> None:
-        options = _parse(**{name: arguments.pop(name) for name in flags})
-        command(**arguments, options=options)
+    def decorate(command: Command) -> Command:
+        every = (*inspect.signature(command, eval_str=True).parameters.values(), *flags.values())
+        parameters = [each.replace(kind=inspect.Parameter.KEYWORD_ONLY) for each in every if each.name != name]
 
-    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return wrapper
+        @functools.wraps(command)
+        def wrapper(**arguments: Any) -> None:
+            parsed = parse(**{flag: arguments.pop(flag) for flag in flags})
+            command(**arguments, **{name: parsed})
+
+        wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return wrapper
+
+    return decorate
+
+
+with_plan_options = with_options("options", _parse)

@@ -9,7 +9,7 @@ from rich.console import Console
 
 from rigserve.cli.common import AsJson
 from rigserve.cli.options import with_plan_options
-from rigserve.common.errors import UserError
+from rigserve.common.errors import file_errors
 from rigserve.models import read_config, read_shape
 from rigserve.placement import planner
 from rigserve.placement.cost.deployed import pipeline_of
@@ -50,10 +50,8 @@ def plan(
         options = options.model_copy(update={"constants": calibration.constants})
     proposal = planner.plan(rig, shape, options)
     if svg:
-        try:
+        with file_errors("write", svg):
             svg.write_text(draw(rig, proposal, model), encoding="utf-8")
-        except OSError as error:
-            raise UserError(f"cannot write {svg}: {error.strerror}") from None
     extras = {"calibration": calibration.data()} if calibration else {}
     if launch:
         extras["launch"] = launch_data(_launch(proposal.plan, rig, model), read_config(model))

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.console import Console
 
-from rigserve.cli import router_options as router
 from rigserve.cli.common import ServedName, Tune, Verbose, VllmArgs, require_serve_extra, show_proposal
 from rigserve.cli.options import with_plan_options
+from rigserve.cli.router_options import with_router_options
 from rigserve.common.errors import UserError
 from rigserve.models import fetch_model, is_preset, read_shape
 from rigserve.placement import planner
@@ -19,7 +19,7 @@ from rigserve.placement.hardware.logical import gpus_wanted, logical_host
 from rigserve.placement.hardware.rig import Rig, load_rig
 from rigserve.placement.launch.passed_args import check_args_for_exl3, options_for_vllm_args
 from rigserve.placement.options import PlanOptions
-from rigserve.serve_apps.protocol.service import Service
+from rigserve.serve_apps.protocol.service import RouterSettings, Service
 from rigserve.serve_apps.router.requests.keys import Keyring
 
 if TYPE_CHECKING:
@@ -27,20 +27,14 @@ if TYPE_CHECKING:
 
 
 @with_plan_options
+@with_router_options
 def serve(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A folder, a Hugging Face id, or a preset.")],
     options: PlanOptions,
+    router: RouterSettings,
     vllm_args: VllmArgs = None,
     rig: Annotated[Path | None, typer.Option(help="A rig file with this host's settings.")] = None,
     port: Annotated[int, typer.Option(min=0, max=65535, help="The API's port; 0 picks a free one.")] = 8000,
-    host: router.Host = router.DEFAULTS.host,
-    key_file: router.KeyFile = None,
-    allow_no_keys: router.AllowNoKeys = False,
-    separate_caches: router.SeparateCaches = False,
-    max_queued: router.MaxQueued = router.DEFAULTS.max_queued,
-    heartbeat_s: router.Heartbeat = router.DEFAULTS.heartbeat_s,
-    power_limit_w: router.PowerLimit = None,
-    power_meter: router.PowerMeter = None,
     served_name: ServedName = None,
     share_gpu: Annotated[
         bool, typer.Option("--share-gpu", help="Put every stage on the first card, to try a pipeline. Slow.")
@@ -53,18 +47,10 @@ def serve(
     from rigserve.embedded import free_port, serving
 
     options = options_for_vllm_args(vllm_args or (), options)
-    settings = router.router_settings(
-        host=host,
-        key_file=key_file and str(Path(key_file).expanduser().absolute()),
-        allow_no_keys=allow_no_keys,
-        separate_caches=separate_caches,
-        max_queued=max_queued,
-        heartbeat_s=heartbeat_s,
-        power_limit_w=power_limit_w,
-        power_meter=power_meter,
-    )
-    settings.require_keys(Keyring(settings.key_file).required)
-    port, console = free_port(port, host), Console(stderr=True, highlight=False)
+    if router.key_file:
+        router = router.model_copy(update={"key_file": str(Path(router.key_file).expanduser().absolute())})
+    router.require_keys(Keyring(router.key_file).required)
+    port, console = free_port(port, router.host), Console(stderr=True, highlight=False)
     if exl3 := read_shape(model).exl3:  # Set TP now, since it decides how many logical or shared GPUs to make.
         check_args_for_exl3(vllm_args or ())
         options = options.model_copy(update={"tp": options.tp or exl3.tp})
@@ -76,7 +62,7 @@ def serve(
         layout=proposal.plan.layout,
         vllm_args=tuple(vllm_args or ()),
         tune=tune,
-        router=settings,
+        router=router,
     )
     show_plan(proposal, node, console)
     with serving(service, node, port, console, verbose) as url, suppress(KeyboardInterrupt):

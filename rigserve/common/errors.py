@@ -1,5 +1,8 @@
 """The command line prints these errors as one message, with no traceback."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class UserError(Exception):
     """The user can fix this failure. The message names the cause and any known fix. The exit status is 2."""
@@ -11,3 +14,15 @@ class PlacementError(UserError):
 
 class StartError(Exception):
     """Something did not start, and its logs say why. The exit status is 1."""
+
+
+@contextmanager
+def file_errors(verb: str, path: object = None) -> Iterator[None]:
+    """Turn an OSError in the block into a UserError such as "cannot read `path`: Permission denied".
+
+    Without `path`, the message names the file that the error names.
+    """
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"cannot {verb} {path or error.filename}: {error.strerror}") from None

@@ -11,7 +11,7 @@ from typing import Any
 import charset_normalizer
 import filelock
 
-from rigserve.common.errors import UserError
+from rigserve.common.errors import UserError, file_errors
 
 STATE_VARIABLE = "RIGSERVE_STATE_DIR"
 _LOCK_S = 30
@@ -61,6 +61,15 @@ def refuse_later_version(data: dict[str, Any], newest: int, where: object) -> No
     """Raise UserError if a stored file's `version` is above the newest that this release reads."""
     if isinstance(version := data.get("version"), int) and version > newest:
         raise UserError(f"{where} has version {version}, and this release reads up to {newest}; upgrade rigserve")
+
+
+def write_keeping_old(path: Path, data: bytes, keep: bool = True) -> None:
+    """Write a file and make its folder. With `keep`, an existing file that differs is first renamed `NAME.old`."""
+    with file_errors("write", path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if keep and path.is_file() and path.read_bytes() != data:
+            path.replace(f"{path}.old")
+        path.write_bytes(data)
 
 
 def state_folder() -> Path:

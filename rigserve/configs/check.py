@@ -7,7 +7,7 @@ from pydantic import Field, ValidationError, field_validator, model_validator
 
 from rigserve.common.errors import PlacementError, UserError
 from rigserve.common.invalid import InvalidValue
-from rigserve.common.yaml_file import check_keys, load_yaml
+from rigserve.common.yaml_file import load_yaml
 from rigserve.configs.write import HOSTS_FOLDER, IMPORT_PATH
 from rigserve.models import is_preset, read_shape
 from rigserve.placement import planner
@@ -18,23 +18,14 @@ from rigserve.placement.hardware.rig import Rig, load_rig
 from rigserve.placement.launch.passed_args import check_args_for_exl3
 from rigserve.placement.models.shape import ModelShape
 from rigserve.placement.options import PlanOptions
-from rigserve.placement.plan import Assignment, Frozen, Plan
+from rigserve.placement.plan import Assignment, FileSection, Plan
 from rigserve.serve_apps.protocol.service import Model, RouterSettings, Service, is_loopback
 from rigserve.serve_apps.router.requests.keys import KEYS_VARIABLE, load_key_file
 
 
-class _Section(Frozen):
-    """A section refuses unknown keys, which Serve would ignore. Serve's keys that we do not check are typed `Any`."""
+class _Application(FileSection):
+    """Unknown keys are refused, because Serve would ignore them. Serve's keys that we do not check are typed `Any`."""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _known_keys(cls, data: Any) -> Any:
-        if isinstance(data, dict) and "provider" in data:
-            raise ValueError("this is a file for `ray up`; --check takes the one for `serve deploy`")
-        return check_keys(data, cls)
-
-
-class _Application(_Section):
     import_path: str
     args: Service
     name: Any = None
@@ -51,7 +42,7 @@ class _Application(_Section):
         return path
 
 
-class _ServeConfig(_Section):
+class _ServeConfig(FileSection):
     applications: tuple[_Application, ...] = Field(min_length=1)
     proxy_location: Literal["HeadOnly", "EveryNode", "Disabled"] = "EveryNode"
     http_options: Any = None
@@ -61,6 +52,13 @@ class _ServeConfig(_Section):
     tracing_config: Any = None
     target_capacity: Any = None
     config_id: Any = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _not_for_ray_up(cls, data: Any) -> Any:
+        if isinstance(data, dict) and "provider" in data:
+            raise ValueError("this is a file for `ray up`; --check takes the one for `serve deploy`")
+        return data
 
 
 def check_config(path: Path, rig_file: Path | None, model: str | None) -> list[str]:

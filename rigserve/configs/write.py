@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from rigserve.common.errors import UserError
+from rigserve.common.files import write_keeping_old
 from rigserve.configs.firewall import firewall_rules
 from rigserve.configs.units import units
 from rigserve.configs.wheel import WHEEL_NAME, pack_wheel
@@ -105,14 +106,8 @@ def write_configs(folder: Path, rig: Rig, service: Service, access: HostAccess, 
         **units(access.ssh_user, _NODE_START, f"{_addresses(rig)[0]}:6379"),
     }
     others = {folder / "firewall.nft": firewall} | {folder / HOSTS_FOLDER / n: data for n, data in for_hosts.items()}
-    try:
-        (folder / HOSTS_FOLDER).mkdir(parents=True, exist_ok=True)
-        for path, data in (configs | others).items():
-            if path.suffix in (".yaml", ".nft") and path.is_file() and path.read_bytes() != data:
-                path.replace(f"{path}.old")
-            path.write_bytes(data)
-    except OSError as error:
-        raise UserError(f"cannot write {error.filename}: {error.strerror}") from None
+    for path, data in (configs | others).items():
+        write_keeping_old(path, data, keep=path.suffix in (".yaml", ".nft"))
     return list(configs)
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rigserve.cluster.host.logs import LogLine, read_logs
-from rigserve.common.errors import UserError
+from rigserve.common.errors import file_errors
 
 _SECRETS = re.compile(
     r"(?i)\b(?:hf_[a-z0-9]{20,}|sk-[\w-]{8,})|(?:bearer |(?:api.?key|[_-]token|secret|password)\W{1,4})\S+"
@@ -70,14 +70,11 @@ def write_bundle(path: Path, logs: Mapping[str, Iterable[LogLine]], facts: Mappi
     """Write a new .tar.gz with the redacted logs, and one JSON file for each entry of `facts`."""
     files = {f"{name}.json": json.dumps(_scrubbed(value), indent=2) for name, value in facts.items()}
     files["logs.txt"] = _scrubbed("\n".join(merged({host: map(_redacted, own) for host, own in logs.items()})))
-    try:
-        with tarfile.open(path, "x:gz") as archive:
-            for name, text in files.items():
-                entry, data = tarfile.TarInfo(f"rigserve-bundle/{name}"), f"{text}\n".encode()
-                entry.size, entry.mtime = len(data), int(time.time())
-                archive.addfile(entry, io.BytesIO(data))
-    except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror}") from None
+    with file_errors("write", path), tarfile.open(path, "x:gz") as archive:
+        for name, text in files.items():
+            entry, data = tarfile.TarInfo(f"rigserve-bundle/{name}"), f"{text}\n".encode()
+            entry.size, entry.mtime = len(data), int(time.time())
+            archive.addfile(entry, io.BytesIO(data))
 
 
 def _scrubbed(value: Any) -> Any:

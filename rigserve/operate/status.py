@@ -5,15 +5,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from ray import serve
-from rich import box
 from rich.console import RenderableType
-from rich.table import Table
 from rich.text import Text
 
 from rigserve.cluster.checks.preflight import preflight_here
 from rigserve.cluster.runtime.survey import ask_each, joined_nodes
 from rigserve.cluster.state.progress import read_progress
 from rigserve.cluster.state.replicas import read_records
+from rigserve.report.rows import tabulate
 from rigserve.serve_apps.replica.start_summary import start_summary
 from rigserve.serve_apps.router.queueing.sensors import Sensors
 
@@ -47,13 +46,6 @@ def read_status() -> dict[str, Any]:
     }
 
 
-def _table(columns: tuple[str, ...], rows: list[tuple[object, ...]]) -> Table:
-    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for row in rows:
-        table.add_row(*(Text(str(cell)) for cell in row))
-    return table
-
-
 def _reading(card: dict[str, Any], name: str, scale: float = 1) -> str:
     return f"{card[name] * scale:.0f}" if name in card else "-"
 
@@ -74,7 +66,7 @@ def status_report(status: dict[str, Any]) -> Iterator[RenderableType]:
             ranks = range(index * len(stage["gpus"]), (index + 1) * len(stage["gpus"]))
             phases = dict.fromkeys(replica["ranks"].get(rank, "") for rank in ranks)
             rows.append((index, stage["host"], ",".join(map(str, stage["gpus"])), stage["layers"], ", ".join(phases)))
-        yield _table(("Stage", "Host", "GPUs", "Layers", "Loading"), rows)
+        yield tabulate(("Stage", "Host", "GPUs", "Layers", "Loading"), rows)
         if replica["start_s"]:
             yield from map(Text, start_summary([stage["kernels"] for stage in replica["stages"]], replica["start_s"]))
         yield from map(Text, filter(None, [replica["failure"], *replica["notes"]]))
@@ -82,7 +74,7 @@ def status_report(status: dict[str, Any]) -> Iterator[RenderableType]:
     yield from (Text(f"Crashed: {cause}") for cause in status["crashes"])
     yield Text()
     shown = {"temperature_celsius": 1, "power_watts": 1, "utilization_ratio": 100, "memory_used_bytes": 2**-30}
-    yield _table(
+    yield tabulate(
         ("Host", "GPU", "Card", "°C", "W", "Busy, %", "GiB used"),
         [(c["host"], c["gpu"], c["card"], *(_reading(c, *each) for each in shown.items())) for c in status["cards"]],
     )

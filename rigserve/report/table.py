@@ -1,9 +1,9 @@
 """Formats a Proposal for the terminal. Every cell is a Text, so that no name is read as Rich markup."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from itertools import accumulate, chain, groupby
 
-from rich import box
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
@@ -12,6 +12,7 @@ from rigserve.placement.constants import ERROR
 from rigserve.placement.cost.memory import GIB, StageMemory
 from rigserve.placement.cost.proposal import Proposal
 from rigserve.placement.plan import Plan
+from rigserve.report.rows import tabulate
 
 BAR_CELLS = 24
 BAR_PARTS = (("█", "blue", "weights"), ("▒", "yellow", "buffers"), ("▓", "green", "KV pool"), ("·", "dim", "unused"))
@@ -25,16 +26,7 @@ LEGEND = {
 }
 
 
-def _table(*columns: str) -> Table:
-    """Return an empty table. A column whose title starts with `>` is aligned right."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for title in columns:
-        table.add_column(title.lstrip(">"), justify="right" if title.startswith(">") else "left", overflow="fold")
-    return table
-
-
-def _add(table: Table, *cells: object) -> None:
-    table.add_row(*(cell if isinstance(cell, Text) else Text(str(cell)) for cell in cells))
+_table = partial(tabulate, collapse_padding=True)
 
 
 def _pairs(rows: Iterable[tuple[str, str]]) -> Table:
@@ -42,7 +34,7 @@ def _pairs(rows: Iterable[tuple[str, str]]) -> Table:
     grid.add_column(max_width=37, overflow="fold")
     grid.add_column(overflow="fold")
     for row in rows:
-        _add(grid, *row)
+        grid.add_row(*map(Text, row))
     return grid
 
 
@@ -60,13 +52,12 @@ def _short_split(plan: Plan) -> str:
 
 def placement_table(plan: Plan) -> Table:
     layout = plan.layout
-    table = _table(">Stage", "Host", "GPUs", "Card", "Link", "Layers", "Cache", "Kernels")
-    rows = zip(layout.stages, plan.assignment.placements, layer_ranges(plan), strict=True)
-    for index, (stage, placement, layers) in enumerate(rows):
+    stages, rows = zip(layout.stages, plan.assignment.placements, layer_ranges(plan), strict=True), []
+    for index, (stage, placement, layers) in enumerate(stages):
         mark = " +MTP" if layout.mtp and index == len(layout.stages) - 1 else ""
         gpus, link = ",".join(map(str, placement.gpus)), "-" if placement.link == "X" else placement.link
-        _add(table, index, placement.host, gpus, stage.gpu, link, layers + mark, stage.kv_cache, stage.kernels)
-    return table
+        rows.append((index, placement.host, gpus, stage.gpu, link, layers + mark, stage.kv_cache, stage.kernels))
+    return _table((">Stage", "Host", "GPUs", "Card", "Link", "Layers", "Cache", "Kernels"), rows)
 
 
 def _bar(stage: StageMemory, pool_tokens: int) -> Text:
@@ -76,11 +67,11 @@ def _bar(stage: StageMemory, pool_tokens: int) -> Text:
 
 
 def _memory(proposal: Proposal) -> RenderableType:
-    pool = proposal.kv_pool_tokens or 0
-    table = _table(">Stage", "Memory of one card", ">Weights", ">Buffers", ">KV room", ">Card", ">KV tokens")
+    pool, rows = proposal.kv_pool_tokens or 0, []
     for index, stage in enumerate(proposal.memory):
         sizes = (f"{size / GIB:.1f}" for size in (stage.weights, stage.buffers, stage.room, stage.card))
-        _add(table, index, _bar(stage, pool), *sizes, f"{stage.tokens:,}")
+        rows.append((index, _bar(stage, pool), *sizes, f"{stage.tokens:,}"))
+    table = _table((">Stage", "Memory of one card", ">Weights", ">Buffers", ">KV room", ">Card", ">KV tokens"), rows)
     key = Text("  ").join(Text.assemble((mark, style), f" {name}") for mark, style, name in BAR_PARTS)
     return Group(table, Text.assemble(key, "  (sizes in GiB)"))
 
@@ -108,15 +99,14 @@ def _predictions(proposal: Proposal) -> Iterable[tuple[str, str]]:
 
 
 def _runners_up(proposal: Proposal) -> Table:
-    most = f">{proposal.plan.layout.max_seqs} at once"
-    table = _table("Alternative", "Layers per stage", ">KV pool", ">One stream", most, ">Prefill")
+    most, rows = f">{proposal.plan.layout.max_seqs} at once", []
     for other in proposal.runners_up:
         speeds = ["-"] * 3
         if predicted := other.predicted:
             rates = predicted.decode_tok_s
             speeds = [f"{rates[1]:,.1f}", f"{rates[max(rates)]:,.0f}", f"{predicted.prefill_tok_s:,.0f}"]
-        _add(table, other.label, _short_split(other.plan), f"{other.kv_pool_tokens:,}", *speeds)
-    return table
+        rows.append((other.label, _short_split(other.plan), f"{other.kv_pool_tokens:,}", *speeds))
+    return _table(("Alternative", "Layers per stage", ">KV pool", ">One stream", most, ">Prefill"), rows)
 
 
 def _legend(proposal: Proposal) -> Table:
@@ -129,9 +119,8 @@ def _legend(proposal: Proposal) -> Table:
 
 def calibration_report(fits: Iterable[tuple[str, float, float, float]], notes: Iterable[str]) -> RenderableType:
     """Tabulate `fits`. Each gives a name, the measured value, and the predictions before and after calibration."""
-    table = _table("The run's own layout", ">Measured", ">Predicted before", ">After")
-    for name, *values in fits:
-        _add(table, name, *(f"{value:,.1f}".removesuffix(".0") for value in values))
+    rows = ((name, *(f"{value:,.1f}".removesuffix(".0") for value in values)) for name, *values in fits)
+    table = _table(("The run's own layout", ">Measured", ">Predicted before", ">After"), rows)
     return Group(Text(), Text("Calibration (KV pool in tokens, speeds in tok/s)", "bold"), table, *map(Text, notes))
 
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from rigserve.common.errors import UserError
+from rigserve.common.errors import UserError, file_errors
 from rigserve.common.files import parse_json, read_text, refuse_later_version
 from rigserve.common.invalid import InvalidValue
 from rigserve.validate.results import SECTIONS, VERSION, Provenance, Section
@@ -24,10 +24,8 @@ Kind = TypeVar("Kind", bound=Section)
 
 def exists(path: Path) -> bool:
     """Return whether `path` exists, and raise UserError if the system cannot tell."""
-    try:
+    with file_errors("read", path):
         return path.exists()
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from None
 
 
 def read_stored(path: Path, kind: type[Stored], what: str) -> Stored:
@@ -43,11 +41,9 @@ def read_stored(path: Path, kind: type[Stored], what: str) -> Stored:
 def write_atomically(path: Path, text: str) -> None:
     """Write `text` so that an interruption leaves either the old file or the new one."""
     partial = path.with_name(f".{path.name}.partial")
-    try:
+    with file_errors("write", path):
         partial.write_text(text, encoding="utf-8", errors="replace")
         partial.replace(path)
-    except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror}") from None
 
 
 class RunFolder:
@@ -79,10 +75,8 @@ class RunFolder:
                 raise UserError(f"{file} was not written by `rigserve validate`; choose another --out")
         if others := {section.model for section in self.sections.values()} - {model}:
             raise UserError(f"{self.path} holds a run of {min(others)!r}; choose another --out")
-        try:
+        with file_errors("make the folder", self.path):
             self.path.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise UserError(f"cannot make the folder {self.path}: {error.strerror}") from None
         if not os.access(self.path, os.W_OK | os.X_OK):
             raise UserError(f"cannot write in {self.path}")
 

@@ -20,22 +20,10 @@ def _group(packing: str, targets: list[str], **weights: object) -> dict[str, Any
 def stage_config(layers: int) -> dict[str, Any]:
     """Return the model's `config.json`. Like a last stage, it has an embedding, an output head and an MTP layer."""
     halved = {key: GLM_5[key] // 2 for key in ("num_attention_heads", "moe_intermediate_size", "vocab_size")}
-    experts = _group(
-        "nvfp4-pack-quantized",
-        [r"re:.*mlp\.experts\..*"],
-        type="float",
-        num_bits=4,
-        strategy="tensor_group",
-        group_size=16,
-    )
-    others = _group(
-        "pack-quantized",
-        [r"re:.*self_attn\.\w+_proj\w*$", r"re:.*shared_experts\..*"],
-        type="int",
-        num_bits=8,
-        strategy="group",
-        group_size=128,
-    )
+    nvfp4 = {"type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size": 16}
+    int8 = {"type": "int", "num_bits": 8, "strategy": "group", "group_size": 128}
+    experts = _group("nvfp4-pack-quantized", [r"re:.*mlp\.experts\..*"], **nvfp4)
+    others = _group("pack-quantized", [r"re:.*self_attn\.\w+_proj\w*$", r"re:.*shared_experts\..*"], **int8)
     stage = {
         "num_hidden_layers": layers,
         "num_key_value_heads": halved["num_attention_heads"],

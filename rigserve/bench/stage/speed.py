@@ -8,9 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from rich import box
 from rich.table import Table
-from rich.text import Text
 
 from rigserve.bench.ampere import run_as_ampere
 from rigserve.bench.processes import in_own_processes
@@ -21,6 +19,7 @@ from rigserve.patches.tuning.timing import KernelTiming
 from rigserve.placement.cost.memory import GIB
 from rigserve.placement.hardware.cards import GpuSpec
 from rigserve.placement.plan import BLOCK_TOKENS, DraftWeights, Layout, Stage
+from rigserve.report.rows import tabulate
 
 LAYERS = 12
 _CONTEXT, _DECODE_PROMPT, _PREFILL_PROMPT, _LONG_PROMPT = 524288, 4096, 32768, 519000
@@ -74,11 +73,9 @@ def extra_tables(extras: dict[str, Any]) -> Iterator[Table | str]:
             if not kernels:
                 yield f"{work}, {side}: there is no profile, because CUPTI does not work on this card or driver."
                 continue
-            table = Table("Kernel", "Launches", "µs", box=box.SIMPLE_HEAD, title=f"{work}, {side}")
-            for each in kernels[:_KERNELS_SHOWN]:
-                table.add_row(Text(each["kernel"][:60]), f"{each['launches']:.0f}", f"{each['us']:.0f}")
-            table.add_row("All", *(f"{sum(each[key] for each in kernels):.0f}" for key in ("launches", "us")))
-            yield table
+            rows = [(each["kernel"][:60], round(each["launches"]), round(each["us"])) for each in kernels]
+            total = ("All", *(round(sum(each[key] for each in kernels)) for key in ("launches", "us")))
+            yield tabulate(("Kernel", ">Launches", ">µs"), [*rows[:_KERNELS_SHOWN], total], title=f"{work}, {side}")
     if memory := extras.get("memory"):
         yield (
             "A prompt of {prompt_tokens:,} tokens took {prompt_s:.0f} s. Memory peaked at {peak_gib:.2f} GiB, and the "

@@ -20,7 +20,7 @@ from rigserve.checkpoint.sample import trellises
 from rigserve.checkpoint.sample.nvfp4 import modelopt_config, quantise_experts
 from rigserve.checkpoint.sample.tokenizer import VOCABULARY, write_tokenizer
 from rigserve.checkpoint.schema import layer_vectors
-from rigserve.common.errors import UserError
+from rigserve.common.errors import UserError, file_errors
 from rigserve.placement.models.config import linears_by_layer, shape_from_config
 from rigserve.placement.models.exl3 import Exl3
 from rigserve.placement.models.shards import CONFIG, INDEX, layer_of
@@ -173,7 +173,7 @@ def write_sample(
     exl3: Exl3 | None = None,
 ) -> None:
     """Write a sample into a new or empty folder. The folder appears complete or not at all."""
-    try:
+    with file_errors("write", folder):
         if folder.exists() and any(folder.iterdir()):
             raise UserError(f"{folder} is not empty; name a new folder")
         folder = folder.resolve()
@@ -195,5 +195,3 @@ def write_sample(
             (staging / CONFIG).write_text(json.dumps(config, indent=2))
             _save(weights, staging, shards)
             staging.replace(folder)
-    except OSError as error:
-        raise UserError(f"cannot write {folder}: {error.strerror}") from None

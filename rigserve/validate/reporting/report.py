@@ -8,22 +8,10 @@ from pydantic import ValidationError
 
 from rigserve.placement.cost.deployed import Deployed
 from rigserve.report.table import headline, layer_ranges
+from rigserve.validate import results
 from rigserve.validate.folder import MARK, REPORT, RunFolder, write_atomically
 from rigserve.validate.reporting.markdown import number, table, text
 from rigserve.validate.reporting.plot import Series, plot
-from rigserve.validate.results import (
-    SECTIONS,
-    Chat,
-    Correctness,
-    Decode,
-    Gate,
-    Prefill,
-    Provenance,
-    Quality,
-    Quoted,
-    Section,
-    Thermals,
-)
 
 QUALITY_NAMES = {"top1_agreement": "Top-1 agreement", "nll": "NLL", "nll_ratio": "NLL over the reference's", "kl": "KL"}
 
@@ -46,7 +34,7 @@ def _plan(deployed: Deployed, predicted_pool: int | None) -> Iterator[str]:
     )
 
 
-def _provenance(section: Provenance, folder: RunFolder) -> Iterator[str]:
+def _provenance(section: results.Provenance, folder: RunFolder) -> Iterator[str]:
     facts = {"Engine": section.engine, "Context": section.context, "Replicas": section.replicas}
     yield " ".join(f"{name}: {text(value)}." for name, value in facts.items() if value)
     with suppress(ValidationError):
@@ -71,7 +59,7 @@ def _quotes_and_plot(
     name: str,
     x_label: str,
     rates: Sequence[tuple[int, float, float | None]],
-    quotes: Sequence[Quoted],
+    quotes: Sequence[results.Quoted],
 ) -> Iterator[str]:
     """Yield the table of quoted figures, then write the plot and yield its link.
 
@@ -92,7 +80,7 @@ def _quotes_and_plot(
         yield f"![Tokens per second by {x_label.lower()}]({name}.svg)"
 
 
-def _decode(section: Decode, folder: RunFolder) -> Iterator[str]:
+def _decode(section: results.Decode, folder: RunFolder) -> Iterator[str]:
     yield table(
         (">Streams", ">Measured, tok/s", ">±", ">Predicted", ">Decoding", ">Tokens per step", ">Seconds", "Flags"),
         (
@@ -112,7 +100,7 @@ def _decode(section: Decode, folder: RunFolder) -> Iterator[str]:
     yield from _quotes_and_plot(folder, "decode", "Streams", rates, section.published)
 
 
-def _prefill(section: Prefill, folder: RunFolder) -> Iterator[str]:
+def _prefill(section: results.Prefill, folder: RunFolder) -> Iterator[str]:
     yield table(
         (">Prompt tokens", ">First token, s", ">Measured, tok/s", ">±", ">By the server", ">Predicted", "Flags"),
         (
@@ -129,7 +117,7 @@ def _prefill(section: Prefill, folder: RunFolder) -> Iterator[str]:
     yield from _quotes_and_plot(folder, "prefill", "Prompt tokens", rates, section.published)
 
 
-def _chat(section: Chat, folder: RunFolder) -> Iterator[str]:
+def _chat(section: results.Chat, folder: RunFolder) -> Iterator[str]:
     yield table(
         ("Prompts", ">Tokens", ">Measured, tok/s", ">±", ">Predicted", ">First token, s", ">Draft acceptance"),
         (
@@ -145,7 +133,7 @@ def _chat(section: Chat, folder: RunFolder) -> Iterator[str]:
     )
 
 
-def _correctness(section: Correctness, folder: RunFolder) -> Iterator[str]:
+def _correctness(section: results.Correctness, folder: RunFolder) -> Iterator[str]:
     if section.scores:
         yield f"Up to {section.concurrency} tasks at once, at temperature 0, capped at {section.max_tokens:,} tokens."
     yield table(
@@ -154,7 +142,7 @@ def _correctness(section: Correctness, folder: RunFolder) -> Iterator[str]:
     )
 
 
-def _quality(section: Quality, folder: RunFolder) -> Iterator[str]:
+def _quality(section: results.Quality, folder: RunFolder) -> Iterator[str]:
     if section.figures:
         yield (
             f"{section.runs} run(s) over {section.positions:,} positions, against reference "
@@ -167,7 +155,7 @@ def _quality(section: Quality, folder: RunFolder) -> Iterator[str]:
     )
 
 
-def _thermals(section: Thermals, folder: RunFolder) -> Iterator[str]:
+def _thermals(section: results.Thermals, folder: RunFolder) -> Iterator[str]:
     if section.cards:
         yield (
             f"{section.samples} samples, during {text(', '.join(section.during) or 'no section')}. The hottest card "
@@ -189,32 +177,32 @@ def _thermals(section: Thermals, folder: RunFolder) -> Iterator[str]:
 
 
 _BODIES: dict[str, Callable[[Any, RunFolder], Iterator[str]]] = dict(
-    zip(SECTIONS, (_provenance, _decode, _prefill, _chat, _correctness, _quality, _thermals), strict=True)
+    zip(results.SECTIONS, (_provenance, _decode, _prefill, _chat, _correctness, _quality, _thermals), strict=True)
 )
 
 
-def gate_text(gate: Gate) -> str:
+def gate_text(gate: results.Gate) -> str:
     limit = f"at most {gate.at_most:.4g}" if gate.at_least is None else f"at least {gate.at_least:.4g}"
     return f"{gate.name}: {gate.value:.4g} ({limit})"
 
 
-def gaps(section: Section) -> list[str]:
+def gaps(section: results.Section) -> list[str]:
     """Return a warning if a section passed but a part of it was not measured, which `passed` alone would hide."""
     partly = section.status == "passed" and any("not measured" in note for note in section.notes)
     return ["a part was not measured"] if partly else []
 
 
-def _verdict(section: Section) -> str:
+def _verdict(section: results.Section) -> str:
     gates = [gate_text(gate) for gate in section.gates if section.status == "passed" or not gate.passed]
     return "; ".join(gates + gaps(section))
 
 
 def write_report(folder: RunFolder) -> None:
-    sections = {name: folder.sections[name] for name in SECTIONS if name in folder.sections}
+    sections = {name: folder.sections[name] for name in results.SECTIONS if name in folder.sections}
     last = max(sections.values(), key=lambda section: section.date)
     rows = [
         (name, each.status, _verdict(each)) if (each := sections.get(name)) else (name, "not run", "")
-        for name in SECTIONS
+        for name in results.SECTIONS
     ]
     parts = [
         f"# Validation of {text(last.model)}",

@@ -7,13 +7,13 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from pydantic import Field, PositiveInt, SecretStr, field_validator, model_validator
 
 from rigserve.common.errors import UserError
-from rigserve.common.yaml_file import check_keys, load_yaml
-from rigserve.placement.plan import Frozen
+from rigserve.common.yaml_file import load_yaml
+from rigserve.placement.plan import FileSection
 
 KEYS_VARIABLE = "RIGSERVE_API_KEYS"
 MAX_KEYS = 1000
@@ -24,14 +24,7 @@ _QUOTED = re.compile(r"""(['"])(?:\\.|(?!\1).)*(?:\1|$)""")
 _log = logging.getLogger("ray.serve")
 
 
-class _Strict(Frozen):
-    @model_validator(mode="before")
-    @classmethod
-    def _known_fields(cls, data: Any) -> Any:
-        return check_keys(data, cls)
-
-
-class Key(_Strict):
+class Key(FileSection):
     """Describes a key file's entry. Users store these, so a field may be added with a default but never renamed."""
 
     name: str = Field(min_length=1, max_length=64)
@@ -49,7 +42,7 @@ class Key(_Strict):
         return key
 
 
-class _KeyFile(_Strict):
+class _KeyFile(FileSection):
     version: int = Field(1, ge=1, le=1)
     keys: tuple[Key, ...] = Field(max_length=MAX_KEYS)
 
