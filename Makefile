@@ -26,9 +26,10 @@ lint: install
 	$(BIN)/lint-imports
 
 check: lint
-	$(BIN)/pytest -q -ra -n 2 -m 'not engine and not alone and not long'
+	$(BIN)/pytest -q -ra -n 2 -m 'not engine and not alone and not interpreted and not long'
 
 test: check model
+	$(BIN)/pytest -q -ra -n 2 -m interpreted tests/patches
 	$(BIN)/pytest -q -ra --durations=8 -m '(engine or alone) and not long'
 
 test-long: model

@@ -7,7 +7,7 @@ from rigserve.patches.kernels import portable, reference
 from rigserve.patches.kernels.formats import PAGE, DcpRank, Tokens
 from tests.patches.batches import ON_GPU, TOLERANCE, attention_queries, error, latent_cache, ragged, selection
 
-pytestmark = pytest.mark.usefixtures("seeded_device")
+pytestmark = [pytest.mark.interpreted, pytest.mark.usefixtures("seeded_device")]
 both = pytest.mark.parametrize("kernels", [portable, reference], ids=["portable", "reference"])
 TOP_K, HEADS = (2048, 64) if ON_GPU else (48, 4)
 SEQ_LENS = [5 * TOP_K + 3, 2, TOP_K + 1, TOP_K - 5]

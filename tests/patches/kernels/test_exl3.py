@@ -13,7 +13,7 @@ from rigserve.patches.kernels.experts.exl3.reference import DOWN, Experts
 from rigserve.patches.kernels.experts.pairs import sort_pairs
 from tests.patches.batches import DTYPE, ON_GPU, error, needs_gpu
 
-pytestmark = pytest.mark.usefixtures("seeded_device")
+pytestmark = [pytest.mark.interpreted, pytest.mark.usefixtures("seeded_device")]
 HIDDEN, WIDTH, EXPERTS = (6144, 512, 12) if ON_GPU else (256, 128, 3)
 TOLERANCE = 3e-3 if ON_GPU else 1e-3  # The products take fp16 inputs, in the interpreter too.
 

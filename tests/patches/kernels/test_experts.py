@@ -13,7 +13,7 @@ from rigserve.placement.tuning import tuning_file
 from rigserve.placement.tuning.workload import ExpertShape
 from tests.patches.batches import DTYPE, ON_GPU, TOLERANCE, error, needs_gpu
 
-pytestmark = pytest.mark.usefixtures("seeded_device")
+pytestmark = [pytest.mark.interpreted, pytest.mark.usefixtures("seeded_device")]
 EXPERTS, HIDDEN, WIDTH = (5, 2048, 1024) if ON_GPU else (3, 128, 64)
 
 

@@ -26,7 +26,7 @@ from tests.patches.batches import (
     selection,
 )
 
-pytestmark = pytest.mark.usefixtures("seeded_device")
+pytestmark = [pytest.mark.interpreted, pytest.mark.usefixtures("seeded_device")]
 
 
 @triton.jit

@@ -10,7 +10,7 @@ from rigserve.patches.kernels.offline import ARCHITECTURES
 from rigserve.placement.tuning import tuning_file
 from tests.patches.batches import DTYPE, ON_GPU, TOLERANCE, error
 
-pytestmark = pytest.mark.usefixtures("seeded_device")
+pytestmark = [pytest.mark.interpreted, pytest.mark.usefixtures("seeded_device")]
 INPUTS, OUTPUTS = (6144 + 128, 2624) if ON_GPU else (640, 128)
 
 

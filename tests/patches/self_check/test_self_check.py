@@ -11,10 +11,12 @@ from rigserve.patches.kernels.experts.exl3 import products
 from rigserve.patches.self_check import kernels, peers
 
 
+@pytest.mark.interpreted
 def test_sound_kernels_pass():
     assert {level for level, _ in kernels.check()} == {"ok"}
 
 
+@pytest.mark.interpreted
 def test_each_kernel_that_silently_does_nothing_is_found(monkeypatch):
     def idle_on_nvfp4(*arguments):
         *first, slots, kv_cache = arguments
