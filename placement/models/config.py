@@ -146,8 +146,8 @@ def _layer(c: _Config, index: int, quantization: Quantization, stored: Mapping[s
         if name.endswith("kv_b_proj") and size < BF16.nbytes(rows, columns):
             unpacked = BF16.nbytes(rows, columns)
     trellises = exl3 is not None and nbytes["experts"] < 2 * params["experts"]
-    stored, counted, as_drafter = (LayerWeights(**each) for each in (nbytes, params, draft_params))
-    return Layer(stored, counted, c.has_indexer(index), unpacked, trellises, as_drafter)
+    in_bytes, in_params, as_drafter = (LayerWeights(**each) for each in (nbytes, params, draft_params))
+    return Layer(in_bytes, in_params, c.has_indexer(index), unpacked, trellises, as_drafter)
 
 
 def _validate(config: Mapping[str, Any], where: object) -> _Config:
