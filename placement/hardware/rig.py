@@ -1,5 +1,6 @@
 """Defines hosts and rigs, and reads and writes rig files. docs/rig-files.md explains each key."""
 
+import os
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -69,14 +70,17 @@ class Host(FileSection):
             raise ValueError("give the name of a file saved from 'nvidia-smi topo -m', or its text")
         inline = "\n" in value.strip() or re.search(r"GPU0\s", value)
         path = folder / value.strip()
-        try:
-            text = value if inline else read_text(path, MAX_TOPOLOGY_BYTES)
-            parse_matrix(text)
-        except UserError as error:
-            raise ValueError(f"{error} (paths are relative to the rig file)") from None
-        except ValueError as error:
-            raise ValueError(f"{'in the inline matrix' if inline else path}, {error}") from None
-        return text
+        # Every host may name the same large matrix, by any spelling of its path or through an alias.
+        parsed = (info.context or {}).setdefault("topologies", {})
+        if (key := value if inline else os.path.realpath(path)) not in parsed:
+            try:
+                links, numa = parse_matrix(value if inline else read_text(path, MAX_TOPOLOGY_BYTES))
+                parsed[key] = Topology(links=links, numa=numa)
+            except UserError as error:
+                raise ValueError(f"{error} (paths are relative to the rig file)") from None
+            except ValueError as error:
+                raise ValueError(f"{'in the inline matrix' if inline else path}, {error}") from None
+        return parsed[key]
 
     @field_validator("model_path")
     @classmethod
@@ -122,7 +126,7 @@ class Network(FileSection):
 
 
 class Rig(FileSection):
-    hosts: tuple[Host, ...] = Field(min_length=1)
+    hosts: tuple[Host, ...] = Field(min_length=1, fail_fast=True)
     network: Network = Network()
 
     @field_validator("hosts", mode="before")

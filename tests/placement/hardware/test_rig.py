@@ -1,9 +1,12 @@
+import json
 import os
 
 import pytest
 
 from rigserve.common.errors import UserError
+from rigserve.placement.hardware import rig as rig_module
 from rigserve.placement.hardware.rig import Host, Rig, dump_rig, load_rig
+from rigserve.placement.hardware.topology_text import parse_matrix
 from tests.placement.examples import wired
 
 MATRIX = "\tGPU0\tGPU1\nGPU0\t X \tPHB\nGPU1\tPHB\t X \n"
@@ -111,3 +114,22 @@ def test_a_pipe_is_refused_and_not_waited_for(tmp_path):
     os.mkfifo(tmp_path / "rig.yaml")
     with pytest.raises(UserError, match="pipe"):
         load_rig(tmp_path / "rig.yaml")
+
+
+@pytest.mark.parametrize("inline", [False, True])
+def test_a_topology_that_every_host_names_is_parsed_once(load, monkeypatch, inline):
+    parsed = []
+    monkeypatch.setattr(rig_module, "parse_matrix", lambda text: parsed.append(text) or parse_matrix(text))
+    spellings = [f"&t {json.dumps(MATRIX)}", *["*t"] * 255] if inline else [f"{'./' * n}topo.txt" for n in range(256)]
+    hosts = "".join(f"- {{name: h{n}, gpu: h100, topology: {each} }}\n" for n, each in enumerate(spellings))
+    with pytest.raises(UserError, match="512 GPUs are more than the limit of 256"):
+        load("hosts:\n" + hosts)
+    assert parsed == [MATRIX]
+
+
+def test_a_broken_topology_that_every_host_names_is_parsed_once(load, monkeypatch):
+    parsed = []
+    monkeypatch.setattr(rig_module, "parse_matrix", lambda text: parsed.append(text) or parse_matrix(text))
+    with pytest.raises(UserError, match=r"hosts\[0\].topology: .*no GPU matrix"):
+        load("hosts:\n" + "".join(f"- {{name: h{n}, gpu: h100, topology: rig.yaml}}\n" for n in range(9)))
+    assert len(parsed) == 1
