@@ -5,7 +5,7 @@ import hmac
 import json
 import logging
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import aclosing, suppress
 from typing import Any
 
@@ -19,9 +19,12 @@ _BODY_S = 120
 _BACKLOG = 1024
 _log = logging.getLogger("ray.serve")
 
+Handler = Callable[[bytes], bytes | Awaitable[bytes]]
+"""A handler runs on the loop that streams tokens. If its work can block, it must return an awaitable."""
+
 
 class LinkServer:
-    def __init__(self, app: Any, handlers: Mapping[str, Callable[[bytes], bytes]], is_dead: Callable[[], bool]) -> None:
+    def __init__(self, app: Any, handlers: Mapping[str, Handler], is_dead: Callable[[], bool]) -> None:
         """`handlers` maps the paths that the replica answers itself to their functions. Other paths go to `app`."""
         self.app, self.handlers, self.is_dead = app, handlers, is_dead
         self.secret = secrets.token_bytes(SECRET_BYTES)
@@ -45,7 +48,9 @@ class LinkServer:
                 async with asyncio.timeout(_BODY_S):
                     head, body = await read_frame(reader), (await read_frame(reader)).data
                 if handler := self.handlers.get(path := head.data.decode()):
-                    writer.write(Frame(Kind.BODY, handler(body)).packed() + Frame(Kind.END, b"").packed())
+                    answer = handler(body)
+                    data = answer if isinstance(answer, bytes) else await answer
+                    writer.write(Frame(Kind.BODY, data).packed() + Frame(Kind.END, b"").packed())
                 else:
                     await first_of(self._answer(path, body, head.kind == Kind.DRY_RUN, writer), reader.read(1))
             finally:
