@@ -35,6 +35,8 @@ class FakeGpu:
     celsius: int = 40
     slowdowns: int = 0
     holders: Sequence[int] = ()
+    recovery: int = 0
+    """This is the recovery action that the driver asks for."""
     lost: bool = False
     """It has fallen off the bus. The driver still counts it, and gives no handle."""
     nvlinks: Sequence[int | None] = field(default_factory=tuple)
@@ -80,6 +82,12 @@ class FakeLibrary:
             for index, pid in enumerate(gpu.holders):
                 _set(out[index], pid=pid, usedGpuMemory=1 << 30)
 
+        def fields(gpu: FakeGpu, count: Any, out: Any) -> None:
+            for each in out._obj:
+                known = each.fieldId == pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION
+                each.nvmlReturn = pynvml.NVML_SUCCESS if known else pynvml.NVML_ERROR_NOT_SUPPORTED
+                each.value.uiVal = gpu.recovery
+
         def peer(a: FakeGpu, b: FakeGpu, capability: int, out: Any) -> None:
             ctypes.c_int(capability)  # ctypes would refuse anything else.
             _set(out, value=pynvml.NVML_P2P_STATUS_OK if p2p else pynvml.NVML_P2P_STATUS_GPU_NOT_SUPPORTED)
@@ -119,6 +127,7 @@ class FakeLibrary:
             "MemoryAffinity": lambda gpu, size, out, scope: out._obj.__setitem__(0, 1 << gpu.numa),
             "TopologyCommonAncestor": lambda a, b, out: _set(out, value=_ancestor(a, b)),
             "P2PStatus": peer,
+            "FieldValues": fields,
             "NvLinkState": lambda gpu, lane, out: (_lane(gpu, lane), _set(out, value=1)),
             "NvLinkRemoteDeviceType": lambda gpu, lane, out: _set(out, value=2 if _lane(gpu, lane) is None else 0),
             "NvLinkRemotePciInfo_v2": lambda gpu, lane, out: _set(out, bus=_lane(gpu, lane) or 0xFF),

@@ -1,62 +1,32 @@
 """Run the fast checks of a host's cards against its entry in the rig file, and update its quarantine."""
 
 import os
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import psutil
 import pynvml
 
+from rigserve.cluster.checks.card_health import card_handle, card_health, xid_findings
 from rigserve.cluster.checks.findings import Finding, each_or_ok
 from rigserve.cluster.host.probe import link_of, memory_mib, try_nvml
-from rigserve.cluster.host.quarantine import open_quarantine
+from rigserve.cluster.host.quarantine import record_xids
 from rigserve.cluster.host.readings import driver_cuda_version, driver_version
 from rigserve.cluster.host.toolkit import loaded_cuda_version
-from rigserve.cluster.host.xids import LOG_VARIABLE, Xid, pci_address, read_xids
 from rigserve.placement.hardware.cards import GpuSpec, pcie_gb_s
 from rigserve.placement.hardware.rig import Host
 
 MARLIN_CUDA = 13020
 """On cards from sm_90 on, the driver must compile vLLM's Marlin kernels from CUDA 13.2's PTX."""
 _LOCKED_CMP_MIB = 11_000
-_GONE = (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_UNKNOWN)
 
 
 class CardReport(NamedTuple):
     findings: list[Finding]
     barred: dict[int, str]
     """This maps the index of each card that no replica may take to the reason."""
-
-
-def _handle(uuid: str) -> Any:
-    """Return the card's NVML handle, or None if the driver has lost the card."""
-    try:
-        gpu = pynvml.nvmlDeviceGetHandleByUUID(uuid)
-        pynvml.nvmlDeviceGetMemoryInfo(gpu)
-        return gpu
-    except pynvml.NVMLError as error:
-        if error.value in _GONE:
-            return None
-        raise
-
-
-def _address(gpu: Any) -> str | None:
-    pci = try_nvml(pynvml.nvmlDeviceGetPciInfo, gpu)
-    return pci and pci_address(pci.domain, f"{pci.bus:02x}:{pci.device:02x}")
-
-
-def _quarantine(host: Host, gpus: dict[int, Any], xids: Sequence[Xid] | None) -> dict[int, str]:
-    """Record lost cards and fatal Xids, and return a message for each quarantined card, by its index."""
-    present = {host.uuids[index]: address for index, gpu in gpus.items() if (address := _address(gpu))}
-    with open_quarantine() as record:
-        record.observe(present, [uuid for index, uuid in enumerate(host.uuids) if index not in gpus], xids)
-    return {
-        index: f"GPU {index} ({place}) is quarantined: {record.quarantined[place]}. Check its power and riser, "
-        f"power-cycle the host, and there run `rigserve node clear {place}`"
-        for index, place in enumerate(map(record.place_of, host.uuids))
-        if place in record.quarantined
-    }
+    unusable: str | None = None
+    """If it is set, it says why no replica may use this host."""
 
 
 def _low_memory(host: Host, gpus: dict[int, Any]) -> Iterator[tuple[int, str]]:
@@ -124,28 +94,16 @@ def _driver(host: Host) -> Finding:
     return Finding("driver", "ok", f"driver {driver_version()}, {_cuda_text(cuda)}")
 
 
-def xid_findings(xids: Sequence[Xid] | None) -> Iterator[Finding]:
-    """Yield a warning for each kind of Xid on each card. `xids` is None if the kernel's log cannot be read."""
-    if xids is None:
-        how = f"Set the sysctl kernel.dmesg_restrict=0, or name a readable log in {LOG_VARIABLE}"
-        yield Finding("xids", "warn", f"the kernel's log cannot be read, so no Xid can quarantine a card. {how}")
-        return
-    for (pci, code, fatal), count in Counter((xid.pci, xid.code, xid.fatal) for xid in xids).items():
-        advice = "the card's fault. Check its power and riser" if fatal else "a program's fault. See its log"
-        yield Finding("xids", "warn", f"{pci} has had Xid {code} {count} time(s), which is {advice}")
-    if not xids:
-        yield Finding("xids", "ok", "none in the kernel's log")
-
-
 def check_cards(host: Host) -> CardReport:
     """Run every fast check of the host's cards. Raise `pynvml.NVMLError` if the driver does not answer."""
+    xids = record_xids()
     pynvml.nvmlInit()
     try:
-        gpus = {index: gpu for index, uuid in enumerate(host.uuids) if (gpu := _handle(uuid))}
-        xids = read_xids()
-        quarantined, low_memory = _quarantine(host, gpus, xids), dict(_low_memory(host, gpus))
+        gpus = {index: gpu for index, uuid in enumerate(host.uuids) if (gpu := card_handle(uuid))}
+        health, low_memory = card_health(host, gpus, xids), dict(_low_memory(host, gpus))
+        problems = filter(None, [health.unusable, *health.barred.values()])
         findings = [
-            *each_or_ok("cards", "fail", quarantined.values(), f"all {host.gpu_count} answer"),
+            *each_or_ok("cards", "fail", problems, f"all {host.gpu_count} answer"),
             *each_or_ok("memory", "fail", low_memory.values(), "as expected"),
             *each_or_ok("pcie", "warn", _slow_links(host, gpus), "no link is slower than expected"),
             *each_or_ok("processes", "warn", _other_processes(gpus), "no other process is seen on a card"),
@@ -156,6 +114,6 @@ def check_cards(host: Host) -> CardReport:
             findings += each_or_ok("power cap", "warn", _changed_caps(cap_w, gpus), f"{cap_w:g} W")
         else:
             findings.append(Finding("power cap", "skipped", "the rig file gives no `power_cap_w`"))
-        return CardReport(findings, low_memory | quarantined)
+        return CardReport(findings, low_memory | health.barred, health.unusable)
     finally:
         try_nvml(pynvml.nvmlShutdown)

@@ -56,20 +56,20 @@ def _memlock() -> Finding:
 
 def preflight(node: Node) -> Preflight:
     """Check the cards and the environment of this host, which `node` describes."""
-    cards, unusable = CardReport([Finding("cards", "skipped", "this host's GPUs are logical")], {}), None
+    cards = CardReport([Finding("cards", "skipped", "this host's GPUs are logical")], {})
     try:
         if node.host.uuids:
             cards = check_cards(node.host)
     except (pynvml.NVMLError, UserError) as error:
         if not node.on_cpu:
             unusable = str(error) if isinstance(error, UserError) else f"NVML fails ({error}). Repair the driver"
-            cards = CardReport([Finding("cards", "fail", unusable)], {})
+            cards = CardReport([Finding("cards", "fail", unusable)], {}, unusable)
     software = [
         *each_or_ok("variables", "warn", _stale_variables(node), "no stray VLLM_*"),
         _shared_memory(),
         _memlock(),
     ]
-    return Preflight([*cards.findings, *software], cards.barred, versions(), unusable)
+    return Preflight([*cards.findings, *software], cards.barred, versions(), cards.unusable)
 
 
 def preflight_here() -> Preflight:

@@ -3,11 +3,12 @@
 import os
 import socket
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from rigserve.cluster.host.node import local_addresses
 from rigserve.cluster.host.probe import probe_host
-from rigserve.cluster.host.quarantine import open_quarantine
+from rigserve.cluster.host.quarantine import open_quarantine, record_xids
 from rigserve.common.errors import UserError
 from rigserve.placement.hardware.rig import Host, Rig
 from rigserve.placement.hardware.topology import Topology
@@ -94,6 +95,8 @@ def described_host(rig: Rig | None, name: str | None, share_gpu: bool = False) -
 
     A card that was here before and is now lost keeps its index, to be quarantined, so that the host can still join.
     """
+    with suppress(UserError):  # The preflight reports a record that cannot be kept.
+        record_xids()
     found = visible_host(name)
     if not rig:
         return found, found is None

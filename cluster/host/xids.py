@@ -4,7 +4,7 @@ import os
 import re
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -12,37 +12,47 @@ from typing import NamedTuple
 
 import psutil
 
+from rigserve.cluster.host.xid_catalogue import (
+    FATAL,
+    FELL_OFF_THE_BUS,
+    NEEDS_RESET,
+    RECOVERIES,
+    RECOVERY_CHANGED,
+    Recovery,
+)
+
 LOG_VARIABLE = "RIGSERVE_KERNEL_LOG"
-FATAL = {
-    48: "an uncorrectable memory error",
-    62: "its microcontroller halted",
-    64: "it could not retire bad memory",
-    74: "an NVLink error",
-    79: "it fell off the bus",
-    94: "a contained memory error",
-    95: "an uncontained memory error",
-    119: "its firmware stopped answering",
-    120: "a firmware error",
-    140: "an unrecovered memory error",
-    154: "the driver asks for a reset",
-}
-"""These Xids quarantine a card. The others, such as 13, 31 and 43, are a program's own faults and end with it."""
 
 _TAIL_BYTES = 16 << 20
 _DMESG_S = 10
-_XID = re.compile(r"NVRM: Xid \((?:PCI:)?([0-9a-f]{4,8}):([0-9a-f]{2}:[0-9a-f]{2})(?:\.\d)?\): (\d{1,4})\b.*", re.I)
-_OFF_THE_BUS = re.compile(r"NVRM: GPU (?:at )?([0-9a-f]{4,8}):([0-9a-f]{2}:[0-9a-f]{2})\.\d.* fallen off the bus", re.I)
+_PCI = r"([0-9a-f]{4,8}):([0-9a-f]{2}:[0-9a-f]{2})"
+_XID = re.compile(rf"NVRM: Xid \((?:PCI:)?{_PCI}[^)]{{0,40}}\): (\d{{1,4}})\b", re.I)
+_OFF_THE_BUS = re.compile(rf"NVRM: GPU (?:at )?{_PCI}\.\d.* fallen off the bus", re.I)
+_PARAGRAPH = re.compile(rf"NVRM: The NVIDIA GPU {_PCI}\.\d", re.I)
+"""This begins several messages of three lines. One of them reports a card that fell off the bus, with no Xid."""
+_BOOT = re.compile(r"(?:^|\] |kernel: )Linux version \d")
 
 
 class Xid(NamedTuple):
     pci: str
     code: int
     line: str
+    this_boot: bool = True
+    """It is false if the log shows a later boot."""
 
     @property
     def fatal(self) -> bool:
-        # 154 also reports that a card needs no more recovery.
-        return self.code in FATAL and not (self.code == 154 and self.line.endswith("(None)"))
+        return self.code in FATAL
+
+    @property
+    def action(self) -> int | None:
+        """Return the recovery action that this line announces, as NVML numbers it, or None if it announces none."""
+        found = re.search(r" to 0x([0-9a-f]+)", self.line) if self.code == RECOVERY_CHANGED else None
+        return int(found[1], 16) if found else None
+
+    @property
+    def recovery(self) -> Recovery | None:
+        return "reset" if self.code in NEEDS_RESET else RECOVERIES.get(self.action or 0)
 
     @property
     def time_s(self) -> float:
@@ -62,10 +72,22 @@ def pci_address(domain: int, rest: str) -> str:
 
 
 def parse_xids(text: str) -> Iterator[Xid]:
-    for line in re.sub(r"\x1b\[[\d;]*m", "", text).splitlines():
+    lines = re.sub(r"\x1b\[[\d;]*m", "", text).splitlines()
+    boot = max((row for row, line in enumerate(lines) if "Linux version" in line and _BOOT.search(line)), default=0)
+    for row, line in enumerate(lines):
         if found := _XID.search(line) or _OFF_THE_BUS.search(line):
-            code = int(found[3]) if found.re is _XID else 79
-            yield Xid(pci_address(int(found[1], 16), found[2]), code, line.strip()[:400])
+            code = int(found[3]) if found.re is _XID else FELL_OFF_THE_BUS
+        elif (found := _PARAGRAPH.search(line)) and "NVRM: fallen off the bus" in "".join(lines[row : row + 3]):
+            code, line = FELL_OFF_THE_BUS, f"{line[: found.end()]} has fallen off the bus"
+        else:
+            continue
+        yield Xid(pci_address(int(found[1], 16), found[2]), code, line.strip()[:400], row >= boot)
+
+
+def awaiting_recovery(xids: Sequence[Xid]) -> list[Xid]:
+    """Return the Xids that ask for a reset or a reboot which, by the log, has not happened yet."""
+    recovered = {xid.pci: row for row, xid in enumerate(xids) if xid.action == 0}
+    return [xid for row, xid in enumerate(xids) if xid.recovery and xid.this_boot and row > recovered.get(xid.pci, -1)]
 
 
 def read_xids() -> list[Xid] | None:
