@@ -25,4 +25,4 @@ def file_errors(verb: str, path: object = None) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise UserError(f"cannot {verb} {path or error.filename}: {error.strerror}") from None
+        raise UserError(f"cannot {verb} {path or error.filename}: {error.strerror or error}") from None

@@ -1,10 +1,11 @@
 """Read the small files that users supply, and write the files in a host's state folder."""
 
+import errno
 import json
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -92,12 +93,28 @@ def locked(path: Path) -> Iterator[None]:
         raise UserError(f"cannot keep {path}: {error.strerror}; set {STATE_VARIABLE} to a writable folder") from None
 
 
-def save_durably(path: Path, text: str) -> None:
-    """Replace the file atomically, syncing its data first, because a power cut often follows a GPU failure."""
-    partial = path.with_suffix(".partial")
-    partial.touch(0o600)
+def sync_folder(folder: Path) -> None:
+    """Write the folder's entries to disk, so that a rename or a deletion in it survives a power cut."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # Some network file systems cannot sync a folder.
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def save_durably(path: Path, text: str, mode: int = 0o600) -> None:
+    """Replace the file atomically and sync it to disk, because a power cut often follows a GPU failure."""
+    partial = path.with_name(f".{path.name}.partial")
+    partial.touch(mode)
     with partial.open("w", encoding="utf-8") as file:
         file.write(text)
         file.flush()
         os.fsync(file.fileno())
     partial.replace(path)
+    # The file's folder may be new as well, and so may those above it.
+    for folder in path.absolute().parents:
+        with suppress(PermissionError):
+            sync_folder(folder)

@@ -6,6 +6,7 @@ Scalars stay text until pydantic sees them, so a host called `no` or `010` keeps
 import difflib
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -50,6 +51,23 @@ class _Loader(yaml.SafeLoader):
             raise _error(f"nested deeper than the limit of {MAX_DEPTH} levels", mark)
         if values > MAX_VALUES:
             raise _error(f"more than the limit of {MAX_VALUES:,} values, aliases included", mark)
+
+    def fetch_more_tokens(self) -> None:
+        try:
+            super().fetch_more_tokens()
+        except (ValueError, OverflowError):  # PyYAML passes digits to `chr` and `int` unchecked.
+            raise _error("an escape or a number is out of range", self.get_mark()) from None
+
+    def compose_scalar_node(self, anchor: Any) -> Any:
+        node = super().compose_scalar_node(anchor)
+        # JSON escapes a rare character as two surrogates, which PyYAML does not join.
+        with suppress(UnicodeError):
+            node.value = node.value.encode("utf-16", "surrogatepass").decode("utf-16")
+        if re.search(r"[\0\ud800-\udfff]", node.value):
+            raise _error(
+                "an escape gives a null or half a character; for a backslash, use single quotes", node.start_mark
+            )
+        return node
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self._depth += 1
