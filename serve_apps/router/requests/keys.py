@@ -5,7 +5,9 @@ import hmac
 import logging
 import os
 import re
+import stat
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
@@ -17,6 +19,7 @@ from rigserve.placement.plan import FileSection
 
 KEYS_VARIABLE = "RIGSERVE_API_KEYS"
 MAX_KEYS = 1000
+SHORT_KEY_CHARACTERS = 16
 
 _SECRET = re.compile(r"[!-~]{1,512}")
 _SECRET_RULE = "1 to 512 ASCII characters with no space"
@@ -80,6 +83,27 @@ def keys_from_environment() -> tuple[Key, ...]:
     return tuple(Key(name=f"env-{number}", key=SecretStr(secret)) for number, secret in enumerate(secrets, 1))
 
 
+def key_file_warnings(path: Path, keys: Iterable[Key]) -> list[str]:
+    """Describe what makes a valid key file unsafe."""
+    warnings, others_write = [], stat.S_IWGRP | stat.S_IWOTH
+    with suppress(OSError):
+        if path.stat().st_mode & others_write:
+            warnings.append(f"Other users can write {path}, and so add keys. Set its mode to 600.")
+        folder = path.resolve().parent
+        if (mode := folder.stat().st_mode) & stat.S_IWOTH and not mode & stat.S_ISVTX:
+            warnings.append(f"Any user can write the folder {folder}, and so replace the key file.")
+    return warnings + _short_key_warnings(str(path), keys)
+
+
+def _short_key_warnings(source: str, keys: Iterable[Key]) -> list[str]:
+    """Name short keys by their positions, since a name could be a secret in the wrong place."""
+    short = [str(at) for at, key in enumerate(keys, 1) if len(key.key.get_secret_value()) < SHORT_KEY_CHARACTERS]
+    if not short:
+        return []
+    which = f"Key {short[0]} of {source} has" if len(short) == 1 else f"Keys {', '.join(short)} of {source} have"
+    return [f"{which} under {SHORT_KEY_CHARACTERS} characters and could be guessed. Use `openssl rand -hex 24`."]
+
+
 def _digest(secret: bytes) -> bytes:
     return hashlib.sha256(secret).digest()
 
@@ -96,13 +120,20 @@ class Keyring:
 
     def _file_stamp(self) -> object:
         try:
-            return self.path and ((stat := self.path.stat()).st_ino, stat.st_ctime_ns, stat.st_size)
+            return self.path and ((file := self.path.stat()).st_ino, file.st_ctime_ns, file.st_size)
         except OSError:
             return None
 
     def _load(self) -> None:
-        keys = (*self._from_environment, *(load_key_file(self.path) if self.path else ()))
+        from_file = load_key_file(self.path) if self.path else ()
+        self.warnings = _short_key_warnings(KEYS_VARIABLE, self._from_environment)
+        self.warnings += key_file_warnings(self.path, from_file) if self.path else []
+        keys = (*self._from_environment, *from_file)
         self._keys = [(_digest(key.key.get_secret_value().encode()), key) for key in keys]
+
+    def log_warnings(self) -> None:
+        for warning in self.warnings:
+            _log.warning(warning)
 
     def reload(self) -> None:
         """Read the key file again if it has changed. If it is now invalid, the last good keys stay in force."""
@@ -116,6 +147,7 @@ class Keyring:
             _log.error("Keeping the earlier keys: %s", error)
         else:
             self.file_is_valid = True
+            self.log_warnings()
 
     def find(self, offered: Iterable[bytes]) -> Key | None:
         """Return the key that matches an offered secret, or None.

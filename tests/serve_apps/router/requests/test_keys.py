@@ -1,5 +1,6 @@
 """Tests the loading of API keys."""
 
+import logging
 from pathlib import Path
 
 import pytest
@@ -89,3 +90,35 @@ def test_a_broken_or_missing_file_keeps_the_keys_and_an_empty_list_shuts_everyon
     path.write_text("keys: []")
     ring.reload()
     assert (name_of(ring, SECRET), ring.file_is_valid) == (None, True)
+
+
+@pytest.mark.parametrize(
+    ("mode", "folder_mode", "secret", "warning"),
+    [
+        (0o644, 0o1777, SECRET, None),
+        (0o602, 0o700, SECRET, "Other users can write"),
+        (0o660, 0o700, SECRET, "Other users can write"),
+        (0o600, 0o777, SECRET, "Any user can write the folder"),
+        (0o600, 0o700, "zq9", "has under 16 characters"),
+    ],
+)
+def test_an_unsafe_file_loads_with_a_warning(tmp_path, mode, folder_mode, secret, warning):
+    (path := tmp_path / "keys.yaml").write_text(f"keys: [{{name: a, key: {secret}}}]")
+    path.chmod(mode), tmp_path.chmod(folder_mode)
+    ring = Keyring(str(path))
+    assert name_of(ring, secret) == "a"
+    assert [warning in text and secret not in text.replace(str(path), "") for text in ring.warnings] == [True] * bool(
+        warning
+    )
+
+
+def test_short_keys_in_the_environment_and_a_file_that_becomes_unsafe_are_warned_of(tmp_path, monkeypatch):
+    monkeypatch.setenv(KEYS_VARIABLE, f"a,{SECRET}x,b")
+    monkeypatch.setattr(logging.getLogger("ray.serve"), "warning", (logged := []).append)
+    (path := tmp_path / "keys.yaml").write_text("keys: []")
+    ring = Keyring(str(path))
+    path.write_text(STORED.read_text()), path.chmod(0o666)
+    ring.reload()
+    short, writable = logged
+    assert short.startswith(f"Keys 1, 3 of {KEYS_VARIABLE} have under")
+    assert writable.startswith(f"Other users can write {path}")
