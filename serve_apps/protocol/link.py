@@ -1,7 +1,7 @@
 """Defines the link from the router to a replica: each call is one TCP connection, opened with the replica's secret.
 
-The router sends the secret, a frame with the path and a frame with the body. The replica answers with BODY frames and
-then END or ERROR. Closing the connection aborts the call.
+The router sends the secret, a frame with the path and a frame with the body. The replica answers with PROMPT and BODY
+frames, and then END or ERROR. Closing the connection aborts the call.
 
 Serve's handles are not used because they cost a millisecond or more per chunk and cannot address a given replica. An
 HTTP port is not used because it would let clients bypass the router.
@@ -9,12 +9,14 @@ HTTP port is not used because it would let clients bypass the router.
 
 import asyncio
 import json
+import socket
 import struct
 from collections.abc import AsyncGenerator
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 from rigserve.serve_apps.protocol.errors import APIError
+from rigserve.serve_apps.protocol.spans import Spans
 
 SECRET_BYTES = 32
 OPEN_S = 10
@@ -22,6 +24,8 @@ REPORT, METRICS, PROVENANCE = "report", "metrics", "provenance"
 """The replica answers these paths itself, and passes every other to vLLM's app."""
 
 _HEADER = struct.Struct("!BIIII")
+_KEEP_ALIVE = {socket.TCP_KEEPIDLE: 10, socket.TCP_KEEPINTVL: 5, socket.TCP_KEEPCNT: 4}
+"""A call may be silent for as long as a prefill takes. These end one after 30 s if its connection has been lost."""
 
 
 class Address(NamedTuple):
@@ -40,6 +44,8 @@ class Usage(NamedTuple):
     prompt: int = 0
     cached: int = 0
     generated: int = 0
+    spans: Spans = Spans()
+    """Only a PROMPT frame carries these. `call` adds them to the usage of every later frame."""
 
 
 class Kind(IntEnum):
@@ -51,6 +57,8 @@ class Kind(IntEnum):
     END = 3
     ERROR = 4
     """This frame holds an `APIError`'s status, message and param as a JSON list."""
+    PROMPT = 5
+    """This frame holds the prompt's `Spans`. It is sent once the tokens are counted."""
 
 
 class Frame(NamedTuple):
@@ -59,7 +67,7 @@ class Frame(NamedTuple):
     usage: Usage = Usage()
 
     def packed(self) -> bytes:
-        return _HEADER.pack(self.kind, len(self.data), *self.usage) + self.data
+        return _HEADER.pack(self.kind, len(self.data), *self.usage[:3]) + self.data
 
 
 class ReplicaReport(NamedTuple):
@@ -75,15 +83,26 @@ class ReplicaReport(NamedTuple):
     kv_use: float
     stages: list[dict[str, Any]]
     """Each entry has the keys `host`, `gpu`, `gpus` and `layers`."""
+    block_tokens: int = 1
 
 
 class LinkError(Exception):
     """The replica has gone, or cannot generate."""
 
 
+class LinkRefused(LinkError):
+    """Nothing listens at the replica's address."""
+
+
 async def read_frame(reader: asyncio.StreamReader) -> Frame:
-    kind, size, *usage = _HEADER.unpack(await reader.readexactly(_HEADER.size))
-    return Frame(kind, await reader.readexactly(size), Usage(*usage))
+    kind, size, prompt, cached, generated = _HEADER.unpack(await reader.readexactly(_HEADER.size))
+    return Frame(kind, await reader.readexactly(size), Usage(prompt, cached, generated))
+
+
+def _keep_alive(sock: socket.socket) -> None:
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in _KEEP_ALIVE.items():
+        sock.setsockopt(socket.IPPROTO_TCP, option, value)
 
 
 async def call(address: Address, path: str, body: bytes = b"", kind: Kind = Kind.CALL) -> AsyncGenerator[Frame]:
@@ -95,13 +114,19 @@ async def call(address: Address, path: str, body: bytes = b"", kind: Kind = Kind
         async with asyncio.timeout(OPEN_S):
             reader, writer = await asyncio.open_connection(address.host, address.port)
         try:
+            _keep_alive(writer.get_extra_info("socket"))
             writer.write(address.secret + Frame(kind, path.encode()).packed() + Frame(Kind.BODY, body).packed())
-            while (frame := await read_frame(reader)).kind == Kind.BODY:
-                yield frame
+            spans = Spans()
+            while (frame := await read_frame(reader)).kind in (Kind.PROMPT, Kind.BODY):
+                data = frame.data
+                if frame.kind == Kind.PROMPT:
+                    spans, data = Spans.unpack(data), b""
+                yield Frame(Kind.BODY, data, frame.usage._replace(spans=spans))
         finally:
             writer.transport.abort()
     except (OSError, EOFError) as error:
-        raise LinkError(f"replica {address.replica}: {error!r}") from None
+        failure = LinkRefused if isinstance(error, ConnectionRefusedError) else LinkError
+        raise failure(f"replica {address.replica}: {error!r}") from None
     if frame.kind == Kind.ERROR:
         raise APIError(*json.loads(frame.data))
 

@@ -47,11 +47,12 @@ class Exchange:
                         break
             raise APIError(503, "The replica stopped while it worked on this request.", retry_after_s=1)
         finally:
-            if self.request.replica:
-                if not self._counted:  # No replica counted its prompt, so its key pays nothing.
-                    self.pool.admission.update(self.request, Usage())
-                self.metrics.served(self.pool.model, self.request)
+            admitted = bool(self.request.replica)
+            if not self._counted:  # No replica counted its prompt, so its key pays nothing.
+                self.request.usage = Usage()
             self.pool.admission.leave(self.request)
+            if admitted:
+                self.metrics.served(self.pool.model, self.request)
 
     async def _wait_for_turn(self) -> Replica:
         """Join the queue and return the replica that it assigns, or raise the error with which it refuses."""
@@ -87,6 +88,7 @@ class Exchange:
         parts = []
         async with aclosing(link.call(replica.address, self.path, self.parsed.body)) as frames:
             async for frame in frames:
+                replica.silent_s = 0
                 self._update(frame.usage)
                 if not self.parsed.stream:
                     parts.append(frame.data)

@@ -62,7 +62,7 @@ class RouterMetrics:
 
     def served(self, model: str, request: QueuedRequest) -> None:
         """Count the tokens of a request that has left its replica."""
-        prompt, cached, generated = request.usage
+        prompt, cached, generated, _ = request.usage
         for kind, tokens in {"prompt": max(prompt - cached, 0), "cached": cached, "generated": generated}.items():
             self._tokens.labels(model, request.key.name, kind).inc(tokens)
 

@@ -81,8 +81,11 @@ class Admission:
             self._trim(request)
 
     def update(self, request: QueuedRequest, usage: Usage) -> None:
-        """Record a request's latest token counts. A corrected prompt size may let a waiting request in."""
-        recounted, request.usage = usage.prompt != request.usage.prompt, usage
+        """Record a request's latest token counts. A counted prompt or a finished prefill may let another in."""
+        recounted = (usage.prompt, usage.spans) != (request.usage.prompt, request.usage.spans)
+        request.usage = usage
+        if request.replica:
+            recounted |= request.replica.update(request)
         if request.replica and usage.generated:
             self._charge(request)
         if recounted:
@@ -221,8 +224,9 @@ class Admission:
         not need.
         """
         now, promises = self._clock(), dict[ReplicaCapacity, QueuedRequest]()
+        usable = [replica for replica in self.replicas if not replica.suspect]
         for request in self._in_turn_order(now):
-            replicas = [request.home] if request.home in self.replicas and now < request.home_until_s else self.replicas
+            replicas = [request.home] if request.home in usable and now < request.home_until_s else usable
             fitting = [replica for replica in replicas if replica.fits(request)]
             if free := [each for each in fitting if each not in promises or each.can_backfill(request, promises[each])]:
                 return request, _best_replica(request, free)
@@ -235,7 +239,7 @@ class Admission:
     def _start(self, request: QueuedRequest, replica: ReplicaCapacity) -> None:
         account = self._accounts[request.key.name]
         self.waiting.remove(request)
-        replica.running.append(request)
+        replica.add(request)
         replica.prefixes.record(request.hashes)
         request.replica, account.last_turn_s = replica, self._clock()
         request.started = replica.last_started = next(self._events)
@@ -244,7 +248,7 @@ class Admission:
 
     def _vacate(self, request: QueuedRequest) -> None:
         assert request.replica
-        request.replica.running.remove(request)
+        request.replica.remove(request)
         request.replica = None
         self._accounts[request.key.name].running -= 1
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from rigserve.serve_apps.protocol.errors import APIError
 from rigserve.serve_apps.protocol.link import Usage
+from rigserve.serve_apps.router.queueing.sharing import Hold, SharedCache
 from rigserve.serve_apps.router.requests.affinity import PrefixHash, PrefixIndex
 from rigserve.serve_apps.router.requests.keys import Key
 
@@ -49,14 +50,31 @@ class ReplicaCapacity:
     pool_tokens: int
     kv_use: float = 0
     """The replica last reported this KV cache use. An unstreamed answer's growth shows only here."""
+    block_tokens: int = 1
+    suspect: bool = False
+    """A call to the replica has failed since its last report, so it starts no request."""
     running: list[QueuedRequest] = field(default_factory=list)
     last_started: int = 0
 
     def __post_init__(self) -> None:
         self.prefixes = PrefixIndex(self.pool_tokens)
+        self._shared = SharedCache()
+        self._holds: dict[QueuedRequest, Hold] = {}
+
+    def add(self, request: QueuedRequest) -> None:
+        self.running.append(request)
+        self._holds[request] = self._shared.hold(request.usage.spans)
+
+    def update(self, request: QueuedRequest) -> bool:
+        """Take in a running request's new usage, and return whether it changes what others can share."""
+        return self._shared.update(self._holds[request], request.usage)
+
+    def remove(self, request: QueuedRequest) -> None:
+        self.running.remove(request)
+        self._shared.release(self._holds.pop(request))
 
     def tokens_for(self, request: QueuedRequest) -> int:
-        """Return the KV cache tokens to reserve for a request.
+        """Return the KV cache tokens to reserve for a request that shares nothing, in whole blocks.
 
         Agents ask for far more tokens than they generate, so only the start of an answer is reserved in advance. After
         that, the reservation follows what the answer uses.
@@ -64,7 +82,8 @@ class ReplicaCapacity:
         answer = min(_ANSWER_TOKENS, self.pool_tokens // (4 * self.max_seqs))
         if request.max_tokens is not None:
             answer = min(answer, request.max_tokens)
-        return request.usage.prompt + max(answer * request.sequences, request.usage.generated)
+        tokens = request.usage.prompt + max(answer * request.sequences, request.usage.generated)
+        return tokens + -tokens % self.block_tokens
 
     @property
     def sequences(self) -> int:
@@ -72,10 +91,10 @@ class ReplicaCapacity:
 
     @property
     def tokens(self) -> int:
-        return sum(map(self.tokens_for, self.running))
+        return sum(map(self.tokens_for, self.running)) - self._shared.saved_tokens
 
     def holds(self, requests: Iterable[QueuedRequest]) -> bool:
-        """Return whether these requests would fit together on the empty replica."""
+        """Return whether these requests would fit together on the empty replica, even if they shared nothing."""
         requests = list(requests)
         sequences = sum(request.sequences for request in requests)
         return sequences <= self.max_seqs and sum(map(self.tokens_for, requests)) <= self.pool_tokens
@@ -84,7 +103,26 @@ class ReplicaCapacity:
         """Return whether the request can start now. An idle replica takes any; vLLM rejects what is too long."""
         if not self.running:
             return True
-        return self.holds([*self.running, request]) and self.tokens_for(request) <= (1 - self.kv_use) * self.pool_tokens
+        if self.sequences + request.sequences > self.max_seqs:
+            return False
+        free = min(self.pool_tokens - self.tokens, (1 - self.kv_use) * self.pool_tokens)
+        needed = self.tokens_for(request) - self._shared.saving_for(request.usage.spans)
+        return needed <= free and not self._awaits_prefill(request)
+
+    def _awaits_prefill(self, request: QueuedRequest) -> bool:
+        """Return whether a running request is still computing a long prefix of this one.
+
+        Started now, the request would compute a second copy, which would keep others out if it is more than one
+        sequence's share of the cache. Either prompt may be uncounted, so their text is compared.
+        """
+        share = self.pool_tokens / self.max_seqs
+        if request.usage.prompt <= share or not request.hashes:
+            return False
+        shared_bytes, own = {False: 0, True: 0}, set(request.hashes)
+        for other, hold in self._holds.items():
+            size = max(own.intersection(other.hashes), default=(0,))[0]
+            shared_bytes[hold.prefilled] = max(shared_bytes[hold.prefilled], size)
+        return (shared_bytes[False] - shared_bytes[True]) / request.hashes[-1].size * request.usage.prompt > share
 
     def can_backfill(self, request: QueuedRequest, blocked: QueuedRequest) -> bool:
         """Return whether `request` may start ahead of `blocked`.

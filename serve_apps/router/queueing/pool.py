@@ -3,25 +3,26 @@
 import asyncio
 import json
 import logging
+import time
 from collections.abc import Coroutine
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from ray.exceptions import RayError
-from ray.serve.exceptions import RayServeException
-
 from rigserve.serve_apps.protocol import link
 from rigserve.serve_apps.protocol.errors import APIError, unavailable
-from rigserve.serve_apps.protocol.link import Address, LinkError, ReplicaReport, Usage
+from rigserve.serve_apps.protocol.link import Address, LinkError, LinkRefused, ReplicaReport, Usage
 from rigserve.serve_apps.protocol.tasks import first_of
 from rigserve.serve_apps.router.queueing.admission import Admission
 from rigserve.serve_apps.router.queueing.capacity import ReplicaCapacity
 
 POLL_S = 0.5
 SILENT_S = 30
-"""A replica that sends no report for this long counts as dead. Its host may have lost power."""
+"""A replica that sends neither a report nor a token for this long counts as dead. Its host may have lost power."""
 
+_POLLS_IN_SILENCE = 3
+"""A poll that hangs is given up early, so that the silence spans at least this many."""
+_REFUSALS = 2
 _DISCOVER_S = 1
 _ANSWER_S = 5
 _TOKENIZER_SLOTS = 2
@@ -38,12 +39,12 @@ class Replica:
     capacity: ReplicaCapacity
     down: asyncio.Event = field(default_factory=asyncio.Event)
     """This is set while the replica cannot generate, and once it has gone."""
-    suspect: bool = False
-    """A call to the replica has failed since its last report."""
+    silent_s: float = 0
+    """Polls have failed for this long since its last report or token."""
 
     @property
     def ready(self) -> bool:
-        return not (self.suspect or self.down.is_set() or self.report.draining)
+        return not (self.down.is_set() or self.report.draining)
 
     async def unless_down(self, work: Coroutine[Any, Any, Result]) -> Result:
         """Await `work`, but raise `LinkError` as soon as the replica goes down.
@@ -66,6 +67,8 @@ class Pool:
         self.model, self.handle, self.admission = model, handle, admission
         self.replicas: dict[str, Replica] = {}
         self._followers: dict[str, asyncio.Task[None]] = {}
+        self._listed: dict[str, Address] = {}
+        """Serve named these replicas in its last answer."""
         self._tokenizer_slots = asyncio.Semaphore(_TOKENIZER_SLOTS)
         self._tokenizer_calls, self._closed = 0, False
 
@@ -76,45 +79,74 @@ class Pool:
     async def watch(self) -> None:
         """Ask Serve for the replicas' addresses every second and follow each new one, until cancelled."""
         while True:
-            # Until there has been a replica, a broadcast waits for one, and outlives its time-out.
-            if not self.handle.is_initialized or self.handle.running_replicas_populated():
-                with suppress(TimeoutError, RayError, RayServeException):
-                    replies = self.handle.broadcast("address")
-                    for address in await replies.results_async(timeout_s=_ANSWER_S, return_exceptions=True):
-                        # During an update, the deployment may still have replicas of another model.
-                        if isinstance(address, Address) and address.model == self.model:
-                            self._adopt(address)
+            try:
+                await self._discover()
+            except Exception as error:  # Ray's head may be paused, which says nothing about the replicas.
+                _log.debug("Serve did not list the replicas of %s: %r", self.model, error)
             await asyncio.sleep(_DISCOVER_S)
 
-    def _adopt(self, address: Address) -> None:
-        if address.replica not in self._followers:
-            self._followers[address.replica] = asyncio.create_task(self._follow(address))
+    async def _discover(self) -> None:
+        # Until there has been a replica, a broadcast waits for one, and outlives its time-out.
+        if self.handle.is_initialized and not self.handle.running_replicas_populated():
+            return
+        replies = await self.handle.broadcast("address").results_async(timeout_s=_ANSWER_S, return_exceptions=True)
+        # During an update, the deployment may still have replicas of another model.
+        addresses = [each for each in replies if isinstance(each, Address) and each.model == self.model]
+        self._listed = {address.replica: address for address in addresses}
+        for address in addresses:
+            if address.replica not in self._followers:
+                self._followers[address.replica] = asyncio.create_task(self._follow(address))
 
     async def _follow(self, address: Address) -> None:
-        """Poll one replica for reports, and remove it when it stops answering."""
-        name = address.replica
+        """Poll one replica for reports, until it has been dropped and Serve no longer lists it.
+
+        A dropped replica that answers again thus comes back even while Serve does not answer.
+        """
+        name, refusals, patience_s = address.replica, 0, SILENT_S / _POLLS_IN_SILENCE
         try:
-            while True:
-                # Serve's autoscaler hears only from replicas, so each is told its share of the router's queue.
-                share = json.dumps(self.admission.demand / max(len(self.ready), 1)).encode()
-                async with asyncio.timeout(SILENT_S):
-                    report = ReplicaReport(*json.loads(await link.fetch(address, link.REPORT, share)))
-                self._on_report(address, report)
+            while name in self.replicas or name in self._listed:
+                address, started_s = self._listed.get(name, address), time.monotonic()
+                try:
+                    async with asyncio.timeout(patience_s):
+                        self._on_report(address, await self._poll(address))
+                    refusals = 0
+                except Exception as error:
+                    refusals = refusals + 1 if isinstance(error, LinkRefused) else 0
+                    # If the router itself was paused, that time is not the replica's silence.
+                    self._on_failed_poll(name, error, min(time.monotonic() - started_s, patience_s) + POLL_S, refusals)
                 await asyncio.sleep(POLL_S)
-        except (LinkError, TimeoutError) as error:
-            _log.info("Replica %s has gone: %r", name, error)
         finally:
             del self._followers[name]
-            if replica := self.replicas.pop(name, None):
-                replica.down.set()
-            self._refresh()
+
+    async def _poll(self, address: Address) -> ReplicaReport:
+        # Serve's autoscaler hears only from replicas, so each is told its share of the router's queue.
+        share = json.dumps(self.admission.demand / max(len(self.ready), 1)).encode()
+        return ReplicaReport(*json.loads(await link.fetch(address, link.REPORT, share)))
+
+    def _on_failed_poll(self, name: str, error: Exception, lost_s: float, refusals: int) -> None:
+        """Drop the replica if it has been silent for too long, or if its port is closed and it has no request left.
+
+        A firewall can refuse connections too. If the process has died, its requests' own connections break at once.
+        """
+        if not (replica := self.replicas.get(name)):
+            return
+        replica.silent_s += lost_s
+        if replica.silent_s >= SILENT_S or (refusals >= _REFUSALS and not replica.capacity.running):
+            _log.info("Replica %s has gone: %r", name, error)
+            self.replicas.pop(name).down.set()
+        elif not replica.capacity.suspect:
+            _log.info("Replica %s missed a report: %r", name, error)
+        self.mark_suspect(replica)
 
     def _on_report(self, address: Address, report: ReplicaReport) -> None:
         if address.replica not in self.replicas:
-            capacity = ReplicaCapacity(address.replica, report.max_seqs, report.pool_tokens)
+            capacity = ReplicaCapacity(
+                address.replica, report.max_seqs, report.pool_tokens, block_tokens=report.block_tokens
+            )
             self.replicas[address.replica] = Replica(address, report, capacity)
         replica = self.replicas[address.replica]
-        replica.report, replica.capacity.kv_use, replica.suspect = report, report.kv_use, False
+        replica.report, replica.silent_s = report, 0
+        replica.capacity.kv_use, replica.capacity.suspect = report.kv_use, False
         if report.can_generate:
             replica.down.clear()
         else:
@@ -131,8 +163,8 @@ class Pool:
         self._refresh()
 
     def mark_suspect(self, replica: Replica) -> None:
-        """Send the replica no requests until its next report."""
-        replica.suspect = True
+        """Send the replica no requests until its next report. Waiting requests keep their places."""
+        replica.capacity.suspect = True
         self._refresh()
 
     async def count_tokens(self, path: str, body: bytes) -> Usage | None:
@@ -180,7 +212,7 @@ class Pool:
     def _least_loaded(self) -> Replica:
         if not self.ready:
             raise unavailable()
-        return min(self.ready, key=lambda replica: replica.capacity.sequences)
+        return min(self.ready, key=lambda replica: (replica.capacity.suspect, replica.capacity.sequences))
 
     async def scrape(self) -> dict[str, str]:
         """Return each replica's Prometheus text by its name. A replica that does not answer is left out."""

@@ -87,6 +87,18 @@ def test_a_prompt_that_needs_most_of_the_pool_waits_for_room_and_then_goes_first
         assert site.load()[:2] == (1, 1)
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_two_prompts_that_fit_only_by_sharing_their_prefix_run_together(site, stream):
+    preempted = site.total("vllm:num_preemptions_total")
+    with ExitStack() as stack:
+        for task in "12":
+            body = body_for(COMPLETE, f"{stream}{'j' * 4600}{task}{ENDLESS}", tokens=2000, stream=stream)
+            stack.enter_context(site.begin(COMPLETE, body))
+        site.await_load(0, 2, 2, seconds=60)
+        assert site.total("rigserve_kv_reserved_ratio", model=SOLO) < 1
+    assert site.total("vllm:num_preemptions_total") == preempted
+
+
 def test_a_burst_restarts_nothing_and_every_request_gets_an_answer_or_429(site):
     replicas = [each["name"] for each in site.status()["replicas"]]
     started = site.total("rigserve_router_process_start_time_seconds")

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import inspect
 import json
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -36,6 +37,7 @@ class FakeReplica(LinkServer):
         super().__init__(self._app, handlers, lambda: False)
         self.name, self.queued, self.generated, self.frozen = name, None, 0, False
         self.report = ReplicaReport(True, False, 1, 1000, context=64, requests=0, kv_use=0, stages=[])
+        self.bad_reports = []
         self.may_answer = asyncio.Event()
         self.may_answer.set()
 
@@ -44,6 +46,10 @@ class FakeReplica(LinkServer):
 
     def _report(self, body):
         self.queued = json.loads(body)
+        if self.bad_reports:
+            if isinstance(bad := self.bad_reports.pop(), Exception):
+                raise bad
+            return bad
         return json.dumps(self.report).encode()
 
     async def _serve(self, reader, writer):
@@ -100,7 +106,7 @@ class FakeDeployment:
     @property
     def admitting(self):
         """Return the names of the replicas that the queue may use."""
-        return [replica.name for replica in self.pool.admission.replicas]
+        return [replica.name for replica in self.pool.admission.replicas if not replica.suspect]
 
     def submit(self):
         self.pool.admission.join(request := QueuedRequest(ANYONE, Usage(1)))
@@ -155,7 +161,7 @@ async def test_serve_is_not_asked_until_it_has_a_replica(deployment):
 
 @with_deployment
 async def test_discovery_outlasts_errors_and_follows_each_replica_of_its_own_model_once(deployment):
-    deployment.errors += [TimeoutError(), RayError()]
+    deployment.errors += [TimeoutError(), RayError(), RuntimeError()]
     deployment.replies.append(RayError())
     other = await deployment.start("old", model="another")
     await deployment.start("a")
@@ -201,19 +207,74 @@ async def test_a_replica_that_cannot_generate_loses_its_calls_and_may_come_back(
 
 @pytest.mark.parametrize("fault", ["exits", "freezes"])
 @with_deployment
-async def test_a_dead_replica_is_dropped_with_its_calls_and_the_waiting_get_503(deployment, monkeypatch, fault):
+async def test_a_silent_replica_is_dropped_with_its_calls_and_the_waiting_get_503(deployment, monkeypatch, fault):
+    monkeypatch.setattr(pool_module, "SILENT_S", 0.15)
     server = await deployment.start("a")
     replica, _, waiting = deployment.pool.replicas["a"], deployment.submit(), deployment.submit()
     if fault == "exits":
         server.close()
     else:
-        monkeypatch.setattr(pool_module, "SILENT_S", 0.05)
         server.frozen = True
     deployment.replies.clear()
     with pytest.raises(LinkError):
         await replica.unless_down(asyncio.Event().wait())
     assert (deployment.pool.replicas, waiting.error.status) == ({}, 503)
     await deployment.start("a")  # A replica that answers again is followed again.
+
+
+@pytest.mark.parametrize("fault", [ConnectionResetError(), b"not a report", "refused"], ids=repr)
+@with_deployment
+async def test_failed_polls_end_no_call_and_refuse_no_waiting_request(deployment, fault):
+    server = await deployment.start("a")
+    replica, running, waiting = deployment.pool.replicas["a"], deployment.submit(), deployment.submit()
+    if fault == "refused":
+        server.close()
+        await until(lambda: not deployment.admitting)
+        await asyncio.sleep(10 * TICK_S)
+        server._server = await asyncio.start_server(server._serve, *replica.address[2:4])
+    else:
+        server.bad_reports += [fault] * 5
+    await until(lambda: not server.bad_reports and deployment.admitting)
+    assert (deployment.pool.replicas["a"], replica.down.is_set(), waiting.error) == (replica, False, None)
+    deployment.pool.admission.leave(running)
+    assert waiting.replica is replica.capacity
+
+
+@with_deployment
+async def test_a_replica_whose_port_is_closed_is_dropped_as_soon_as_its_requests_have_ended(deployment):
+    server = await deployment.start("a")
+    running, waiting = deployment.submit(), deployment.submit()
+    server.close()
+    deployment.replies[:] = [RayError()]
+    await until(lambda: not deployment.admitting)
+    deployment.pool.admission.leave(running)
+    await until(lambda: all(task.get_coro().__name__ != "_follow" for task in asyncio.all_tasks()))
+    assert (deployment.pool.replicas, waiting.error.status) == ({}, 503)
+
+
+@with_deployment
+async def test_a_dropped_replica_comes_back_while_serve_does_not_answer(deployment, monkeypatch):
+    monkeypatch.setattr(pool_module, "SILENT_S", 0.15)
+    server = await deployment.start("a")
+    deployment.errors += [TimeoutError()] * 10_000
+    server.frozen = True
+    await until(lambda: not deployment.pool.replicas)
+    server.frozen = False
+    await until(lambda: deployment.admitting)
+    assert deployment.submit().replica.name == "a"
+
+
+@with_deployment
+async def test_a_pause_of_the_router_itself_is_not_the_replicas_silence(deployment, monkeypatch):
+    monkeypatch.setattr(pool_module, "SILENT_S", 0.3)
+    server = await deployment.start("a")
+    replica, server.frozen = deployment.pool.replicas["a"], True
+    await asyncio.sleep(4 * TICK_S)
+    server.frozen = False
+    time.sleep(0.35)  # This stops the loop in the middle of a poll.
+    server.reports(requests=1)
+    await until(lambda: replica.report.requests or replica.down.is_set())
+    assert not replica.down.is_set()
 
 
 @with_deployment

@@ -1,0 +1,34 @@
+"""Tells the router which KV cache a prompt can share with others, and from when."""
+
+import asyncio
+from contextlib import suppress
+from typing import Any
+
+from rigserve.serve_apps.protocol.link import Usage
+from rigserve.serve_apps.protocol.spans import Spans
+from rigserve.serve_apps.replica.meter import Meter
+
+_POLL_S = 0.1
+
+
+def spans_of(config: Any, prompt: Any, params: Any, adapter: Any) -> Spans:
+    """Return the prompt's spans, or none unless vLLM finds one sequence's blocks by its tokens and salt alone."""
+    cache = config.cache_config
+    plain = isinstance(prompt, dict) and prompt.get("type") == "token" and not adapter
+    if plain and cache.enable_prefix_caching and params.n == 1 and not params.skip_reading_prefix_cache:
+        block_tokens = cache.block_size * config.parallel_config.decode_context_parallel_size
+        sizes = block_tokens, cache.num_gpu_blocks, config.num_hash_lookahead_tokens
+        with suppress(OverflowError):  # vLLM will reject such a token id.
+            return Spans.of(prompt["prompt_token_ids"], prompt.get("cache_salt") or "", *sizes)
+    return Spans()
+
+
+async def report_prefill(outputs: Any, request_id: str, meter: Meter) -> None:
+    """Watch vLLM's output processor until the request has its first token, and then send the router its usage."""
+    while not (meter.started or meter.at_first_token):
+        await asyncio.sleep(_POLL_S)
+        for name in outputs.external_req_ids.get(request_id, ()):
+            if (state := outputs.request_states.get(name)) and not (state.is_prefilling or meter.started):
+                meter.at_first_token = Usage(meter.prompt, state.num_cached_tokens, 1)
+                meter.on_prompt()
+                return
