@@ -10,7 +10,6 @@ import resource
 import socket
 import time
 
-import uvicorn
 from ray.serve.handle import DeploymentHandle
 
 from rigserve.common.errors import StartError
@@ -21,11 +20,10 @@ from rigserve.serve_apps.router.queueing.admission import Admission
 from rigserve.serve_apps.router.queueing.pool import Pool
 from rigserve.serve_apps.router.queueing.power import PowerLimiter
 from rigserve.serve_apps.router.requests.keys import Keyring
+from rigserve.serve_apps.router.server.connections import HttpServer, Limits
 
 _RELOAD_S = 1
 _PORT_S = 30
-_KEEP_ALIVE_S = 120
-"""This is longer than clients and proxies keep an idle connection, so they never send on one that is closing."""
 
 
 class Router:
@@ -33,8 +31,10 @@ class Router:
 
     async def __init__(self, settings: RouterSettings, engines: dict[str, DeploymentHandle]) -> None:  # type: ignore[misc]
         bind_to_node_address()
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        _, files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (files, files))
         self.keyring = Keyring(settings.key_file)
+        self.keyring.log_warnings()
         settings.require_keys(self.keyring.required)
         pools = {
             model: Pool(model, handle, Admission(settings.max_queued, settings.queue_timeout_s))
@@ -49,21 +49,9 @@ class Router:
             power_limiter = PowerLimiter(settings.power_limit_w, settings.power_meter, self.gateway.sensors, queues)
             self.gateway.metrics.power_limiter = power_limiter
             self._tasks.append(asyncio.create_task(power_limiter.watch()))
-        config = uvicorn.Config(
-            self.gateway,
-            interface="asgi3",
-            http="h11",  # httptools has no limit on the size of headers.
-            ws="none",
-            lifespan="off",
-            log_config=None,
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            timeout_keep_alive=_KEEP_ALIVE_S,
-            backlog=4096,
-        )
-        self.server = uvicorn.Server(config)
-        self._serving = asyncio.create_task(self.server.serve([await _take_port(settings.host, settings.port)]))
+        # Each running request also has a link to its replica.
+        self.server = HttpServer(self.gateway, Limits(connections=min(Limits().connections, files // 2)))
+        self._serving = asyncio.create_task(self.server.serve(await _take_port(settings.host, settings.port)))
         self._tasks.append(self._serving)
 
     async def _reload(self) -> None:
@@ -81,7 +69,7 @@ class Router:
         if hasattr(self, "_serving"):
             for pool in self.gateway.pools.values():
                 pool.close()
-            self.server.should_exit = True
+            self.server.stop()
             await self._serving
 
 

@@ -1,7 +1,7 @@
 """Defines the router's ASGI app, which checks API keys and dispatches each route."""
 
 import asyncio
-from contextlib import suppress
+import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +26,7 @@ from rigserve.serve_apps.router.requests.reply import JSON, ClientGone, Reply, S
 _MODELS = "/v1/models"
 _READ_IN_THREAD_BYTES = 128 << 10
 _CLIENT_LEFT = 499
+_log = logging.getLogger("ray.serve")
 
 
 @dataclass
@@ -51,13 +52,17 @@ class Gateway:
         call = _Call(path, scope["method"], headers, receive, Reply(send, _dialect(path, headers)))
         outcome = _CLIENT_LEFT
         try:
-            with suppress(ClientGone):
-                try:
-                    await self._route(call)
-                    outcome = 200
-                except APIError as error:
-                    outcome = error.status
-                    await call.reply.refuse(error)
+            await self._route(call)
+            outcome = 200
+        except ClientGone:
+            pass
+        except APIError as error:
+            outcome = error.status
+            await call.reply.refuse(error)
+        except Exception as error:
+            outcome = 500
+            _log.exception("The router failed on a request to %r", path[:200])
+            await call.reply.refuse(APIError(500, f"The router failed on this request ({type(error).__name__})."))
         finally:
             if route := ROUTES.get(path):
                 self.metrics.answered(call.model, call.key, route.name, outcome)

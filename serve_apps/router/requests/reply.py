@@ -13,8 +13,6 @@ from rigserve.serve_apps.router.requests.apis import Dialect, error_body, error_
 Send = Callable[[Any], Awaitable[None]]
 
 JSON = "application/json"
-SEND_S = 60
-"""A client that reads nothing for this long is treated as gone, and its request is aborted."""
 
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
@@ -24,9 +22,7 @@ _STREAM_HEADERS = {
 
 
 class ClientGone(Exception):
-    """The client has disconnected or stopped reading."""
-
-    pass
+    """The client has disconnected, or the server has dropped it."""
 
 
 class Reply:
@@ -59,6 +55,8 @@ class Reply:
             await self._stream(error_event(self.dialect, error, self.last_chunk), more=False)
             return
         headers = {"www-authenticate": "Bearer"} if error.status == 401 else {}
+        if error.status == 408:
+            headers["connection"] = "close"
         if error.retry_after_s is not None:
             headers["retry-after"] = str(max(math.ceil(error.retry_after_s), 1))
         await self.json(error_body(self.dialect, error), error.status, headers)
@@ -83,8 +81,5 @@ class Reply:
         await self._send({"type": "http.response.start", "status": status, "headers": encoded})
 
     async def _body(self, body: bytes, more: bool) -> None:
-        try:
-            async with asyncio.timeout(SEND_S):
-                await self._send({"type": "http.response.body", "body": body, "more_body": more})
-        except TimeoutError:
-            raise ClientGone from None
+        """Write without waiting for the client. The server buffers for a slow reader, and drops one that stops."""
+        await self._send({"type": "http.response.body", "body": body, "more_body": more})
