@@ -11,6 +11,7 @@ Goal = Literal["latency", "throughput", "prefill", "context"]
 Tokens = Annotated[int, Field(ge=1, le=2**27)]
 
 DEFAULT_MAX_SEQS = 8
+DEFAULT_BATCHED_TOKENS = 2048
 DEFAULT_PROMPT_TOKENS = 16_384
 
 
@@ -29,6 +30,12 @@ class PlanOptions(Frozen):
     kernels: Kernels | Literal["auto"] | None = None
     context: Tokens | None = None
     max_seqs: int | None = Field(None, ge=1, le=1024)
+    max_batched_tokens: int | None = Field(None, ge=1, le=2**20)
+    kv_bytes: int | None = Field(None, ge=1)
+    kv_pages: int | None = Field(None, ge=1)
+    """This and `kv_bytes` fix the size of each rank's KV cache. Only vLLM's arguments set them."""
+    replicas: int = Field(1, ge=1, le=256)
+    """The rig must hold this many replicas of the layout at once."""
     prompt_tokens: Tokens | None = None
     optimize: Goal | None = None
     constants: Constants = Field(FITTED, exclude=True)

@@ -67,6 +67,11 @@ applications:
     tune: true
     drain_s: 900.0
     replan: false
+    chosen:
+    - context
+    - mtp
+    - tp
+    - layers
     router:
       host: 127.0.0.1
       port: 8000

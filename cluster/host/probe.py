@@ -154,7 +154,7 @@ def _describe(name: str) -> dict[str, Any] | None:
         "topology": {"links": _links(gpus, addresses), "numa": [_numa(gpu) for gpu in gpus]},
         "uuids": [pynvml.nvmlDeviceGetUUID(gpu) for gpu in gpus],
         "pcie": pcie,
-        "p2p": set(peers) == {pynvml.NVML_P2P_STATUS_OK},
+        "p2p": set(peers) == {pynvml.NVML_P2P_STATUS_OK} or None,  # False would turn off the pairs that NVLink joins.
         "power_cap_w": min(caps, default=None),
     }
 

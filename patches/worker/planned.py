@@ -46,6 +46,8 @@ class PlannedWorker(Worker):
         self._planned_cache = vllm_config.cache_config.cache_dtype
         vllm_config.cache_config.gpu_memory_utilization = settings.memory_utilization / self.launch.ranks_on_card(rank)
         vllm_config.parallel_config.disable_custom_all_reduce |= stage.all_reduce != "custom"
+        if settings.p2p is False:  # FlashInfer's fused all-reduce writes into the other cards' memory.
+            vllm_config.compilation_config.pass_config.fuse_allreduce_rms = False
         rebind.apply(*self.rebindings)
         # A CPU that stands in for a card has none of vLLM's kernels, whichever that card would use.
         if hasattr(vllm_config.model_config.hf_config, "index_topk") and (

@@ -3,7 +3,7 @@
 from itertools import accumulate
 from typing import Any, Self
 
-from pydantic import BaseModel, PositiveInt
+from pydantic import BaseModel, Field, PositiveInt, model_validator
 
 from rigserve.placement.cost.memory import EngineSettings
 from rigserve.placement.cost.pipeline import Pipeline
@@ -22,16 +22,26 @@ _PRIVATE: dict[str, Any] = {"address": None, "interface": None, "uuids": (), "mo
 class Deployed(BaseModel):
     """A replica's plan, rig, model and real KV pool. `of` leaves out every address, path and UUID."""
 
+    version: int = Field(1, ge=1, le=2)
     plan: Plan
     rig: Rig
     config: dict[str, Any]
     """The model's config.json."""
     kv_pool_tokens: PositiveInt
 
+    @model_validator(mode="after")
+    def _upgrade(self) -> Self:
+        """Version 1 wrote `p2p: false` for a silent rig file too, and such a host did use its NVLink."""
+        if self.version == 1:
+            hosts = tuple(host.model_copy(update={"p2p": host.p2p or None}) for host in self.rig.hosts)
+            self.version, self.rig = 2, self.rig.model_copy(update={"hosts": hosts})
+        return self
+
     @classmethod
     def of(cls, plan: Plan, rig: Rig, config: dict[str, Any], kv_pool_tokens: int) -> Self:
         placements = tuple(placement.model_copy(update={"uuids": ()}) for placement in plan.assignment.placements)
         return cls(
+            version=2,
             plan=Plan(layout=plan.layout, assignment=plan.assignment.model_copy(update={"placements": placements})),
             rig=Rig(hosts=tuple(host.model_copy(update=_PRIVATE) for host in rig.hosts), network=rig.network),
             config={key: value for key, value in config.items() if not key.startswith("_")},

@@ -6,7 +6,6 @@ from dataclasses import replace
 from rigserve.placement.constants import Constants
 from rigserve.placement.cost.stage_config import StageConfig
 from rigserve.placement.hardware.rig import Network
-from rigserve.placement.hardware.topology import is_nvlink
 
 # From the link and collective benchmarks of cebeuq/glm53-cmp170hx-recipe (docs/p2p.md and docs/comm.md).
 PEER_SHARE = 5.79 / 8
@@ -31,7 +30,7 @@ def all_reduce_s(config: StageConfig, nbytes: float, constants: Constants) -> fl
         return 0
     steps = 2 * (ranks - 1)
     small = min(nbytes, SMALL_BYTES)
-    line = 1e9 * (NVLINK_LANE_GB_S * int(config.link[2:]) if is_nvlink(config.link) else config.pcie_gb_s)
+    line = 1e9 * (NVLINK_LANE_GB_S * int(config.link[2:]) if config.uses_nvlink else config.pcie_gb_s)
     crowd = max(2, config.crowd)
     if not config.peer_access:
         # Every byte goes up a switch's one uplink and comes down again. NCCL's LL protocol doubles the small part.

@@ -7,6 +7,7 @@ from typing import Self
 from rigserve.placement.constants import FITTED, Constants
 from rigserve.placement.cost.stage_config import StageConfig
 from rigserve.placement.models.shape import Layer, ModelShape
+from rigserve.placement.options import DEFAULT_BATCHED_TOKENS
 from rigserve.placement.plan import BLOCK_TOKENS, DraftWeights, Layout
 
 GIB = 2**30
@@ -16,6 +17,8 @@ DCP_LINKS_BYTES = 128 * 2**20
 """NCCL's buffers for the two further communicators of DCP are assumed to take this much."""
 OWN_ENGINE_BYTES = 100 * 2**20
 """What our engine needs beyond the constants, which are fitted to the recipes. `rigserve bench pool` measures it."""
+STEP_HIDDEN_STATES = 16
+"""Each token by which a step exceeds the default size is assumed to take this many BF16 hidden states."""
 SHORT_GATHER_TOKENS = 256 * 1024
 """vLLM gathers keys for 5 contexts up to this length, and for 2 beyond it."""
 
@@ -26,13 +29,16 @@ class EngineSettings:
 
     mtp: int
     max_seqs: int
-    batched_tokens: int = 2048
+    batched_tokens: int = DEFAULT_BATCHED_TOKENS
     gathered_contexts: int | None = None
     """This is set only to model another engine, whose indexer gathers the keys of this many whole contexts."""
     pipespec: bool | None = False
     """None turns PipeSpec on where it is known to help."""
     dcp: int = 1
     draft_weights: DraftWeights = "bf16"
+    kv_bytes: int | None = None
+    kv_pages: int | None = None
+    """This, or else `kv_bytes`, fixes the size of each rank's KV cache."""
 
     @classmethod
     def of(cls, layout: Layout) -> Self:
@@ -47,6 +53,14 @@ class EngineSettings:
         return stages >= 3 and self.mtp >= 2 if self.pipespec is None else bool(self.pipespec and self.mtp)
 
 
+def _pool(room: int, fixed: int, token_bytes: int, page: int) -> int:
+    """Return the tokens that a KV cache holds in whole pages, or the bytes that it lacks as a negative number."""
+    if room < fixed:
+        return room - fixed
+    # vLLM keeps one page back, which counts only where the size is exact.
+    return page * (max(0, fixed // token_bytes // page - 1) if fixed else room // token_bytes // page)
+
+
 @dataclass(frozen=True)
 class StageMemory:
     """The memory of one rank of a stage, in bytes."""
@@ -59,6 +73,8 @@ class StageMemory:
     token_bytes: int
     """The KV cache that one token takes. With DCP it is the average over the ranks."""
     page_tokens: int = BLOCK_TOKENS
+    fixed: int = 0
+    """The KV cache takes exactly this much, if vLLM's arguments fix its size."""
 
     @property
     def room(self) -> int:
@@ -68,11 +84,11 @@ class StageMemory:
     @property
     def tokens(self) -> int:
         """Return the tokens of KV cache that fit, in whole pages."""
-        return max(0, self.room // self.token_bytes // self.page_tokens * self.page_tokens)
+        return max(0, _pool(self.room, self.fixed, self.token_bytes, self.page_tokens))
 
     def need(self, context: int) -> int:
         """Return the bytes that the rank needs to hold a context of this length."""
-        return self.weights + self.buffers + context * self.token_bytes
+        return self.weights + self.buffers + max(context * self.token_bytes, self.fixed)
 
 
 class MemoryModel:
@@ -102,6 +118,7 @@ class MemoryModel:
         self._runtime = round((constants.runtime_gib + staged * constants.staging_gib) * GIB)
         self._runtime += shape.sparse * LOGITS_SCRATCH_BYTES
         self._runtime += OWN_ENGINE_BYTES if engine.gathered_contexts is None else 0
+        self._runtime += max(0, engine.batched_tokens - DEFAULT_BATCHED_TOKENS) * STEP_HIDDEN_STATES * 2 * shape.hidden
         if engine.dcp > 1:
             # Two BF16 tensors that hold a whole batch for all of a group's heads.
             exchanged = engine.batched_tokens * shape.heads // tp * engine.dcp * (shape.latent_dim + shape.rope_dim)
@@ -138,10 +155,14 @@ class MemoryModel:
             buffers += self._sampling
         return weights, buffers, token_bytes
 
+    def _fixed_bytes(self, token_bytes: int) -> int:
+        return (self._engine.kv_pages or 0) * self._page * token_bytes or self._engine.kv_bytes or 0
+
     def stage(self, start: int, end: int, context: int) -> StageMemory:
         weights, buffers, token_bytes = self._sizes(start, end)
         buffers += max(0, context * self._gather_bytes(context) - self._workspace)
-        return StageMemory(self._config.card.memory_mib * 2**20, self.budget, weights, buffers, token_bytes, self._page)
+        card, fixed = self._config.card.memory_mib * 2**20, self._fixed_bytes(token_bytes)
+        return StageMemory(card, self.budget, weights, buffers, token_bytes, self._page, fixed)
 
     def tokens(self, start: int, end: int, context: int | None) -> int:
         """Return the stage's pool in tokens, or if it does not fit, the bytes that it lacks as a negative number.
@@ -160,7 +181,7 @@ class MemoryModel:
             if not context and room > 0 and left < length * token_bytes:
                 left = min(room, (room + self._workspace) * token_bytes // (token_bytes + gather))
                 break
-        return left // token_bytes // self._page * self._page if left >= 0 else left
+        return _pool(left, self._fixed_bytes(token_bytes), token_bytes, self._page)
 
     def whole_model(self) -> tuple[int, int]:
         """Return the bytes of weights, and of KV cache per token, that a rank would need for all the layers."""

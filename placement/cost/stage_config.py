@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from rigserve.common.errors import UserError
 from rigserve.placement.hardware.cards import CPU, GpuSpec, pcie_gb_s
 from rigserve.placement.hardware.groups import Group
-from rigserve.placement.hardware.topology import distance, is_nvlink
+from rigserve.placement.hardware.topology import distance, has_peer_access, is_nvlink
 from rigserve.placement.models.shape import ModelShape
 from rigserve.placement.options import PlanOptions
 from rigserve.placement.plan import AllReduce, Kernels, KvCache, Stage
@@ -19,7 +19,7 @@ class StageConfig:
     tp: int
     link: str
     crowd: int
-    p2p: bool
+    p2p: bool | None
     pcie_gb_s: float
     power_cap_w: float | None
     utilization: float
@@ -29,7 +29,11 @@ class StageConfig:
 
     @property
     def peer_access(self) -> bool:
-        return self.p2p or is_nvlink(self.link)
+        return has_peer_access(self.p2p, self.link)
+
+    @property
+    def uses_nvlink(self) -> bool:
+        return self.peer_access and is_nvlink(self.link)
 
     def stage(self, layers: int) -> Stage:
         return Stage(
@@ -77,8 +81,9 @@ def _all_reduce(group: Group, options: PlanOptions) -> AllReduce:
         if group.card.name == CPU:
             raise UserError("the CPU engine has no custom all-reduce; use --all-reduce auto")
         if not group.peer_access:
+            lack = "has neither" if group.host.p2p is None else "does without peer access"
             raise UserError(
-                f"the custom all-reduce needs P2P or NVLink, and {group.host.name} has neither; "
+                f"the custom all-reduce needs P2P or NVLink, and {group.host.name} {lack}; "
                 "use --all-reduce auto, or set 'p2p: true' if the host has it"
             )
         return "custom"

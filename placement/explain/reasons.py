@@ -9,7 +9,6 @@ from rigserve.placement.cost.speed import Terms, tokens_per_step
 from rigserve.placement.cost.stage_config import stock_has_custom
 from rigserve.placement.hardware.groups import crossings
 from rigserve.placement.hardware.rig import Rig
-from rigserve.placement.hardware.topology import is_nvlink
 from rigserve.placement.options import DEFAULT_PROMPT_TOKENS, PlanOptions
 from rigserve.placement.search.choose import CONTEXT_SHARE
 from rigserve.placement.search.pipelines import Candidate
@@ -101,6 +100,9 @@ def reasons(
     """Yield each choice that the plan makes, with the reason for it."""
     shape, configs, drafts = pipeline.shape, pipeline.stage_configs, pipeline.engine.mtp
     goal = GOAL_NAMES[options.optimize or "latency"]
+    if options.replicas > 1:
+        why = "as given; these cards are the first replica's, and the layout suits the weakest that any may claim"
+        yield f"Replicas {options.replicas}", why
     yield f"TP{pipeline.tp}", _tp(pipeline, options, ranking)
     if pipeline.engine.dcp > 1:
         yield f"DCP{pipeline.engine.dcp}", _dcp(pipeline, options, context)
@@ -174,7 +176,7 @@ def caveats(pipeline: Pipeline, complete: bool) -> Iterator[str]:
     hosts = {group.host.name for group in pipeline.groups}
     tp, cards = pipeline.tp, {config.card.name for config in configs}
     unmeasured = {
-        "NVLink": any(is_nvlink(config.link) for config in configs),
+        "NVLink": any(config.uses_nvlink for config in configs),
         "TCP between hosts": len(hosts) > 1 and not pipeline.network.rdma,
         "more than two hosts": len(hosts) > 2,
         "more than ten stages": len(configs) > 10,

@@ -7,7 +7,7 @@ from rigserve.common.errors import UserError
 from rigserve.placement.cost.memory import GIB
 from rigserve.placement.hardware.rig import Rig
 from rigserve.placement.models.shape import ModelShape
-from rigserve.placement.options import PlanOptions
+from rigserve.placement.options import DEFAULT_BATCHED_TOKENS, PlanOptions
 from rigserve.placement.search.choose import Chooser
 from rigserve.placement.search.pipelines import Candidate
 
@@ -16,7 +16,8 @@ HIGHEST_UTILIZATION = 0.97
 REMEDY_EFFORT = 30_000
 
 
-def _fit(rig: Rig, shape: ModelShape, options: PlanOptions) -> Candidate | None:
+def quick_fit(rig: Rig, shape: ModelShape, options: PlanOptions) -> Candidate | None:
+    """Return some pipeline that keeps the options, or None if none fits."""
     try:
         chooser = Chooser(rig, shape, options)
     except UserError:
@@ -31,7 +32,7 @@ def _remedies(rig: Rig, shape: ModelShape, options: PlanOptions, dcp: int) -> It
     """
 
     def without(*names: str) -> Candidate | None:
-        return _fit(rig, shape, options.model_copy(update=dict.fromkeys(names)))
+        return quick_fit(rig, shape, options.model_copy(update=dict.fromkeys(names)))
 
     if options.layers and (candidate := without("layers")):
         pipeline = candidate.pipeline
@@ -43,17 +44,21 @@ def _remedies(rig: Rig, shape: ModelShape, options: PlanOptions, dcp: int) -> It
         yield f"--dcp {candidate.pipeline.engine.dcp}"
     if options.draft_weights == "bf16" and without("draft_weights"):
         yield "--draft-weights int8"
+    if options.max_batched_tokens and without("max_batched_tokens"):
+        yield f"--max-batched-tokens {DEFAULT_BATCHED_TOKENS}"
+    if (options.kv_bytes or options.kv_pages) and without("kv_bytes", "kv_pages"):
+        yield "no --kv-cache-memory-bytes or --num-gpu-blocks-override"
     if options.kernels == "stock" and without("kernels"):
         yield "--kernels auto"
     open_ended = options.model_copy(update={"context": None, "prompt_tokens": None, "dcp": dcp})
-    if options.context and (candidate := _fit(rig, shape, open_ended)):
+    if options.context and (candidate := quick_fit(rig, shape, open_ended)):
         chooser = Chooser(rig, shape, open_ended)
         longest = chooser.context((chooser.ranking(chooser.criteria("context", 1), REMEDY_EFFORT) or [candidate])[0])
         if longest < options.context:
             yield f"--context {longest}"
     if options.mtp and without("mtp"):
         yield "--mtp 0"
-    if shape.sparse and _fit(rig, shape, options.model_copy(update={"kv_cache": "nvfp4"})):
+    if shape.sparse and quick_fit(rig, shape, options.model_copy(update={"kv_cache": "nvfp4"})):
         yield "--kv-cache nvfp4"
     if options.tp and (candidate := without("tp")):
         yield f"--tp {candidate.pipeline.tp}"
@@ -63,7 +68,7 @@ def _remedies(rig: Rig, shape: ModelShape, options: PlanOptions, dcp: int) -> It
         host.model_copy(update={"memory_utilization": max(host.memory_utilization, HIGHEST_UTILIZATION)})
         for host in rig.hosts
     )
-    if hosts != rig.hosts and _fit(rig.model_copy(update={"hosts": hosts}), shape, options):
+    if hosts != rig.hosts and quick_fit(rig.model_copy(update={"hosts": hosts}), shape, options):
         yield f"memory_utilization: {HIGHEST_UTILIZATION} in the rig file"
 
 
@@ -75,19 +80,25 @@ def does_not_fit(rig: Rig, shape: ModelShape, options: PlanOptions, chooser: Cho
     index = max(range(len(memory)), key=lambda stage: memory[stage].need(context) - memory[stage].budget)
     stage, group = memory[index], closest.groups[index]
     dcp = f", DCP{closest.engine.dcp}" if closest.engine.dcp > 1 else ""
+    cache = max(context * stage.token_bytes, stage.fixed)
     message = (
         f"the model does not fit at a context of {context:,}. "
         f"{'With' if options.layers else 'At best, with'} TP{len(group.gpus)}{dcp} and layers "
         f"{','.join(map(str, closest.split))}, stage {index} on {group.host.name} needs "
         f"{stage.need(context) / GIB:.2f} GiB a card ({stage.weights / GIB:.2f} weights, "
-        f"{stage.buffers / GIB:.2f} buffers, {context * stage.token_bytes / GIB:.2f} cache) and has "
+        f"{stage.buffers / GIB:.2f} buffers, {cache / GIB:.2f} cache) and has "
         f"{stage.budget / GIB:.2f} GiB ({group.host.memory_utilization:g} of a {group.card.name}). "
     )
+    if stage.fixed and stage.need(context) <= stage.budget:
+        pool = closest.pool_tokens(context)
+        message = f"vLLM's arguments fix the KV cache at {pool:,} tokens, too few for a context of {context:,}. "
+        if not options.context:
+            return UserError(f"{message}Raise that size, or give a shorter --context")
     if remedies := list(_remedies(rig, shape, options, closest.engine.dcp)):
         return UserError(f"{message}It would fit with {', or with '.join(remedies)}")
-    if options != PlanOptions() and _fit(rig, shape, PlanOptions()):
+    if options != (bare := PlanOptions(replicas=options.replicas)) and quick_fit(rig, shape, bare):
         return UserError(f"{message}No single change is enough, but it fits with every option left out")
     lacking = len(group.gpus) * sum(stage.need(context) - stage.budget for stage in memory)
     # Each further card needs its own buffers, so it adds only the rest of its budget.
-    cards = max(1, math.ceil(lacking / max(1, stage.budget - stage.buffers)))
+    cards = options.replicas * max(1, math.ceil(lacking / max(1, stage.budget - stage.buffers)))
     return UserError(f"{message}Add at least {cards} more {group.card.name}, or use a smaller checkpoint")

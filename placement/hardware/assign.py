@@ -58,7 +58,7 @@ def _shortage(layout: Layout, index: int, suitable: int, cards: Counter[str]) ->
     what = f"a free {stage.gpu} card"
     if layout.tp > 1:
         what = f"{layout.tp} free {stage.gpu} cards on one host, linked by {stage.link} or closer"
-        what += ", with P2P or NVLink for the custom all-reduce" if stage.all_reduce == "custom" else ""
+        what += ", with P2P or NVLink and no `p2p: false` for the custom all-reduce" * (stage.all_reduce == "custom")
     what += f", on host {stage.host}" if stage.host else ""
     alike = sum(other.gpu == stage.gpu for other in layout.stages)
     have = ", ".join(f"{count} {name}" for name, count in sorted(cards.items())) or "none"

@@ -7,7 +7,7 @@ from itertools import combinations, pairwise
 
 from rigserve.placement.hardware.cards import GpuSpec
 from rigserve.placement.hardware.rig import Host
-from rigserve.placement.hardware.topology import Topology, distance, is_nvlink
+from rigserve.placement.hardware.topology import Topology, distance, has_peer_access, is_nvlink
 from rigserve.placement.plan import StagePlacement
 
 EXACT_MESH_GPUS = 12
@@ -32,7 +32,7 @@ class Group:
 
     @property
     def peer_access(self) -> bool:
-        return self.host.p2p or is_nvlink(self.link)
+        return has_peer_access(self.host.p2p, self.link)
 
     @property
     def placement(self) -> StagePlacement:
@@ -48,7 +48,8 @@ def group_of(host: Host, gpus: Sequence[int]) -> Group:
     topology, cards = host.topology, host.cards
     link = topology.worst(gpus)
     socket = next((index for index, held in enumerate(topology.islands("NODE")) if set(gpus) <= set(held)), None)
-    crowd = 1 if is_nvlink(link) else max(map(len, topology.islands("PXB", gpus)))
+    # NVLink hides the PCIe path, so without peer access the cards that it joins are taken to share a switch.
+    crowd = 1 if is_nvlink(link) and has_peer_access(host.p2p, link) else max(map(len, topology.islands("PXB", gpus)))
     card = min((cards[gpu] for gpu in gpus), key=lambda card: card.memory_mib)
     return Group(host, tuple(gpus), card, link, socket, crowd)
 

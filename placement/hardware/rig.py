@@ -42,7 +42,8 @@ class Host(FileSection):
     uuids: tuple[str, ...] = ()
     pcie: Pcie | None = None
     """The link that every card runs at, where it is not the one in their specs."""
-    p2p: bool = False
+    p2p: bool | None = None
+    """True turns peer access on, and False turns it off. With None, only cards that NVLink joins have it."""
     power_cap_w: float | None = Field(None, ge=10, le=1e4)
     memory_utilization: float = Field(0.95, gt=0, le=1)
     model_path: str | None = None

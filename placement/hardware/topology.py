@@ -25,6 +25,11 @@ def is_nvlink(link: str) -> bool:
     return link.startswith("NV")
 
 
+def has_peer_access(p2p: bool | None, link: str) -> bool:
+    """Return whether cards copy to each other directly over this link, given their host's `p2p`."""
+    return is_nvlink(link) if p2p is None else p2p
+
+
 class Topology(Frozen):
     """The links between a host's cards. It validates from, and serialises to, the text of `nvidia-smi topo -m`."""
 

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self, get_args
 from pydantic import Field
 
 from rigserve.placement.hardware.rig import Host
+from rigserve.placement.hardware.topology import has_peer_access
 from rigserve.placement.models.quantization import has_integer_activations
 from rigserve.placement.plan import BLOCK_TOKENS, VLLM_CACHE_TYPES, Assignment, Frozen, Plan
 
@@ -57,7 +58,7 @@ class HostSettings(Frozen):
     model_path: str
     memory_utilization: float
     read_mb_s: float | None = None
-    p2p: bool = False
+    p2p: bool | None = None
     env: dict[str, str] = Field(default_factory=dict)
 
     @classmethod
@@ -192,7 +193,7 @@ class Launch(Frozen):
     def rank_env(self, rank: int) -> dict[str, str]:
         """Return our defaults for the rank's network and cards, overridden by `engine_env`."""
         settings, placement = self.host_settings_of(rank), self.plan.placement_of(rank)
-        p2p = settings.p2p or placement.link.startswith("NV")
+        p2p = has_peer_access(settings.p2p, placement.link)
         rdma = self.rdma and len(self.plan.assignment.hosts) > 1
         env = {
             # Off Ampere the driver compiles Marlin at first use, and its default cache is too small to keep that.
@@ -210,6 +211,9 @@ class Launch(Frozen):
             env |= {"GLOO_SOCKET_IFNAME": settings.interface, "NCCL_SOCKET_IFNAME": f"={settings.interface}"}
         if p2p:
             env |= {"NCCL_P2P_LEVEL": "SYS", "NCCL_PROTO": "LL,LL128,Simple"}
+        if settings.p2p is False:
+            # These two all-reduces go over NVLink whatever NCCL_P2P_DISABLE says.
+            env |= {"NCCL_NVLS_ENABLE": "0", "VLLM_ALLREDUCE_USE_SYMM_MEM": "0"}
         if p2p and rdma:
             env["NCCL_NET_GDR_LEVEL"] = "SYS"
         if self.ranks_on_card(rank) > 1:

@@ -22,6 +22,8 @@ The search is three nested loops:
    layers. Going from stage to stage, it keeps for each cut the Pareto front of the partial splits that end there, by
    total and peak, and drops those that cannot beat the best value so far. What reaches the last layer is optimal.
 
+For several replicas, the routes come from one replica's share of the groups (`shares.py`).
+
 `tables.py` caches the times and capacities that these loops look up. The result is the best one unless the rig has
 more groups than `routes.EXHAUSTIVE_GROUPS`, or the search uses up `pipelines.EFFORT`.
 

@@ -12,9 +12,10 @@ from rigserve.placement.hardware.rig import Rig
 from rigserve.placement.hardware.topology import distance
 from rigserve.placement.models.shape import ModelShape
 from rigserve.placement.options import DEFAULT_MAX_SEQS, PlanOptions
-from rigserve.placement.plan import Layout, Stage
+from rigserve.placement.plan import BLOCK_TOKENS, Layout, Stage
 from rigserve.placement.search.option_checks import too_few_groups
 from rigserve.placement.search.routes import route_through
+from rigserve.placement.search.shares import shares
 
 CPU_CONTEXT = 8192
 CPU_DRAFTS = 2
@@ -24,14 +25,17 @@ CPU_BATCHED_TOKENS = 512
 
 def _route(rig: Rig, options: PlanOptions) -> Route:
     tp, stages = options.tp or options.dcp or 1, options.stages or 1
-    groups = sorted((group for host in rig.hosts for group in groups_of(host, tp)), key=lambda g: distance(g.link))
-    if options.hosts:
-        for route in route_through(groups, options.hosts):
-            return route
-    elif len(groups) >= stages:
-        stage = Stage(gpu=groups[0].card.name, layers=1, link=groups[stages - 1].link)
-        placements = assign(Layout(tp=tp, stages=(stage,) * stages, context=1), rig.hosts).placements
-        return tuple(group_of(rig.host(placement.host), placement.gpus) for placement in placements)
+    every = sorted((group for host in rig.hosts for group in groups_of(host, tp)), key=lambda g: distance(g.link))
+    for groups in shares(every, options):
+        if options.hosts:
+            for route in route_through(groups, options.hosts):
+                return route
+        elif len(groups) >= stages and options.replicas > 1:
+            return tuple(groups[:stages])
+        elif len(groups) >= stages:
+            stage = Stage(gpu=groups[0].card.name, layers=1, link=groups[stages - 1].link)
+            placements = assign(Layout(tp=tp, stages=(stage,) * stages, context=1), rig.hosts).placements
+            return tuple(group_of(rig.host(placement.host), placement.gpus) for placement in placements)
     raise too_few_groups(options)
 
 
@@ -44,14 +48,15 @@ def plan_for_cpu(rig: Rig, shape: ModelShape, options: PlanOptions) -> Proposal:
     engine = EngineSettings(
         drafts,
         options.max_seqs or DEFAULT_MAX_SEQS,
-        CPU_BATCHED_TOKENS,
+        options.max_batched_tokens or CPU_BATCHED_TOKENS,
         pipespec=bool(options.pipespec),  # Stages share the cores, so none is idle for PipeSpec to fill.
         dcp=options.dcp or 1,
         draft_weights=(options.draft_weights if drafts else None) or "bf16",
     )
     stages = tuple(stage_config_for(group, shape, options, eight_bit=False) for group in route)
     pipeline = Pipeline(shape, rig.network, engine, route, stages, (0, *accumulate(split)))
+    pool = (options.kv_pages - 1) * BLOCK_TOKENS * engine.dcp if options.kv_pages else 0
     return Proposal(
-        pipeline.plan(options.context or min(shape.max_context, CPU_CONTEXT)),
+        pipeline.plan(options.context or min(shape.max_context, CPU_CONTEXT, pool or CPU_CONTEXT)),
         caveats=("Memory and speed are not modelled on the CPU engine.",),
     )

@@ -7,7 +7,7 @@ from rigserve.common.yaml_file import suggest
 from rigserve.placement.hardware.cards import CPU
 from rigserve.placement.hardware.rig import Rig
 from rigserve.placement.models.shape import ModelShape
-from rigserve.placement.options import PlanOptions
+from rigserve.placement.options import DEFAULT_MAX_SEQS, PlanOptions
 from rigserve.placement.plan import PORTABLE_CACHES
 
 
@@ -42,6 +42,12 @@ def _check_model(shape: ModelShape, options: PlanOptions) -> None:
         raise UserError(f"--dcp {options.dcp} needs the portable kernels; use --kernels auto")
     if options.context and options.context > shape.max_context:
         raise UserError(f"--context {options.context} is beyond the model's limit of {shape.max_context}")
+    least = max(options.max_seqs or DEFAULT_MAX_SEQS, (options.mtp or 0) + 1)
+    if options.max_batched_tokens and options.max_batched_tokens < least:
+        raise UserError(
+            f"a step of {options.max_batched_tokens} tokens cannot hold --max-seqs requests, or one with its draft "
+            f"tokens; raise --max-batched-tokens to {least} or more"
+        )
     longest = options.context or shape.max_context
     if options.prompt_tokens and options.prompt_tokens > longest:
         raise UserError(f"--prompt-tokens {options.prompt_tokens} is longer than the context of {longest}")
@@ -74,6 +80,7 @@ def check_options(rig: Rig, shape: ModelShape, options: PlanOptions) -> None:
 def too_few_groups(options: PlanOptions) -> PlacementError:
     """Return the error for a rig that has enough cards, but cannot group them as the options ask."""
     where = f" on {', '.join(dict.fromkeys(options.hosts))}" if options.hosts else ""
+    where += f" for each of {options.replicas} replicas" * (options.replicas > 1)
     return PlacementError(
         f"the rig cannot form {options.stages or 1} group(s) of {options.tp or options.dcp or 1} cards{where}: "
         "a stage's cards must be of one type and on one host; lower --tp or use fewer stages"

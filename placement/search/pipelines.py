@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import NamedTuple
 
 from rigserve.common.errors import UserError
@@ -16,6 +16,7 @@ from rigserve.placement.hardware.topology import distance
 from rigserve.placement.models.shape import ModelShape
 from rigserve.placement.options import Goal, PlanOptions
 from rigserve.placement.search.routes import routes_to_try
+from rigserve.placement.search.shares import shares
 from rigserve.placement.search.split import LowerBounds, Objective, StageCosts, best_split, end_ranges, least_peak
 from rigserve.placement.search.tables import CostTables, RouteKey
 
@@ -64,7 +65,8 @@ class Search:
 
     def __init__(self, rig: Rig, shape: ModelShape, options: PlanOptions, tp: int) -> None:
         self._shape, self._options = shape, options
-        groups = [group for host in rig.hosts for group in groups_of(host, tp)]
+        self._shares = shares([group for host in rig.hosts for group in groups_of(host, tp)], options)
+        groups = [group for share in self._shares for group in share]
         self.refusals: list[UserError] = []
         """The errors that say why some groups cannot run what the options ask for."""
         indices: dict[StageConfig, int] = {}
@@ -87,7 +89,8 @@ class Search:
         speed, stages = self._tables.speed(0), self._options.stages
         lengths = range(stages or 1, (stages or self._shape.layers) + 1)
         routes: dict[RouteKey, Route] = {}
-        for eight_bit, usable in self._config_of.items():
+        for (eight_bit, configs), share in product(self._config_of.items(), self._shares):
+            usable = {group: configs[group] for group in share if group in configs}
             # Groups are ranked by decode time, by prefill time, by memory, and by the size of their host alone.
             scores = [
                 {group: self._tables.times(config, 0, load.work)[-1] for group, config in usable.items()}

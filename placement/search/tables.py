@@ -15,7 +15,7 @@ from rigserve.placement.cost.speed import SpeedModel, Work
 from rigserve.placement.cost.stage_config import StageConfig
 from rigserve.placement.hardware.rig import Network
 from rigserve.placement.models.shape import ModelShape
-from rigserve.placement.options import DEFAULT_MAX_SEQS, PlanOptions
+from rigserve.placement.options import DEFAULT_BATCHED_TOKENS, DEFAULT_MAX_SEQS, PlanOptions
 from rigserve.placement.search.split import Capacity
 
 
@@ -63,6 +63,9 @@ class CostTables:
         engine = EngineSettings(
             drafts,
             options.max_seqs or DEFAULT_MAX_SEQS,
+            options.max_batched_tokens or DEFAULT_BATCHED_TOKENS,
+            kv_bytes=options.kv_bytes,
+            kv_pages=options.kv_pages,
             pipespec=options.pipespec,
             dcp=options.dcp or 1,
             draft_weights=draft_weights if drafts else "bf16",

@@ -43,6 +43,11 @@ applications:
     tune: true
     drain_s: 900.0
     replan: false
+    chosen:
+    - context
+    - kv_cache
+    - mtp
+    - dcp
     router:
       host: 127.0.0.1
       port: 8000

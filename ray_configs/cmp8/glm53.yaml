@@ -61,6 +61,12 @@ applications:
     tune: true
     drain_s: 900.0
     replan: false
+    chosen:
+    - context
+    - kv_cache
+    - mtp
+    - tp
+    - layers
     router:
       host: 127.0.0.1
       port: 8000

@@ -12,8 +12,7 @@ from rich.console import Console
 from rigserve.checkpoint.lists import read_list, shards_by_host
 from rigserve.checkpoint.units import format_size
 from rigserve.cli.common import AsJson, require_serve_extra
-from rigserve.cli.configs import require_room
-from rigserve.cli.options import with_plan_options
+from rigserve.cli.options import ReplicaCount, with_plan_options
 from rigserve.common.errors import UserError
 from rigserve.common.files import write_keeping_old
 from rigserve.models import index_folder, read_shape
@@ -50,13 +49,13 @@ def _console() -> Console:
 @app.command()
 def convert(
     source: Annotated[Path, typer.Argument(metavar="SRC", help="A GLM-5 checkpoint with ModelOpt's NVFP4 experts.")],
-    target: Annotated[Path, typer.Argument(metavar="DST", help="A new or empty folder, or an unfinished conversion.")],
+    target: Annotated[Path, typer.Argument(metavar="DST", help="A new or empty folder, or an earlier conversion.")],
     threads: Threads = 2,
     read_mb_s: ReadRate = None,
 ) -> None:
     """Build the hybrid format: keep the NVFP4 experts, and quantise attention and the other MLPs to INT8.
 
-    Run the same command again to resume an interrupted conversion.
+    Run the same command again to resume an interrupted conversion, or to make damaged files again.
     """
     require_serve_extra()
     from rigserve.checkpoint.convert import convert
@@ -126,7 +125,7 @@ def shards(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write HOST.txt files, and print rsync commands.")
     ] = None,
-    replicas: Annotated[int, typer.Option(min=1, max=256, help="Cover this many replicas.")] = 1,
+    replicas: ReplicaCount = 1,
     as_json: AsJson = False,
 ) -> None:
     """List the files that each host of a plan needs, for `rsync --files-from`."""
@@ -134,8 +133,7 @@ def shards(
     if host is not None and host not in (names := [each.name for each in rig.hosts]):
         raise UserError(f"{rig_file} has no host {host[:80]!r}; it has {', '.join(names)}")
     folder = index_folder(model, rig)
-    layout = planner.plan(rig, read_shape(str(folder)), options).plan.layout
-    require_room(rig, layout, replicas)
+    layout = planner.plan(rig, read_shape(str(folder)), options.model_copy(update={"replicas": replicas})).plan.layout
     found = {name: each for name, each in shards_by_host(folder, rig, layout, replicas).items() if host in (None, name)}
     if out:
         for name, needed in found.items():

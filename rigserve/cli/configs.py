@@ -2,6 +2,7 @@
 
 import getpass
 import re
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -16,11 +17,10 @@ from rigserve.configs.check import check_config
 from rigserve.configs.write import HostAccess, write_configs
 from rigserve.models import is_preset, read_shape
 from rigserve.placement import planner
-from rigserve.placement.hardware.assign import replicas_that_fit
 from rigserve.placement.hardware.rig import Rig, load_rig
-from rigserve.placement.launch.passed_args import check_args_for_exl3, options_for_vllm_args
+from rigserve.placement.launch.passed_args import check_args_for_exl3, memory_warnings, options_for_vllm_args
 from rigserve.placement.options import PlanOptions
-from rigserve.placement.plan import Layout
+from rigserve.placement.replanner import chosen_in
 from rigserve.serve_apps.protocol.service import Replicas, RouterSettings, Service
 
 
@@ -66,36 +66,40 @@ def configs(
     rig, shape = load_rig(rig_file), read_shape(model)
     if shape.exl3:
         check_args_for_exl3(vllm_args or ())
+    replicas = Replicas(min=min_replicas, max=max_replicas or min_replicas)
+    # Hosts may join later, so the rig need hold only the minimum.
+    room = planner.most_replicas(rig, shape, options, replicas.max) if replicas.max > replicas.min else 0
+    options = options.model_copy(update={"replicas": max(room, replicas.min)})
     proposal = planner.plan(rig, shape, options)
-    layout = proposal.plan.layout
-    require_room(rig, layout, min_replicas)
     default_path, paths = _model_paths(rig, model)
     service = Service(
         served_name=served_name or model,
         model=default_path,
         model_paths=paths,
-        layout=layout,
+        layout=proposal.plan.layout,
         rdma=rig.network.rdma,
         network_gbit_s=rig.network.gbit_s,
         vllm_args=tuple(vllm_args or ()),
-        replicas=Replicas(min=min_replicas, max=max_replicas or min_replicas),
+        replicas=replicas,
         replan=replan,
+        chosen=chosen_in(options),
+        optimize=options.optimize,
         tune=tune,
         router=router.model_copy(update={"port": port}),
     )
     access = HostAccess(ssh_user or getpass.getuser(), ssh_key, python)
     cluster, serve = write_configs(out, rig, service, access, proposal.kv_pool_tokens)
     show_proposal(proposal, Console(highlight=False))
-    print(f"\nNext, from this folder:\n  ray up {cluster}\n  RAY_AUTH_MODE=token serve deploy {serve}")
+    for warning in memory_warnings(service.vllm_args):
+        print(warning)
+    if options.replicas < replicas.max:
+        print(f"This plan is for {options.replicas} replica(s), since the rig holds no more until other hosts join.")
+    print(f"\nNext, from this folder:\n  ray up {_word(cluster)}\n  RAY_AUTH_MODE=token serve deploy {_word(serve)}")
 
 
-def require_room(rig: Rig, layout: Layout, replicas: int) -> None:
-    """Raise `UserError` unless the rig has the cards for this many replicas of the layout."""
-    if (fit := replicas_that_fit(layout, rig.hosts)) < replicas:
-        raise UserError(
-            f"the rig holds {fit} replica(s) of {layout.ranks} cards, not {replicas}; "
-            "choose a smaller layout with --tp and --layers"
-        )
+def _word(path: Path) -> str:
+    """Return the path as one word of a shell command, which no program takes for a flag."""
+    return shlex.quote(f"./{path}" if str(path).startswith("-") else str(path))
 
 
 def _model_paths(rig: Rig, model: str) -> tuple[str, dict[str, str]]:

@@ -8,8 +8,7 @@ import typer
 from rich.console import Console
 
 from rigserve.cli.common import AsJson, require_serve_extra
-from rigserve.cli.configs import require_room
-from rigserve.cli.options import with_plan_options
+from rigserve.cli.options import ReplicaCount, with_plan_options
 from rigserve.common.errors import UserError
 from rigserve.models import read_shape
 from rigserve.placement import planner
@@ -28,7 +27,7 @@ def dry_run(
     rig_file: Annotated[Path, typer.Argument(metavar="RIG", help="A rig file.")],
     model: Annotated[str, typer.Option("--model", metavar="MODEL", help="A preset, a folder or a Hugging Face id.")],
     options: PlanOptions,
-    replicas: Annotated[int, typer.Option(min=1, max=256, help="How many replicas claim cards.")] = 1,
+    replicas: ReplicaCount = 1,
     as_json: AsJson = False,
 ) -> None:
     """Claim the plan's cards on a local Ray cluster with logical GPUs, and print what Ray granted."""
@@ -38,8 +37,7 @@ def dry_run(
     rig = load_rig(rig_file)
     if len(rig.hosts) > MAX_HOSTS:
         raise UserError(f"a dry run starts a raylet for each host, and takes at most {MAX_HOSTS}")
-    proposal = planner.plan(rig, read_shape(model), options)
-    require_room(rig, proposal.plan.layout, replicas)
+    proposal = planner.plan(rig, read_shape(model), options.model_copy(update={"replicas": replicas}))
     for warning in proposal.warnings:
         Console(stderr=True).print(warning, markup=False, highlight=False)
     with local_cluster([on_loopback(host, on_cpu=True) for host in rig.hosts]):

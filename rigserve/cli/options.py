@@ -11,10 +11,17 @@ from pydantic import ValidationError
 
 from rigserve.common.errors import UserError
 from rigserve.common.invalid import InvalidValue
-from rigserve.placement.options import DEFAULT_MAX_SEQS, DEFAULT_PROMPT_TOKENS, Goal, PlanOptions
+from rigserve.placement.options import (
+    DEFAULT_BATCHED_TOKENS,
+    DEFAULT_MAX_SEQS,
+    DEFAULT_PROMPT_TOKENS,
+    Goal,
+    PlanOptions,
+)
 from rigserve.placement.plan import DraftWeights, KvCache
 
 Command = Callable[..., None]
+ReplicaCount = Annotated[int, typer.Option(min=1, max=256, help="Plan so that the rig holds this many replicas.")]
 
 _DCP_HELP = "Decode context parallelism (DCP): the cards that split each KV cache. Default: as many as --context needs."
 _PIPESPEC_HELP = (
@@ -61,13 +68,16 @@ def _parse(
     ] = None,
     context: Annotated[str | None, _option("Most tokens in a request. Default: the most that fit.", "N")] = None,
     max_seqs: Annotated[int | None, _option(f"Requests decoded at once. Default: {DEFAULT_MAX_SEQS}.", "N")] = None,
+    max_batched_tokens: Annotated[
+        str | None, _option(f"Most tokens in a step. Default: {DEFAULT_BATCHED_TOKENS}.", "N")
+    ] = None,
     prompt_tokens: Annotated[
         str | None, _option(f"The prompt length to predict prefill for. Default: {DEFAULT_PROMPT_TOKENS}.", "N")
     ] = None,
     optimize: Annotated[Goal | None, _option("What the search optimises. Default: latency.")] = None,
 ) -> PlanOptions:
     values: dict[str, Any] = locals() | {"layers": items(layers), "hosts": items(hosts)}
-    for name in ("host_cache", "context", "prompt_tokens"):
+    for name in ("host_cache", "context", "max_batched_tokens", "prompt_tokens"):
         values[name] = tokens(f"--{name.replace('_', '-')}", values[name])
     try:
         return PlanOptions.model_validate(values)

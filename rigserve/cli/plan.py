@@ -8,7 +8,7 @@ import typer
 from rich.console import Console
 
 from rigserve.cli.common import AsJson
-from rigserve.cli.options import with_plan_options
+from rigserve.cli.options import ReplicaCount, with_plan_options
 from rigserve.common.errors import file_errors
 from rigserve.models import read_config, read_shape
 from rigserve.placement import planner
@@ -29,6 +29,7 @@ def plan(
     rig_file: Annotated[Path, typer.Argument(metavar="RIG", help="A rig file; 'rigserve probe' writes one.")],
     model: Annotated[str, typer.Option("--model", metavar="MODEL", help="A preset, a folder or a Hugging Face id.")],
     options: PlanOptions,
+    replicas: ReplicaCount = 1,
     as_json: AsJson = False,
     svg: Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw the plan as an SVG picture.")] = None,
     calibrate: Annotated[
@@ -40,6 +41,7 @@ def plan(
 ) -> None:
     """Print the best plan for a rig. Options that you give are kept, and the rest are searched."""
     rig, shape, calibration = load_rig(rig_file), read_shape(model), None
+    options = options.model_copy(update={"replicas": replicas})
     if calibrate:
         from rigserve.validate.calibrate import calibration_from
         from rigserve.validate.folder import RunFolder

@@ -17,7 +17,7 @@ from rigserve.placement import planner
 from rigserve.placement.cost.proposal import Proposal
 from rigserve.placement.hardware.logical import gpus_wanted, logical_host
 from rigserve.placement.hardware.rig import Rig, load_rig
-from rigserve.placement.launch.passed_args import check_args_for_exl3, options_for_vllm_args
+from rigserve.placement.launch.passed_args import check_args_for_exl3, memory_warnings, options_for_vllm_args
 from rigserve.placement.options import PlanOptions
 from rigserve.serve_apps.protocol.service import RouterSettings, Service
 from rigserve.serve_apps.router.requests.keys import Keyring
@@ -49,8 +49,10 @@ def serve(
     options = options_for_vllm_args(vllm_args or (), options)
     if router.key_file:
         router = router.model_copy(update={"key_file": str(Path(router.key_file).expanduser().absolute())})
-    router.require_keys(Keyring(router.key_file).required)
+    router.require_keys((keyring := Keyring(router.key_file)).required)
     port, console = free_port(port, router.host), Console(stderr=True, highlight=False)
+    for warning in keyring.warnings:
+        console.print(warning, markup=False, soft_wrap=True)
     if exl3 := read_shape(model).exl3:  # Set TP now, since it decides how many logical or shared GPUs to make.
         check_args_for_exl3(vllm_args or ())
         options = options.model_copy(update={"tp": options.tp or exl3.tp})
@@ -65,6 +67,8 @@ def serve(
         router=router,
     )
     show_plan(proposal, node, console)
+    for warning in memory_warnings(service.vllm_args):
+        console.print(warning, markup=False)
     with serving(service, node, port, console, verbose) as url, suppress(KeyboardInterrupt):
         print(f"Serving {service.served_name} at {url}/v1. Ctrl-C stops it.\nIts status is at {url}/status", flush=True)
         wait_for_interrupt()

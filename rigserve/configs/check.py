@@ -12,15 +12,19 @@ from rigserve.configs.write import HOSTS_FOLDER, IMPORT_PATH
 from rigserve.models import is_preset, read_shape
 from rigserve.placement import planner
 from rigserve.placement.cost.deployed import pipeline_of
-from rigserve.placement.cost.memory import EngineSettings
 from rigserve.placement.hardware.assign import assign, replicas_that_fit
 from rigserve.placement.hardware.rig import Rig, load_rig
-from rigserve.placement.launch.passed_args import check_args_for_exl3
+from rigserve.placement.launch.passed_args import (
+    check_args_for_exl3,
+    check_stored_args,
+    fixed_by_stored_args,
+    memory_warnings,
+)
 from rigserve.placement.models.shape import ModelShape
 from rigserve.placement.options import PlanOptions
 from rigserve.placement.plan import Assignment, FileSection, Plan
 from rigserve.serve_apps.protocol.service import Model, RouterSettings, Service, is_loopback
-from rigserve.serve_apps.router.requests.keys import KEYS_VARIABLE, load_key_file
+from rigserve.serve_apps.router.requests.keys import KEYS_VARIABLE, key_file_warnings, load_key_file
 
 
 class _Application(FileSection):
@@ -90,7 +94,7 @@ def _check_router(router: RouterSettings, config: _ServeConfig) -> list[str]:
     notes = []
     if router.key_file:
         if (path := Path(router.key_file).expanduser()).exists():
-            load_key_file(path)
+            notes += key_file_warnings(path, load_key_file(path))
         else:
             notes.append(f"The key file was not checked, as {router.key_file} is not here. The head needs it.")
     elif not is_loopback(router.host):
@@ -126,15 +130,17 @@ def _check_model(model: Model, rig: Rig | None, given: str | None, hint: str) ->
     except UserError as error:
         doubt = f". This takes the model to be the preset {guess}, by its served_name{hint} if it is not"
         raise UserError(f"{error}{doubt if guess and hint else ''}") from None
+    notes = [*check_stored_args(model.vllm_args, model.layout), *memory_warnings(model.vllm_args)]
     if shape is None:
-        return [f"Layers and memory were not checked, as {model.served_name} is not here{hint}."]
-    if model.layout.max_batched_tokens > (usual := EngineSettings.batched_tokens):
-        return [f"Memory was checked for steps of {usual:,} tokens; a larger max_batched_tokens needs more."]
-    return []
+        notes.append(f"Layers and memory were not checked, as {model.served_name} is not here{hint}.")
+    return notes
 
 
 def _check_layout(model: Model, rig: Rig | None, shape: ModelShape | None) -> None:
-    layout = model.layout
+    fixed = fixed_by_stored_args(model.vllm_args)
+    layout = model.layout.model_copy(
+        update={"max_batched_tokens": fixed.max_batched_tokens or model.layout.max_batched_tokens}
+    )
     if shape and shape.exl3:
         check_args_for_exl3(model.vllm_args)
     if shape and sum(layout.split) != shape.layers:
@@ -159,6 +165,9 @@ def _check_layout(model: Model, rig: Rig | None, shape: ModelShape | None) -> No
             draft_weights=layout.draft_weights,
             context=layout.context,
             max_seqs=layout.max_seqs,
+            max_batched_tokens=layout.max_batched_tokens,
+            kv_bytes=fixed.kv_bytes,
+            kv_pages=fixed.kv_pages,
         )
         planner.plan(rig, shape, options)
         # The planner never mixes kernels, so it has left out the buffers that a stage on vLLM's own kernels needs.

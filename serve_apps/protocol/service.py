@@ -8,9 +8,10 @@ from typing import Self
 from pydantic import Field, PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from rigserve.common.errors import UserError
-from rigserve.placement.launch.passed_args import options_for_vllm_args
-from rigserve.placement.options import PlanOptions
+from rigserve.placement.launch.passed_args import check_stored_args
+from rigserve.placement.options import Goal
 from rigserve.placement.plan import Frozen, Layout
+from rigserve.placement.replanner import Choice
 
 
 class Replicas(Frozen):
@@ -88,14 +89,17 @@ class Model(Frozen):
     """A stopping replica has this long to finish its requests."""
     replan: bool = False
     """If true, a replica may take another layout when a card has died."""
+    chosen: tuple[Choice, ...] = ()
+    """The owner gave these options. Replanning keeps their values, which are in the layout, before the others."""
+    optimize: Goal | None = None
+    """Replanning optimises for this."""
 
     @field_validator("vllm_args")
     @classmethod
     def _leave_the_plan_alone(cls, args: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
-        layout = info.data.get("layout")
-        planned = {"dcp": layout.dcp, "draft_weights": layout.draft_weights} if layout else {}
         try:
-            options_for_vllm_args(args, PlanOptions().model_copy(update=planned))
+            if layout := info.data.get("layout"):
+                check_stored_args(args, layout)
         except UserError as error:
             raise ValueError(str(error)) from None
         return args

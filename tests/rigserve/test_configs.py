@@ -46,7 +46,11 @@ def test_shipped_files_are_what_the_command_writes_and_what_ray_takes(folder, tm
 
 @pytest.mark.parametrize(
     ("name", "rig", "model"),
-    [("serve-v1.yaml", "cmp8-blackwell2.yaml", "glm-5.3"), ("serve-v1-dcp.yaml", "blackwell4.yaml", "glm-5.2-exl3")],
+    [
+        ("serve-v1.yaml", "cmp8-blackwell2.yaml", "glm-5.3"),
+        ("serve-v1-dcp.yaml", "blackwell4.yaml", "glm-5.2-exl3"),
+        ("serve-v1-chosen.yaml", "cmp8.yaml", "glm-5.3"),
+    ],
 )
 def test_configs_stored_with_a_release_still_open(name, rig, model):
     stored = Path(__file__).with_name("stored") / name
@@ -89,7 +93,8 @@ def test_context_parallelism_is_shown_and_exl3_refuses_what_its_ranks_would(tmp_
     with pytest.raises(UserError, match="cannot run with vLLM's -ep"):
         configs("--check", path)
     path = edited(tmp_path / "glm52exl3.yaml", tmp_path / "wide.yaml", "tokens: 2048", "tokens: 8192")
-    assert "larger max_batched_tokens" in configs("--check", path)
+    with pytest.raises(UserError, match=r"would fit with .*--max-batched-tokens 2048"):
+        configs("--check", edited(path, path, "tokens: 8192", "tokens: 32768"))
 
 
 def test_check_says_what_it_could_not_check(tmp_path):
@@ -97,6 +102,16 @@ def test_check_says_what_it_could_not_check(tmp_path):
     path.write_bytes(path.read_text().replace("glm-5.3", "mine").replace("\n", "\r\n").encode("utf-8-sig"))
     notes = configs("--check", path)
     assert all(words in notes for words in ("no key file", "give --model", "give the rig file"))
+
+
+def test_check_warns_of_a_key_file_that_others_can_write_and_of_a_short_key(tmp_path):
+    (keys := tmp_path / "keys.yaml").write_text("keys: [{name: me, key: x}]")
+    keys.chmod(0o666)
+    config = yaml.safe_load((ROOT / "ray_configs/glm53.yaml").read_text())
+    config["applications"][0]["args"]["router"]["key_file"] = str(keys)
+    (path := tmp_path / "keyed.yaml").write_text(yaml.safe_dump(config))
+    notes = configs("--check", path)
+    assert all(words in notes for words in ("is valid", "Other users can write", "under 16 characters"))
 
 
 @pytest.mark.parametrize(

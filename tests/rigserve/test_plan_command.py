@@ -78,7 +78,7 @@ def test_the_picture_shows_every_card_and_keeps_text_as_text():
 def test_flags_become_options():
     @with_plan_options
     def show(options: PlanOptions, name: str = "x") -> None:
-        print(name, options.model_dump_json(exclude_none=True))
+        print(name, options.model_dump_json(exclude_defaults=True))
 
     flags = "--name y --context 131,072 --hosts a,b --no-pipespec"
     shown = invoke(show, *flags.split(), "--layers", "17, 13")

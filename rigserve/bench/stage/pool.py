@@ -89,10 +89,10 @@ def _rehearse(last: bool, as_ampere: bool) -> Rehearsal:
         run_as_ampere()
     (config, layout), planned = stand_in(last), planned_stage(last)
     with tempfile.TemporaryDirectory() as folder:
-        set_environment(one_card_launch(folder, layout, 1, HOST.p2p), ours=True)
+        set_environment(one_card_launch(folder, layout, 1, bool(HOST.p2p)), ours=True)
         total = torch.cuda.mem_get_info()[1]
         ballast = torch.empty(max(total - planned.card, 0), dtype=torch.uint8, device="cuda")
-        launch = one_card_launch(folder, layout, planned.budget / total, HOST.p2p)
+        launch = one_card_launch(folder, layout, planned.budget / total, bool(HOST.p2p))
         vllm_config = engine_config(launch, config, True, [] if last else _graph_sizes_with_a_drafter())
         # If the KV cache is too small, this makes vLLM shorten the context instead of stopping.
         vllm_config.model_config.original_max_model_len = -1

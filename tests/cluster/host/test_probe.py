@@ -54,7 +54,7 @@ def test_the_printed_entry_is_a_rig_file(monkeypatch, capsys, tmp_path):
 def test_products_get_their_type_name(monkeypatch, gpu, name):
     install(monkeypatch, [gpu])
     host = probe_host()
-    assert (host.gpu_types, host.p2p) == ((name,), False)
+    assert (host.gpu_types, host.p2p) == ((name,), None)
 
 
 def test_an_unknown_card_gets_a_spec(monkeypatch):
@@ -73,7 +73,7 @@ def test_nvlink_by_bridge_and_by_switch(monkeypatch):
 def test_a_virtual_machine_that_refuses_every_optional_query_can_still_plan(monkeypatch):
     install(monkeypatch, [FakeGpu(bus, name="NVIDIA L4") for bus in (1, 2)], unsupported=OPTIONAL.split())
     host = probe_host()
-    assert (host.topology.link(0, 1), host.p2p, host.pcie, host.power_cap_w) == ("SYS", False, None, None)
+    assert (host.topology.link(0, 1), host.p2p, host.pcie, host.power_cap_w) == ("SYS", None, None, None)
     proposal = plan(Rig(hosts=(host,)), LLAMA, PlanOptions(tp=2))
     assert proposal.predicted is None
     assert proposal.kv_pool_tokens >= proposal.plan.layout.context

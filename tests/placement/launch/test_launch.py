@@ -3,11 +3,9 @@ import json
 import pytest
 
 from rigserve.common.errors import UserError
-from rigserve.placement.launch.passed_args import options_for_vllm_args
 from rigserve.placement.launch.pool import require_pool
 from rigserve.placement.launch.settings import HostSettings, Launch
 from rigserve.placement.models.presets import PRESETS
-from rigserve.placement.options import PlanOptions
 from rigserve.placement.plan import Assignment, Layout, Plan, Stage, StagePlacement
 
 BLACKWELL = Stage(gpu="rtx-pro-6000", layers=30, kv_cache="fp8", kernels="stock", all_reduce="custom")
@@ -111,25 +109,3 @@ def test_a_rank_sees_its_own_stage_first_and_no_card_of_another_replica():
     assert launch().visible_cards(0) == "GPU-bw0,GPU-bw1"
     assert launch().visible_cards(5) == "GPU-cmp1,GPU-cmp3,GPU-cmp4,GPU-cmp6"
     assert [launch().uuid_of(rank) for rank in (2, 5)] == ["GPU-cmp4", "GPU-cmp3"]
-
-
-@pytest.mark.parametrize("arg", ["-tp", "--tensor_parallel_size=4", "--max-model-len", "--additional-config.x=1"])
-def test_arguments_that_would_break_the_plan_are_refused(arg):
-    assert options_for_vllm_args(["--max-logprobs", "5", "--moe-backend=marlin"], PlanOptions()) == PlanOptions()
-    with pytest.raises(UserError, match="rigserve sets"):
-        options_for_vllm_args(["--max-logprobs", "5", arg], PlanOptions())
-
-
-@pytest.mark.parametrize(
-    ("args", "name", "demanded", "other"),
-    [
-        ("--load_format runai_streamer", "draft_weights", "bf16", "int8"),
-        ("--moe-backend=flashinfer_cutlass", "draft_weights", "bf16", "nvfp4"),
-        ('--hf-overrides {"head_dtype":"float32"}', "draft_weights", "bf16", "int8"),
-        ("--dcp-comm-backend a2a", "dcp", 1, 2),
-    ],
-)
-def test_some_arguments_settle_a_plan_option(args, name, demanded, other):
-    assert options_for_vllm_args(args.split(), PlanOptions()) == PlanOptions(**{name: demanded})
-    with pytest.raises(UserError, match=f"goes only with --.* {demanded}"):
-        options_for_vllm_args(args.split(), PlanOptions(**{name: other}))

@@ -9,6 +9,7 @@ from rigserve.placement.hardware.assign import assign
 from rigserve.placement.models.presets import GLM_5
 from rigserve.placement.models.shards import INDEX
 from rigserve.placement.plan import Layout, Stage
+from rigserve.placement.replanner import changes
 from rigserve.serve_apps.protocol.service import Model
 from rigserve.serve_apps.replica import replanning
 from rigserve.serve_apps.replica.replanning import replan
@@ -43,9 +44,9 @@ def model(tmp_path, monkeypatch, silent):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
     (tmp_path / "weights.bin").touch()
 
-    def settings(model_paths=None, kv_cache="bf16", **changes):
+    def settings(model_paths=None, kv_cache="bf16", **fields):
         stages = [Stage(gpu="cmp-170hx", layers=n, kernels="portable", kv_cache=kv_cache) for n in (2, 1, 1)]
-        layout = Layout(**{"tp": 1, "stages": stages, "context": 4096} | changes)
+        layout = Layout(**{"tp": 1, "stages": stages, "context": 4096} | fields)
         return Model(served_name="m", model=str(tmp_path), model_paths=model_paths or {}, layout=layout)
 
     return settings
@@ -88,7 +89,7 @@ def test_context_parallelism_and_a_quantised_drafter_are_never_brought_in(model)
 
 @pytest.mark.parametrize("fault", ["lacks a shard", "does not answer"])
 def test_a_host_that_cannot_load_its_new_stages_is_left_out(model, silent, tmp_path, fault):
-    nodes, paths = [node("a", 1, LARGE), node("b", 2)], {}
+    nodes, paths = [node("b", 1, LARGE), node("a", 2)], {}
     assert hosts_of(replan(model(), nodes)) == {"b"}
     if fault == "lacks a shard":
         (folder := tmp_path / "partial").mkdir()
@@ -98,7 +99,45 @@ def test_a_host_that_cannot_load_its_new_stages_is_left_out(model, silent, tmp_p
     else:
         silent.add("b")
     assert hosts_of(replan(model(paths), nodes)) == {"a"}
-    assert replan(model(paths), nodes[1:]) is None
+    assert replan(model(paths), nodes[:1]) is None
+
+
+@pytest.mark.parametrize("drafts", [0, 1])
+def test_a_config_that_holds_only_a_layout_keeps_every_setting_that_fits(model, drafts):
+    settings = model(kv_cache="fp8", mtp=drafts, tp=2, max_batched_tokens=512)
+    layout = replan(settings, [node("a", 5, LARGE, barred={0})])
+    assert layout.model_dump(exclude={"stages"}) == settings.layout.model_dump(exclude={"stages"})
+    assert {stage.kv_cache for stage in layout.stages} == {"fp8"}
+    assert changes(settings.layout, layout).count(" from ") == 1
+
+
+def test_what_the_owner_chose_gives_way_last_and_each_change_is_named(model):
+    settings, nodes = model(context=1 << 20), [node("a", 1, 22)]  # This holds the context only in 8 bits.
+    by_layout = replan(settings, nodes)
+    assert changes(settings.layout, by_layout) == "It changed kv_cache from bf16 to int8; layers from 2,1,1 to 4."
+    by_choice = replan(settings.model_copy(update={"chosen": ("kv_cache",)}), nodes)
+    assert (by_choice.stages[0].kv_cache, by_choice.context > 1 << 19) == ("bf16", True)
+    assert f"context from 1,048,576 to {by_choice.context:,}" in changes(settings.layout, by_choice)
+
+
+def test_drafts_are_dropped_only_if_they_do_not_fit(model):
+    settings = model(mtp=2, pipespec=True).model_copy(update={"chosen": ("mtp", "pipespec")})
+    assert replan(settings, [node("a", 1, LARGE)]).pipespec
+    said = changes(settings.layout, replan(settings, [node("a", 1, 20)]))
+    assert "mtp from 2 to 0; pipespec from true to false" in said
+
+
+def test_a_layout_stays_on_the_hosts_that_it_names_while_they_hold_it(model):
+    settings = model()
+    stages = tuple(stage.model_copy(update={"host": "a"}) for stage in settings.layout.stages)
+    settings = settings.model_copy(update={"layout": settings.layout.model_copy(update={"stages": stages})})
+    assert hosts_of(replan(settings, [node("b", 1, LARGE), node("a", 2)])) == {"a"}
+    assert hosts_of(replan(settings, [node("b", 1, LARGE), node("a", 1)])) >= {"b"}
+
+
+def test_a_cache_that_vllms_arguments_fix_limits_the_new_context(model):
+    settings = model().model_copy(update={"vllm_args": ("--num-gpu-blocks-override=33",)})
+    assert replan(settings, [node("a", 1, LARGE)]).context <= 2048
 
 
 def test_a_model_that_is_not_a_folder_on_this_host_is_not_replanned(model):
