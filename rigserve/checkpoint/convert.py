@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +60,13 @@ def _json(value: Any) -> bytes:
     return json.dumps(value, indent=2).encode() + b"\n"
 
 
+def _load_torch() -> None:
+    """Import torch, which takes seconds and so waits until the checks have passed."""
+    import torch
+
+    torch.set_num_threads(1)  # Each shard gets one thread, so that `--threads` limits the total.
+
+
 class _Conversion:
     def __init__(self, source: Path, target: Path) -> None:
         self.folder, self.schema = open_source(source)
@@ -97,20 +105,62 @@ class _Conversion:
         }
         return [note for note, applies in notes.items() if applies]
 
-    def _convert_shard(self, shard: str, reader: Reader) -> Digest:
-        rewrite = self.rewrites[shard]
-        with rewrite.path.open("rb") as file:
+    def _chunks(self, name: str, reader: Reader) -> Iterator[Any]:
+        """Yield the bytes of the output that has this name."""
+        if name in (CONFIG, INDEX):
+            yield self._config() if name == CONFIG else self._index()
+            return
+        with (self.folder.path / name).open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_SEQUENTIAL)
-            digest = self.destination.write(shard, rewrite.stream(file, reader))
+            if rewrite := self.rewrites.get(name):
+                yield from rewrite.stream(file, reader)
+            else:
+                yield from reader.chunks(file, 0, os.fstat(file.fileno()).st_size)
             # A container's memory limit counts the page cache, and this file is not read again.
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        self.destination.write_receipt(rewrite.path, digest)
+
+    def _convert_shard(self, shard: str, reader: Reader) -> Digest:
+        digest = self.destination.write(shard, self._chunks(shard, reader))
+        self.destination.write_receipt(self.rewrites[shard].path, digest)
         return digest
+
+    def _damaged(self, files: dict[str, Digest], limits: Limits, console: Console) -> list[str]:
+        """Read the outputs back, and return the names of those that are missing or do not have their digests."""
+
+        def intact(name: str, reader: Reader) -> bool:
+            return files[name].matches(self.destination.locate(name), reader)
+
+        total = sum(digest.bytes for digest in files.values())
+        return [name for name, ok in run_jobs("Checking", intact, files, total, limits, console).items() if not ok]
+
+    def mend(self, manifest: Manifest, limits: Limits, console: Console) -> None:
+        """Make each file again that does not match the manifest of an earlier run."""
+        target, files = self.destination.path, manifest.files
+        if unlisted := sorted({*self.rewrites, CONFIG, INDEX} - files.keys()):
+            raise UserError(f"{target / MANIFEST} does not list {summary(unlisted)}; restore it, or name a new folder")
+        if not (bad := self._damaged(files, limits, console)):
+            return
+        self.destination.make_room_to_mend([files[name].bytes for name in bad])
+        console.print(f"Making {len(bad)} of {len(files)} files again: {summary(bad)}.")
+        # A small file that differs may be the owner's edit.
+        edited = [n for n in bad if n not in self.rewrites and self.destination.locate(n) == target / n]
+        edited = [name for name in edited if (target / name).is_file()]
+
+        def make_again(name: str, reader: Reader) -> None:
+            self.destination.mend(name, self._chunks(name, reader), files[name], keep_old=name in edited)
+            if name in edited:
+                console.print(f"The changed {name} is kept as {name}.old.")
+
+        _load_torch()
+        total = sum(self.rewrites[name].read_bytes for name in bad if name in self.rewrites)
+        run_jobs("Converting", make_again, bad, total, limits, console)
 
     def build(self, limits: Limits, console: Console) -> Manifest:
         """Write every file that is not yet in the destination's work folder, and return their manifest."""
         source, index = self.folder.path, self._index()
         files = self.destination.finished_shards(rewrite.path for rewrite in self.rewrites.values())
+        for shard in self._damaged(files, limits, console):
+            del files[shard]
         todo = {shard: rewrite for shard, rewrite in self.rewrites.items() if shard not in files}
         sizes = [(source / name).stat().st_size for name in (*self.copied, CONFIG)] + [len(index), _CONFIG_BYTES]
         self.destination.make_room(files, sizes + [rewrite.nbytes for rewrite in todo.values()])
@@ -118,17 +168,9 @@ class _Conversion:
         writing = sum(rewrite.nbytes for rewrite in todo.values())
         console.print(f"{resumed}Writing {format_size(writing)} in {len(todo)} shards.", *self._notes(), sep="\n")
 
-        # Importing torch takes seconds, so it waits until the checks above have passed.
-        import torch
-
-        torch.set_num_threads(1)  # Each shard gets one thread, so that `--threads` limits the total.
-        files |= {
-            name: self.destination.write(name, [data]) for name, data in ((CONFIG, self._config()), (INDEX, index))
-        }
-        for name in self.copied:
-            with (source / name).open("rb") as file:
-                chunks = Reader(limits.read_mb_s).chunks(file, 0, (source / name).stat().st_size)
-                files[name] = self.destination.write(name, chunks)
+        _load_torch()
+        for name in (CONFIG, INDEX, *self.copied):
+            files[name] = self.destination.write(name, self._chunks(name, Reader(limits.read_mb_s)))
         total = sum(rewrite.read_bytes for rewrite in todo.values())
         files |= run_jobs("Converting", self._convert_shard, todo, total, limits, console)
         return Manifest(version=VERSION, source=self.fingerprint, files=dict(sorted(files.items())))
@@ -137,7 +179,7 @@ class _Conversion:
 def convert(source: Path, target: Path, limits: Limits, console: Console) -> Manifest:
     """Convert `source` into the folder `target`, and return the manifest.
 
-    An unfinished conversion of the same source is resumed, and a complete one is left unchanged.
+    An unfinished conversion of the same source is resumed. In a finished one, only bad files are made again.
     """
     try:
         if Path(os.path.realpath(target)).is_relative_to(os.path.realpath(source)):
@@ -146,7 +188,10 @@ def convert(source: Path, target: Path, limits: Limits, console: Console) -> Man
             raise UserError(f"{target} is not a folder; name a new folder")
         conversion = _Conversion(source, target)
         with conversion.destination.locked():
-            manifest = conversion.destination.existing_manifest() or conversion.build(limits, console)
+            if manifest := conversion.destination.existing_manifest():
+                conversion.mend(manifest, limits, console)
+            else:
+                manifest = conversion.build(limits, console)
             conversion.destination.publish(manifest)
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):

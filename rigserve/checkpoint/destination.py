@@ -20,6 +20,7 @@ from rigserve.checkpoint.folder import WORK_FOLDER
 from rigserve.checkpoint.manifest import MANIFEST, Digest, Manifest
 from rigserve.checkpoint.units import format_size
 from rigserve.common.errors import UserError
+from rigserve.common.files import sync_folder
 from rigserve.placement.models.shards import CONFIG
 
 _FLUSH_BYTES = 64 << 20
@@ -37,20 +38,13 @@ class _Receipt(BaseModel):
     digest: Digest
 
 
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 class Destination:
     """Manage the output folder for the source that has this fingerprint."""
 
     def __init__(self, path: Path, fingerprint: str) -> None:
         self.path, self._work, self._fingerprint = path, path / WORK_FOLDER, fingerprint
         self._files, self._receipts = self._work / "files", self._work / "receipts"
+        self._mended = self._work / "mended"
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -63,7 +57,7 @@ class Destination:
             if not filelock.lock_descriptor(descriptor, blocking=False):
                 created = False
                 raise UserError(f"another conversion is writing to {self.path}")
-            if any(path.is_symlink() for path in (self._work, self._files, self._receipts)):
+            if any(path.is_symlink() for path in (self._work, self._files, self._receipts, self._mended)):
                 raise UserError(f"{self._work} is or holds a link, which no conversion made; name a new folder")
             yield
         finally:
@@ -100,23 +94,54 @@ class Destination:
             raise UserError(f"{self.path} holds an unfinished conversion of another checkpoint; name a new folder")
         return done
 
+    def locate(self, name: str) -> Path:
+        """Return where an output is: in the work folder until it is published, and then in the destination."""
+        return self._files / name if (self._files / name).exists() else self.path / name
+
     def make_room(self, done: Iterable[str], sizes: list[int]) -> None:
         """Delete the work files that are not in `done`, and check that new files of these sizes will fit."""
         for path in set(self._files.glob("*")) - {self._files / name for name in done}:
             path.unlink()
+        self._require_space(sizes)
+        for folder in (self._files, self._receipts):
+            folder.mkdir(parents=True, exist_ok=True)
+
+    def make_room_to_mend(self, sizes: list[int]) -> None:
+        """Delete what an interrupted mending left, and check that new files of these sizes will fit."""
+        for path in self._mended.glob("*"):
+            path.unlink()
+        self._require_space(sizes)
+        self._mended.mkdir(parents=True, exist_ok=True)
+
+    def _require_space(self, sizes: list[int]) -> None:
         needed = sum(sizes) + _SPARE_BYTES_PER_FILE * len(sizes) + _SPARE_BYTES
         if needed > (free := shutil.disk_usage(self.path).free):
             raise UserError(
                 f"{self.path} needs {format_size(needed)}, and its disk has {format_size(free)} free; "
                 f"free {format_size(needed - free)} or name a folder on another disk"
             )
-        for folder in (self._files, self._receipts):
-            folder.mkdir(parents=True, exist_ok=True)
 
     def write(self, name: str, chunks: Iterable[Any]) -> Digest:
         """Write a new file in the work folder, sync it to disk, and return its size and hash."""
+        return self._write(self._files / name, chunks)
+
+    def mend(self, name: str, chunks: Iterable[Any], wanted: Digest, keep_old: bool) -> None:
+        """Replace a bad output, if the new one has the digest `wanted`. `keep_old` renames the bad one `NAME.old`."""
+        new, old = self._mended / name, self.locate(name)
+        if self._write(new, chunks) != wanted:
+            new.unlink()
+            raise UserError(
+                f"{old} does not come out as it did before, so the source or rigserve has changed since; "
+                "restore the source's file, or name a new folder"
+            )
+        if keep_old:
+            old.replace(f"{old}.old")
+        new.replace(old)
+
+    @staticmethod
+    def _write(path: Path, chunks: Iterable[Any]) -> Digest:
         hasher, unflushed = blake3(), 0
-        with (self._files / name).open("xb") as file:
+        with path.open("xb") as file:
             for chunk in chunks:
                 hasher.update(chunk)
                 unflushed += file.write(chunk)
@@ -138,17 +163,17 @@ class Destination:
         """Move the files out of the work folder. It is safe to repeat this after an interruption or a success."""
         if not (self.path / MANIFEST).exists():
             self.write(MANIFEST, [manifest.model_dump_json(indent=2).encode()])
-            _sync(self._files)
+            sync_folder(self._files)
             self._move_up(MANIFEST)
-            _sync(self.path)
+            sync_folder(self.path)
         for name in sorted(manifest.files, key=lambda name: name == CONFIG):
             if name == CONFIG:
-                _sync(self.path)
+                sync_folder(self.path)
             if (self._files / name).exists():
                 self._move_up(name)
             if not (self.path / name).is_file() or (self.path / name).stat().st_size != manifest.files[name].bytes:
-                raise UserError(f"{self.path / name} has changed or gone since it was converted; name a new folder")
-        _sync(self.path)
+                raise UserError(f"{self.path / name} has changed or gone since it was converted; run this again")
+        sync_folder(self.path)
         if self._work.exists():
             shutil.rmtree(self._work)
 

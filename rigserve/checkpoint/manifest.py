@@ -3,15 +3,19 @@
 Users keep their checkpoints across releases, so a field may be added but never changed.
 """
 
+import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
+from blake3 import blake3
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, field_validator
 
 from rigserve.checkpoint.folder import read_json
 from rigserve.common.errors import UserError
 from rigserve.common.files import refuse_later_version
 from rigserve.common.invalid import InvalidValue
+from rigserve.patches.loader.reader import Reader
 from rigserve.placement.models.shards import is_plain_name
 
 MANIFEST = "rigserve-manifest.json"
@@ -23,6 +27,18 @@ class Digest(BaseModel):
 
     bytes: NonNegativeInt
     blake3: str = Field(pattern=r"^[0-9a-f]{64}$")
+
+    def matches(self, path: Path, reader: Reader) -> bool:
+        """Return whether the file on the disk has this size and hash. One that cannot be read through does not."""
+        if not path.is_file() or path.stat().st_size != self.bytes:
+            return False
+        hasher = blake3()
+        with path.open("rb") as file, suppress(UserError):
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)  # Check the disk, not the page cache.
+            for data in reader.chunks(file, 0, self.bytes):
+                hasher.update(data)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return hasher.hexdigest() == self.blake3
 
 
 class Manifest(BaseModel):

@@ -197,8 +197,6 @@ def test_a_whole_conversion_is_left_alone(source, own_hybrid):
     times = {path: path.stat().st_mtime_ns for path in own_hybrid.iterdir()}
     assert "is complete" in checkpoint("convert", source, own_hybrid).out
     assert {path: path.stat().st_mtime_ns for path in own_hybrid.iterdir()} == times
-    truncate(own_hybrid / SHARD)
-    assert "has changed or gone" in checkpoint("convert", source, own_hybrid).err
 
 
 def test_two_conversions_cannot_share_a_folder(source, tmp_path):
@@ -230,6 +228,15 @@ def test_a_failed_write_looks_unfinished_and_resumes_around_damage(source, hybri
     assert contents(stopped) == contents(hybrid)
 
 
+def test_a_finished_shard_that_has_rotted_is_not_resumed_from(source, hybrid, stopped):
+    shard = stopped / ".rigserve-converting/files" / min((stopped / ".rigserve-converting/receipts").iterdir()).name
+    was = shard.stat()
+    shard.write_bytes(bytes(was.st_size))
+    os.utime(shard, ns=(was.st_atime_ns, was.st_mtime_ns))
+    convert_quietly(source, stopped)
+    assert contents(stopped) == contents(hybrid)
+
+
 def test_an_unfinished_conversion_is_not_given_to_another_source(own_source, stopped):
     edit(own_source, f"{DENSE}.weight", lambda weight: weight * 2)
     before = contents(stopped)
@@ -245,6 +252,8 @@ def test_an_interruption_while_publishing_is_resumed(source, hybrid, own_hybrid)
     assert "is not this conversion's" in checkpoint("convert", source, own_hybrid).err
     assert (own_hybrid / "config.json").read_text() == "mine"
     (own_hybrid / "config.json").unlink()
+    truncate(waiting / "config.json")
+    (own_hybrid / INDEX).unlink()
     convert_quietly(source, own_hybrid)
     assert contents(own_hybrid) == contents(hybrid)
 

@@ -10,6 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rigserve.checkpoint.manifest import Manifest
 from rigserve.checkpoint.sample.nvfp4 import quantise_experts
 from tests.checkpoint.by_hand import as_hybrid, checkpoint, edit, edit_json, load, store, unpacked
 
@@ -172,3 +173,7 @@ def test_a_checkpoint_that_the_first_release_wrote(tmp_path):
     report = verdict(tmp_path / "hybrid", "--source", tmp_path / "source")
     assert (report["ok"], report["hashed_files"]) == (True, 3)
     assert "is complete" in checkpoint("convert", tmp_path / "source", tmp_path / "hybrid").out
+    for name in Manifest.load(tmp_path / "hybrid").files:
+        (tmp_path / "hybrid" / name).unlink()
+    assert "Making 3 of 3" in checkpoint("convert", tmp_path / "source", tmp_path / "hybrid").err
+    assert verdict(tmp_path / "hybrid")["ok"]

@@ -5,11 +5,13 @@ enough that the MTP layer's draft tokens are often accepted.
 """
 
 import json
+import os
 import re
 import string
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,7 @@ from rigserve.checkpoint.sample.nvfp4 import modelopt_config, quantise_experts
 from rigserve.checkpoint.sample.tokenizer import VOCABULARY, write_tokenizer
 from rigserve.checkpoint.schema import layer_vectors
 from rigserve.common.errors import UserError, file_errors
+from rigserve.common.unicode import well_formed
 from rigserve.placement.models.config import linears_by_layer, shape_from_config
 from rigserve.placement.models.exl3 import Exl3
 from rigserve.placement.models.shards import CONFIG, INDEX, layer_of
@@ -163,6 +166,17 @@ def _save(weights: dict[str, torch.Tensor], folder: Path, shards: int) -> None:
     (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": index}, indent=2))
 
 
+@contextmanager
+def _rust_errors() -> Iterator[None]:
+    """Raise OSError for a failed write in safetensors or tokenizers, which give its number only in their message."""
+    try:
+        yield
+    except Exception as error:
+        if found := re.search(r"\(os error (\d+)\)", str(error)):
+            raise OSError(int(found[1]), os.strerror(int(found[1]))) from None
+        raise
+
+
 def write_sample(
     folder: Path,
     layers: int,
@@ -173,10 +187,12 @@ def write_sample(
     exl3: Exl3 | None = None,
 ) -> None:
     """Write a sample into a new or empty folder. The folder appears complete or not at all."""
-    with file_errors("write", folder):
+    with file_errors("write", folder), _rust_errors():
         if folder.exists() and any(folder.iterdir()):
             raise UserError(f"{folder} is not empty; name a new folder")
         folder = folder.resolve()
+        if well_formed(str(folder)) != str(folder):
+            raise UserError(f"the path {folder} is not UTF-8, which tokenizers needs; name another folder")
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".rigserve-") as scratch:
             staging = Path(scratch, "model")
