@@ -1,5 +1,6 @@
 """Assemble the `rigserve` command from its sub-commands, and turn failures into messages and exit statuses."""
 
+import io
 import os
 import sys
 from typing import Annotated
@@ -44,6 +45,9 @@ def _common(
 def main() -> None:
     """Run the command. A user's mistake exits with status 2, and a failed start with status 1."""
     os.environ.update(QUIET_ENV | os.environ)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper) and stream.errors == "strict":
+            stream.reconfigure(errors="backslashreplace")  # A path or a name may hold bytes that are not UTF-8.
     try:
         app()
     except (UserError, StartError) as error:

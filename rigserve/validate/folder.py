@@ -9,8 +9,9 @@ from typing import TypeVar
 from pydantic import BaseModel, ValidationError
 
 from rigserve.common.errors import UserError, file_errors
-from rigserve.common.files import parse_json, read_text, refuse_later_version
+from rigserve.common.files import parse_json, read_text, refuse_later_version, save_durably
 from rigserve.common.invalid import InvalidValue
+from rigserve.common.unicode import well_formed
 from rigserve.validate.results import SECTIONS, VERSION, Provenance, Section
 
 MAX_FILE_BYTES = 64 << 20
@@ -39,11 +40,9 @@ def read_stored(path: Path, kind: type[Stored], what: str) -> Stored:
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """Write `text` so that an interruption leaves either the old file or the new one."""
-    partial = path.with_name(f".{path.name}.partial")
+    """Write `text` so that an interruption or a power cut leaves either the old file or the new one."""
     with file_errors("write", path):
-        partial.write_text(text, encoding="utf-8", errors="replace")
-        partial.replace(path)
+        save_durably(path, well_formed(text), mode=0o666)
 
 
 class RunFolder:

@@ -4,7 +4,7 @@ import asyncio
 import json
 import re
 import ssl
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
 from http import HTTPStatus
 from typing import Any
@@ -13,6 +13,7 @@ import httpx
 from httpx_sse import EventSource
 
 from rigserve.common.errors import UserError
+from rigserve.common.unicode import well_formed, well_formed_json
 
 CHAT, COMPLETIONS = "/chat/completions", "/completions"
 MAX_REPLY_BYTES = 256 << 20
@@ -37,7 +38,7 @@ def _api_url(text: str) -> httpx.URL:
     text = text.strip()
     try:
         url = httpx.URL(text if "://" in text else f"http://{text}")
-    except httpx.InvalidURL:
+    except (httpx.InvalidURL, UnicodeError):
         url = httpx.URL()
     if url.scheme not in ("http", "https") or not url.host or not 0 < (url.port or 80) < 65536:
         raise UserError("URL must be the server's address, such as http://localhost:8000")
@@ -51,6 +52,9 @@ class Endpoint:
     """An endpoint sends requests to one model of an OpenAI-compatible server. Call `open` first."""
 
     model = ""
+    """This is the model's id as it is shown and stored."""
+    _model_id = ""
+    """This is the id as the server spells it, which may hold a lone surrogate."""
     model_card: dict[str, Any]
     """This is the model's entry in `/v1/models`."""
 
@@ -72,7 +76,7 @@ class Endpoint:
     async def open(self, model: str | None) -> None:
         """Check that the server answers, and select `model`, or else the first model that the server lists."""
         try:
-            listed = (await self._json("GET", f"{self.url}/models", None, _SHORT_S)).get("data")
+            listed = self._parse(await self._read_body("GET", f"{self.url}/models"), json.loads).get("data")
         except RequestError as error:
             if error.status in (401, 403):
                 raise UserError("the server wants a valid key; give --api-key, or set RIGSERVE_API_KEYS") from None
@@ -85,8 +89,8 @@ class Endpoint:
             raise UserError(f"{self.url} lists no model; name one with --model")
         if model and cards and model not in cards:
             raise UserError(f"the server has no model {model!r}; it has {', '.join(map(repr, list(cards)[:10]))}")
-        self.model = model or next(iter(cards))
-        self.model_card = cards.get(self.model, {})
+        self._model_id = model or next(iter(cards))
+        self.model, self.model_card = well_formed(self._model_id), cards.get(self._model_id, {})
 
     async def close(self) -> None:
         await self._http.aclose()
@@ -115,7 +119,8 @@ class Endpoint:
         return " ".join(re.sub("|".join(addresses), "[address]", text[:2000], flags=re.IGNORECASE).split())[:300]
 
     async def post(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
-        return await self._json("POST", f"{self.url}{path}", {"model": self.model, **body}, self.timeout_s)
+        request = {"model": self._model_id, **body}
+        return self._parse(await self._read_body("POST", f"{self.url}{path}", request, self.timeout_s))
 
     async def get_page(self, path: str) -> bytes:
         """Fetch a page outside the API, such as `/metrics`. Return no bytes if the request fails."""
@@ -125,7 +130,7 @@ class Endpoint:
 
     async def events(self, path: str, body: dict[str, Any]) -> AsyncGenerator[dict[str, Any]]:
         """Send a streaming request, and yield the JSON object in each server-sent event as it arrives."""
-        request = {"model": self.model, "stream": True, **body}
+        request = {"model": self._model_id, "stream": True, **body}
         async with self._request("POST", f"{self.url}{path}", request, self.timeout_s) as parts:
             # httpx-sse has no size limit and insists on this content type, so it reads `parts` and not the real reply.
             reply = httpx.Response(200, headers={"content-type": "text/event-stream"}, content=self._event_bytes(parts))
@@ -147,16 +152,13 @@ class Endpoint:
             first = first and not part.strip()
             yield re.sub(rb"[\r\n]+", b"\n\n", part)
 
-    async def _json(self, method: str, url: str, body: object, limit_s: float) -> dict[str, Any]:
-        return self._parse(await self._read_body(method, url, body, limit_s))
-
     async def _read_body(self, method: str, url: str, body: object = None, limit_s: float = _SHORT_S) -> bytes:
         async with self._request(method, url, body, limit_s) as parts:
             return b"".join([part async for part in parts])
 
-    def _parse(self, data: bytes) -> dict[str, Any]:
+    def _parse(self, data: bytes, loads: Callable[[bytes], Any] = well_formed_json) -> dict[str, Any]:
         try:
-            value = json.loads(data)
+            value = loads(data)
         except (ValueError, RecursionError):
             value = None
         if not isinstance(value, dict):
@@ -167,7 +169,7 @@ class Endpoint:
 
     def _error_message(self, data: bytes) -> str:
         with suppress(ValueError, LookupError, TypeError, RecursionError):
-            return self.scrub(str(json.loads(data)["error"]["message"]))
+            return self.scrub(str(well_formed_json(data)["error"]["message"]))
         return self.scrub(data.decode(errors="replace"))
 
     @asynccontextmanager
@@ -175,10 +177,12 @@ class Endpoint:
         self, method: str, url: str, body: object, limit_s: float
     ) -> AsyncIterator[AsyncIterator[bytes]]:
         """Yield the reply's body in parts. A timeout, a broken connection or an error status raises RequestError."""
+        # httpx would encode the JSON as UTF-8, which cannot hold a lone surrogate.
+        content, headers = (None, {}) if body is None else (json.dumps(body), {"content-type": "application/json"})
         try:
             async with (
                 asyncio.timeout(limit_s),
-                self._http.stream(method, url, json=body) as reply,
+                self._http.stream(method, url, content=content, headers=headers) as reply,
                 aclosing(_bounded(reply)) as parts,
             ):
                 if not reply.is_success:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from rigserve.common.errors import UserError
 from rigserve.common.files import read_text
+from rigserve.common.unicode import well_formed_json
 from rigserve.validate.client.prompts import filler
 from rigserve.validate.client.replies import Message
 
@@ -102,7 +103,7 @@ _TOOLS = {
 
 def _json(text: str | None) -> Any:
     try:
-        return json.loads(text or "")
+        return well_formed_json(text or "")
     except (ValueError, RecursionError):
         return text
 
