@@ -7,19 +7,29 @@ from pathlib import Path
 from typing import Any
 
 import ray
+from pydantic import ValidationError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rigserve.cluster.host.installed import installed
 from rigserve.cluster.host.node import HOST_LABEL, RECORD_VARIABLE, Node
-from rigserve.common.errors import UserError
+from rigserve.common.errors import UserError, file_errors
 from rigserve.placement.launch.settings import Launch
+from rigserve.placement.launch.vllm_flags import find_arguments
 from rigserve.placement.models.shards import shard_faults, stages_by_host, summary
 
 _ANSWER_S = 60
 _SHARDS_S = 600  # It opens every shard, perhaps over NFS.
-_LOST = (ray.exceptions.TaskUnschedulableError, ray.exceptions.NodeDiedError, ray.exceptions.WorkerCrashedError)
+_FETCH_S = 10
 
 _known: dict[str, Node] = {}  # A node's record never changes: restarted, it gets a new id.
+
+
+class Answers(dict[str, Any]):
+    """This holds the results of the hosts that answered. `errors` says why each other host did not."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.errors: dict[str, str] = {}
 
 
 def _run_on(node_id: str, function: object, *args: object) -> ray.ObjectRef:
@@ -31,40 +41,60 @@ def _record() -> str:
     return os.environ[RECORD_VARIABLE]
 
 
-def _holds_model(path: str) -> bool:
-    # Anything else is a Hugging Face id, which the host fetches for itself.
-    return not path.startswith(("/", "~")) or (Path(path).expanduser() / "config.json").is_file()
+def _model_problem(path: str) -> str | None:
+    """Return why this host cannot read the model at `path`, or None if it can."""
+    if not path.startswith(("/", "~")):
+        return None  # It is a Hugging Face id, which the host fetches for itself.
+    folder = Path(path).expanduser()
+    with file_errors("read"):
+        if not (folder / "config.json").is_file():
+            return f"there is no config.json in {path}"
+        for file in folder.iterdir():
+            if (file.name == "config.json" or file.suffix == ".safetensors") and file.is_file():
+                os.close(os.open(file, os.O_RDONLY))
+    return None
+
+
+def roll_call() -> tuple[list[Node], dict[str, str]]:
+    """Return the live nodes that rigserve started, sorted by host name, and why any other host is left out."""
+    listed = (node for node in ray.nodes() if node["Alive"] and HOST_LABEL in node["Labels"])
+    alive = {node["NodeID"]: node["Labels"][HOST_LABEL] for node in listed}
+    records = _answers({node_id: _run_on(node_id, _record) for node_id in alive if node_id not in _known})
+    left_out = {alive[node_id]: error for node_id, error in records.errors.items()}
+    for node_id, record in records.items():
+        try:
+            _known[node_id] = Node.model_validate_json(record).model_copy(update={"id": node_id})
+        except ValidationError:
+            left_out[alive[node_id]] = "it joined with another release of rigserve. Run `ray up` again"
+    nodes = sorted((_known[node_id] for node_id in alive if node_id in _known), key=lambda node: node.host.name)
+    twice = {first.host.name for first, second in pairwise(nodes) if first.host.name == second.host.name}
+    nodes = [node for node in nodes if node.host.name not in twice]
+    for node in nodes:
+        left_out.pop(node.host.name, None)  # Ray lists a host's old node for a while after it has restarted.
+    return nodes, left_out | dict.fromkeys(twice, "two hosts have joined by this name. Restart one with another --name")
 
 
 def joined_nodes() -> list[Node]:
-    """Return every live node that rigserve started, sorted by host name. A node that does not answer is left out."""
-    alive = [node["NodeID"] for node in ray.nodes() if node["Alive"] and HOST_LABEL in node["Labels"]]
-    asked = {node_id: _run_on(node_id, _record) for node_id in alive if node_id not in _known}
-    for node_id, record in _answers(asked).items():
-        _known[node_id] = Node.model_validate_json(str(record)).model_copy(update={"id": node_id})
-    nodes = sorted((_known[node_id] for node_id in alive if node_id in _known), key=lambda node: node.host.name)
-    for first, second in pairwise(nodes):
-        if first.host.name == second.host.name:
-            raise UserError(f"two hosts have joined as {first.host.name!r}; restart one with another --name")
-    return nodes
+    """Return the nodes that answer the roll call."""
+    return roll_call()[0]
 
 
-def holding_model(nodes: list[Node], paths: Mapping[str, str]) -> list[Node]:
-    """Return the nodes that have the model at their entry in `paths`, which is keyed by host name."""
-    found = _answers({node.id: _run_on(node.id, _holds_model, paths[node.host.name]) for node in nodes})
-    return [node for node in nodes if found.get(node.id)]
+def model_problems(nodes: list[Node], paths: Mapping[str, str]) -> dict[str, str]:
+    """Return why hosts cannot read the model at their entry in `paths`. Both mappings are keyed by host name."""
+    answers = ask_each(_model_problem, {node.host.name: (node, paths[node.host.name]) for node in nodes})
+    return {name: problem for name, problem in answers.items() if problem} | answers.errors
 
 
 def require_shards(launch: Launch, nodes: Mapping[str, Node], vllm_args: Sequence[str]) -> None:
     """Raise a `UserError` that names each host that lacks a shard of its stages, or holds a truncated one."""
-    if any(arg.replace("_", "-").startswith("--load-format") for arg in vllm_args):
+    if find_arguments(vllm_args, ["--load-format"]):
         return  # Another loader may need other files.
     asked = {
         host: _run_on(nodes[host].id, shard_faults, launch.host_settings[host].model_path, launch.plan.layout, stages)
         for host, stages in stages_by_host(launch.plan.assignment).items()
     }
     answers = _answers(asked, _SHARDS_S)
-    found = {host: answers.get(host, [f"it did not list its shards within {_SHARDS_S} s"]) for host in asked}
+    found = {host: answers[host] if host in answers else [answers.errors[host]] for host in asked}
     if reports := [f"Host {host} cannot load its stages: {summary(each)}." for host, each in found.items() if each]:
         raise UserError(" ".join([*reports, "`rigserve checkpoint shards` lists the files that each host needs."]))
 
@@ -75,23 +105,31 @@ def installed_on(launch: Launch, nodes: Mapping[str, Node]) -> list[dict[str, An
     return [{"host": host, **answer} for host, answer in ask_each(installed, asked, _SHARDS_S).items()]
 
 
-def ask_each(function: object, asked: Mapping[str, tuple[Any, ...]], limit_s: float = _ANSWER_S) -> dict[str, Any]:
+def ask_each(function: object, asked: Mapping[str, tuple[Any, ...]], limit_s: float = _ANSWER_S) -> Answers:
     """Run `function` on several nodes at once, and return its results under the keys of `asked`.
 
-    Each value of `asked` is a node followed by the arguments for it. A node that does not answer in time is left out.
+    Each value of `asked` is a node followed by the arguments for it. A node that fails or is late is left out.
     """
     return _answers({key: _run_on(node.id, function, *args) for key, (node, *args) in asked.items()}, limit_s)
 
 
-def _answers(asked: dict[str, ray.ObjectRef], limit_s: float = _ANSWER_S) -> dict[str, Any]:
+def _answers(asked: dict[str, ray.ObjectRef], limit_s: float = _ANSWER_S) -> Answers:
     ready, _ = ray.wait(list(asked.values()), num_returns=len(asked), timeout=limit_s) if asked else ([], [])
-    answers = {}
+    answers = Answers()
     for key, reply in asked.items():
         try:
             if reply in ready:
-                answers[key] = ray.get(reply)
+                answers[key] = ray.get(reply, timeout=_FETCH_S)
             else:
+                answers.errors[key] = f"it did not answer within {limit_s:g} s. See whether its disk or driver hangs"
                 ray.cancel(reply, force=True)  # Otherwise each call to a hung driver would leave a stuck worker.
-        except _LOST:
-            continue  # The node has died since it was listed.
+        except ray.exceptions.RayError as error:
+            answers.errors[key] = _reason(error)
     return answers
+
+
+def _reason(error: ray.exceptions.RayError) -> str:
+    """Say in one line why a task failed. Ray's own text of a task's error is a whole traceback."""
+    cause = error.cause if isinstance(error, ray.exceptions.RayTaskError) else error
+    text = str(cause).strip().partition("\n")[0][:500].rstrip(".")
+    return text if isinstance(cause, UserError) else f"{type(cause).__name__}: {text}"

@@ -26,8 +26,8 @@ _LISTEN_S = 15
 def _weights(model_path: str | None) -> Finding:
     if not model_path:
         return Finding("weights", "skipped", "the rig file gives no `model_path`")
-    folder = Path(model_path).expanduser()
     try:
+        folder = Path(model_path).expanduser()
         if not (folder / "config.json").is_file():
             raise UserError(f"{folder} has no config.json")
         shards = set(read_index(folder).values())
@@ -35,6 +35,10 @@ def _weights(model_path: str | None) -> Finding:
             raise UserError(f"{folder} holds no weights")
         for shard in here:
             read_entries(folder / shard)
+    except (OSError, RuntimeError) as error:  # RuntimeError means that `~name` has no home folder.
+        return Finding(
+            "weights", "fail", f"cannot read {model_path}: {error}. Correct `model_path`, or its permissions"
+        )
     except UserError as error:
         return Finding("weights", "fail", f"{error}. `rigserve checkpoint shards` lists what this host needs")
     return Finding("weights", "ok", f"{len(here)} of {len(shards)} shards are here, and whole")
@@ -49,7 +53,7 @@ def examine(node: Node, quick: bool) -> Preflight:
     cards = {} if node.on_cpu else distinct_cards(range(len(host.uuids)), host.uuids)
     if cards:
         with open_quarantine() as record:
-            report.findings.extend(peer_settings([record.place_of(uuid) for uuid in cards.values()], host.p2p))
+            report.findings.extend(peer_settings([record.place_of(uuid) for uuid in cards.values()], bool(host.p2p)))
     if quick:
         return report
     cards = {gpu: uuid for gpu, uuid in cards.items() if gpu not in report.barred}
@@ -122,10 +126,10 @@ def examine_cluster(quick: bool, wanted: list[str], uses_rdma: bool) -> dict[str
     """Check every joined host, and return the findings by host name. `wanted` names those that should have joined."""
     import ray
 
-    from rigserve.cluster.runtime.survey import ask_each, joined_nodes
+    from rigserve.cluster.runtime.survey import ask_each, roll_call
     from rigserve.cluster.state.replicas import read_records
 
-    nodes, ports = joined_nodes(), {each["NodeID"]: each["NodeManagerPort"] for each in ray.nodes()}
+    (nodes, left_out), ports = roll_call(), {each["NodeID"]: each["NodeManagerPort"] for each in ray.nodes()}
     serving = [record for record in read_records()[0] if record.serving]
     spans = [hosts for record in serving if len(hosts := {stage["host"] for stage in record.stages}) > 1]
     uses_rdma = uses_rdma or any(record.rdma for record in serving)
@@ -133,12 +137,10 @@ def examine_cluster(quick: bool, wanted: list[str], uses_rdma: bool) -> dict[str
     for node in nodes:
         others = {each.host.name: (str(each.host.address), ports[each.id]) for each in nodes if each != node}
         asked[node.host.name] = (node, quick, others, uses_rdma, any(node.host.name in hosts for hosts in spans))
-    reports: dict[str, Preflight] = ask_each(_examine_member, asked, 60 if quick else 4 * LIMIT_S + 60)
+    reports = ask_each(_examine_member, asked, 60 if quick else 4 * LIMIT_S + 60)
 
     found = {name: [Finding("host", "fail", "it has not joined. Run `ray up`, or start its unit")] for name in wanted}
-    found |= {
-        name: [Finding("host", "fail", "its checks did not end. See whether `nvidia-smi` hangs")] for name in asked
-    }
+    found |= {name: [Finding("host", "fail", reason)] for name, reason in (left_out | reports.errors).items()}
     for name, report in reports.items():
         first = min(reports)
         differences = version_differences(reports[first].versions, report.versions)

@@ -34,7 +34,10 @@ def cluster_logs() -> dict[str, list[LogLine]]:
 
     asked = {node.host.name: (node,) for node in joined_nodes()}
     answers = ask_each(_read_here, asked)
-    return {name: answers.get(name, [LogLine(time.time(), "rigserve", "This host did not answer.")]) for name in asked}
+    errors = answers.errors.items()
+    return answers | {
+        name: [LogLine(time.time(), "rigserve", f"This host gave no logs: {why}.")] for name, why in errors
+    }
 
 
 def last_session_logs() -> dict[str, list[LogLine]]:

@@ -9,7 +9,7 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from rigserve.cluster.checks.preflight import preflight_here
-from rigserve.cluster.runtime.survey import ask_each, joined_nodes
+from rigserve.cluster.runtime.survey import ask_each, roll_call
 from rigserve.cluster.state.progress import read_progress
 from rigserve.cluster.state.replicas import read_records
 from rigserve.report.rows import tabulate
@@ -19,7 +19,7 @@ from rigserve.serve_apps.router.queueing.sensors import Sensors
 
 def read_status() -> dict[str, Any]:
     """Return the data that `rigserve status --json` prints."""
-    nodes, progress, (live, crashed) = joined_nodes(), read_progress(), read_records()
+    (nodes, left_out), progress, (live, crashed) = roll_call(), read_progress(), read_records()
     checks = ask_each(preflight_here, {node.host.name: (node,) for node in nodes}, 20)
     readings = {(card.host, card.gpu): card.readings for card in asyncio.run(Sensors().read())}
     replicas = []
@@ -37,9 +37,14 @@ def read_status() -> dict[str, Any]:
         "replicas": replicas,
         "waiting": list(dict.fromkeys(waiting)),
         "crashes": [record.cause for record in crashed],
+        "left_out": left_out,
         "cards": [
             {"host": name, "gpu": gpu, "card": card, **readings.get((name, gpu), {})}
-            | {"barred": checks[name].barred.get(gpu) if name in checks else "its host does not answer"}
+            | {
+                "barred": (checks[name].barred.get(gpu) or checks[name].unusable)
+                if name in checks
+                else checks.errors[name]
+            }
             for name, node in ((node.host.name, node) for node in nodes)
             for gpu, card in enumerate(node.host.gpu_types)
         ],
@@ -78,4 +83,5 @@ def status_report(status: dict[str, Any]) -> Iterator[RenderableType]:
         ("Host", "GPU", "Card", "°C", "W", "Busy, %", "GiB used"),
         [(c["host"], c["gpu"], c["card"], *(_reading(c, *each) for each in shown.items())) for c in status["cards"]],
     )
-    yield from (Text(f"Host {card['host']}: {card['barred']}") for card in status["cards"] if card["barred"])
+    reasons = [*((card["host"], card["barred"]) for card in status["cards"]), *status["left_out"].items()]
+    yield from (Text(f"Host {host}: {reason}") for host, reason in dict.fromkeys(reasons) if reason)

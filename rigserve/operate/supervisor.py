@@ -1,6 +1,7 @@
 """Supervise this host's Ray for `rigserve node start --keep`, and on the head redeploy what ran before a restart."""
 
 import json
+import threading
 import time
 from contextlib import suppress
 from typing import Any
@@ -10,14 +11,17 @@ import pynvml
 
 from rigserve.cluster.checks.card_checks import check_cards
 from rigserve.cluster.host.node import RECORD_VARIABLE, Node
+from rigserve.cluster.host.quarantine import record_xids
 from rigserve.cluster.runtime.local import end_processes
 from rigserve.cluster.runtime.running import JOINED_VARIABLE, find_marked
 from rigserve.common.errors import StartError, UserError
-from rigserve.common.files import save_durably, state_folder
+from rigserve.common.files import parse_json, read_bytes, save_durably, state_folder, sync_folder
+from rigserve.placement.hardware.rig import Host
 
 _POLL_S = 5
 _DASHBOARD = "http://127.0.0.1:8265"
 _ANSWER_S = 60
+_CONFIG_BYTES = 16 << 20
 _SETTINGS = ("proxy_location", "http_options", "target_capacity")
 
 
@@ -54,6 +58,28 @@ class _Redeployer:
     def __init__(self, restoring: bool) -> None:
         self._path, self._restoring = state_folder() / "deployed.json", restoring
 
+    def _saved(self) -> dict[str, Any] | None:
+        """Return the saved config, or None if there is none. Raise `UserError` if its file is damaged."""
+        if not self._path.exists():
+            return None
+        try:
+            saved = parse_json(read_bytes(self._path, _CONFIG_BYTES), self._path)
+            if not isinstance(saved.get("applications"), list):
+                raise UserError(f"{self._path} lists no applications")
+        except UserError as error:
+            raise UserError(
+                f"What ran before cannot be deployed again, because {error}. "
+                "Run `serve deploy`; the file is replaced once that config runs."
+            ) from None
+        return saved
+
+    def _save(self, config: dict[str, Any]) -> None:
+        with suppress(UserError):
+            if config == self._saved():
+                return
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        save_durably(self._path, json.dumps(config, indent=2))
+
     def step(self) -> None:
         """Poll Serve once, and then save, forget or deploy the config.
 
@@ -64,18 +90,15 @@ class _Redeployer:
         applications = [each for each in details["applications"].values() if each.get("deployed_app_config")]
         configs = [each["deployed_app_config"] for each in applications]
         states = {each["status"] for each in applications}
-        saved = json.loads(self._path.read_text(encoding="utf-8")) if self._path.exists() else None
         if states == {"RUNNING"}:
             self._restoring = False
             config = {key: details[key] for key in _SETTINGS if details.get(key) is not None}
-            config["applications"] = configs
-            if config != saved:
-                self._path.parent.mkdir(parents=True, exist_ok=True)
-                save_durably(self._path, json.dumps(config, indent=2))
+            self._save(config | {"applications": configs})
         elif not self._restoring:
-            if not applications:  # The user has shut it down.
-                self._path.unlink(missing_ok=True)
-        elif saved and not details["applications"]:
+            if not applications and self._path.exists():  # The user has shut it down.
+                self._path.unlink()
+                sync_folder(self._path.parent)
+        elif (saved := self._saved()) and not details["applications"]:
             print("Deploying what ran before.", flush=True)
             _call_serve("PUT", saved)
         elif saved and "DEPLOY_FAILED" in states and configs == saved["applications"]:
@@ -84,12 +107,35 @@ class _Redeployer:
             _call_serve("DELETE")
 
 
+class _CardWatch:
+    """This records fatal Xids and lost cards, before a reboot wipes the kernel's log."""
+
+    def __init__(self) -> None:
+        self._check = threading.Thread()
+
+    def step(self, host: Host) -> None:
+        """Check the cards in a thread. While a hung driver holds that thread, read only the kernel's log."""
+        if self._check.is_alive():
+            with suppress(UserError):
+                record_xids()
+            return
+        self._check = threading.Thread(target=self._check_cards, args=[host], name="check cards", daemon=True)
+        self._check.start()
+        self._check.join(_POLL_S)
+
+    @staticmethod
+    def _check_cards(host: Host) -> None:
+        with suppress(pynvml.NVMLError, UserError):
+            check_cards(host)
+
+
 def supervise(head: bool, fresh: bool) -> None:
     """Watch Ray until it ends on this host, then kill its leftover processes and raise `StartError`.
 
     `fresh` says that we have just started this Ray, so the saved config should be deployed again.
     """
-    redeployer, workers = _Redeployer(restoring=fresh), []
+    redeployer, workers, reported = _Redeployer(restoring=fresh), [], ""
+    cards = _CardWatch()
     try:
         while is_up(head):
             with suppress(psutil.Error, IndexError):
@@ -98,13 +144,14 @@ def supervise(head: bool, fresh: bool) -> None:
                 workers = raylet.children(recursive=True)
                 node = Node.model_validate_json(raylet.environ()[RECORD_VARIABLE])
                 if not node.on_cpu:
-                    with suppress(pynvml.NVMLError, UserError):
-                        check_cards(node.host)  # This records a fatal Xid before a reboot wipes the kernel's log.
+                    cards.step(node.host)
             try:
                 if head:
                     redeployer.step()
-            except (OSError, ValueError) as error:
-                print(error, flush=True)
+                reported = ""
+            except (OSError, ValueError, UserError) as error:
+                if str(error) != reported:
+                    print(reported := str(error), flush=True)
             time.sleep(_POLL_S)
         raise StartError("Ray has ended on this host")
     finally:

@@ -3,13 +3,15 @@
 from ipaddress import ip_address
 from typing import NamedTuple
 
-from rigserve.cluster.checks.preflight import Preflight, preflight_here, version_differences
+from rigserve.cluster.checks.preflight import preflight_here, version_differences
 from rigserve.cluster.host.installed import versions
 from rigserve.cluster.host.node import Node
 from rigserve.cluster.runtime.claim import Claim
-from rigserve.cluster.runtime.survey import ask_each, holding_model, joined_nodes
+from rigserve.cluster.runtime.free_cards import free_cards
+from rigserve.cluster.runtime.survey import ask_each, model_problems, roll_call
+from rigserve.cluster.state.replicas import read_records
 from rigserve.common.errors import PlacementError, UserError
-from rigserve.placement.hardware.assign import assign
+from rigserve.placement.hardware.assign import assign, replicas_that_fit
 from rigserve.placement.hardware.rig import Host
 from rigserve.placement.launch.settings import HostSettings, Launch
 from rigserve.placement.plan import Layout
@@ -39,20 +41,20 @@ class Survey(NamedTuple):
 
 def survey(settings: Model) -> Survey:
     """Check every host in the cluster, and return those that can run this model and the faults of the rest."""
-    here, nodes, found = Node.here(), joined_nodes(), Survey([], [], [])
-    with_model = holding_model(nodes, {node.host.name: settings.model_on(node.host.name) for node in nodes})
-    same_release = {node.host.name: (node,) for node in with_model if node.release == here.release}
-    checks: dict[str, Preflight] = ask_each(preflight_here, same_release)
+    here, (nodes, left_out) = Node.here(), roll_call()
+    left_out |= model_problems(nodes, {node.host.name: settings.model_on(node.host.name) for node in nodes})
+    nodes = [node for node in nodes if node.host.name not in left_out]
+    found = Survey([], [f"Host {name}: {reason}." for name, reason in left_out.items()], [])
+    same_release = {node.host.name: (node,) for node in nodes if node.release == here.release}
+    checks = ask_each(preflight_here, same_release)
     for node in nodes:
         name = node.host.name
-        if node not in with_model:
-            found.faults.append(f"Host {name} has no config.json in {settings.model_on(name)}.")
-        elif name not in same_release:
+        if name not in same_release:
             found.faults.append(f"Host {name} runs rigserve {node.release} and not {here.release}.")
         elif node.on_cpu != here.on_cpu:
             found.faults.append(f"Host {name} and this replica's host do not both have real GPUs.")
         elif not (check := checks.get(name)) or check.unusable:
-            found.faults.append(f"Host {name}: {check.unusable if check else 'its checks did not end'}.")
+            found.faults.append(f"Host {name}: {check.unusable if check else checks.errors[name]}.")
         elif differences := version_differences(versions(), check.versions):
             found.faults.append(f"Host {name} runs {differences}.")
         else:
@@ -60,6 +62,15 @@ def survey(settings: Model) -> Survey:
             found.faults.extend(f"Host {name}: {reason}." for reason in check.barred.values())
             found.warnings.extend(f"Host {name}: {f.message}." for f in check.findings if f.level in ("warn", "fail"))
     return found
+
+
+def replicas_possible(settings: Model) -> int | None:
+    """Count this model's replicas and those that the free cards would hold. Return None during a claim."""
+    nodes, holders = survey(settings).nodes, read_records()[0]
+    if (free := free_cards(nodes, holders)) is None:
+        return None
+    own = sum(record.model == settings.served_name for record in holders)
+    return own + replicas_that_fit(settings.layout, [node.host for node in nodes], free)
 
 
 def cards_for_api(here: Node, claim: Claim, found: Survey) -> list[str]:

@@ -47,8 +47,8 @@ def require_ready_hosts(
     needs = needs_of(config, launch.plan.layout)
     asked = {host: (node, node.host, launch.on_host(host), needs, announce) for host, node in nodes.items()}
     answers = ask_each(readiness.problems, asked, LIMIT_S + _ANSWER_S)
-    silent = ["its checks did not end. See whether `nvidia-smi` hangs"]
-    if problems := [f"Host {host}: {problem}." for host in asked for problem in answers.get(host, silent)]:
+    found = answers | {host: [error] for host, error in answers.errors.items()}
+    if problems := [f"Host {host}: {problem}." for host in asked for problem in found[host]]:
         raise UserError(" ".join(problems))
 
 
@@ -70,4 +70,7 @@ def tune_hosts(
     }
     answers = ask_each(readiness.tune, asked, len({each.key for each in workloads}) * TUNING_LIMIT_S + _ANSWER_S)
     outcomes = {index: why for host in answers for index, why in zip(stages[host], answers[host], strict=True)}
-    return [outcomes.get(index, "its host's tuning did not end") for index in range(len(placements))]
+    outcomes |= {
+        i: f"its host's tuning failed: {error}" for host, error in answers.errors.items() for i in stages[host]
+    }
+    return [outcomes[index] for index in range(len(placements))]

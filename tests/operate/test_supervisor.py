@@ -1,6 +1,7 @@
 """Test the supervisor's decisions. Only the clock, the process table, NVML and the call to Serve are fake."""
 
 import json
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -142,9 +143,24 @@ def test_a_ray_that_was_already_running_gets_no_old_config(host):
     assert (host.calls, host.saved) == ([], None)
 
 
-def test_a_damaged_config_is_reported_and_kept_and_does_not_end_ray(host, capsys):
-    host.supervise(EMPTY, EMPTY, saved="{")
-    assert (host.calls, host.file.read_text(), "Expecting" in capsys.readouterr().out) == ([], "{", True)
+@pytest.mark.parametrize("text", ["{", "\0\0", "[1]", '{"applications": 3}', pytest.param("[" * 10**5, id="deep")])
+def test_a_damaged_config_is_reported_once_and_kept_and_does_not_end_ray(host, capsys, text):
+    host.supervise(EMPTY, FAILED, EMPTY, saved=text)
+    (message,) = capsys.readouterr().out.splitlines()
+    assert str(host.file) in message
+    assert "Run `serve deploy`" in message
+    assert (host.calls, host.file.read_text()) == ([], text)
+
+
+def test_a_damaged_config_is_replaced_by_the_next_that_runs(host):
+    host.supervise(EMPTY, RUNNING, saved="{")
+    assert host.saved == SAVED
+
+
+def test_a_lasting_error_is_printed_once_each_time_that_it_begins(host, capsys):
+    error = ConnectionError("Serve did not answer")
+    host.supervise(error, error, EMPTY, error)
+    assert capsys.readouterr().out.splitlines() == [str(error)] * 2
 
 
 def test_a_worker_host_needs_no_gcs_and_deploys_nothing(host):
@@ -174,6 +190,24 @@ def test_a_fatal_xid_is_recorded_without_waiting_for_a_load(host, on_cpu, quaran
     host.supervise(EMPTY, head=False, on_cpu=on_cpu)
     with open_quarantine() as record:
         assert list(record.quarantined) == quarantined
+
+
+def test_a_fatal_xid_is_recorded_while_nvml_hangs(host, monkeypatch):
+    library, released = fake_nvml.install(monkeypatch, [FakeGpu(1)]), threading.Event()
+
+    def hang(flags):
+        host.kernel_log.write_text(FATAL_XID)
+        released.wait(5)
+        released.set()
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_TIMEOUT)
+
+    library._calls["InitWithFlags"] = hang
+    monkeypatch.setattr(supervisor, "_POLL_S", 0.2)
+    host.supervise(EMPTY, EMPTY, head=False)
+    still_hung = not released.is_set()
+    released.set()
+    with open_quarantine() as record:
+        assert (list(record.quarantined), still_hung) == (["0000:01:00"], True)
 
 
 def test_a_broken_driver_does_not_end_ray(host, monkeypatch):

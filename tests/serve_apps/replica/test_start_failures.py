@@ -97,5 +97,5 @@ def test_a_host_without_the_model_is_named_and_nothing_is_reserved(deploy):
     deploy("/no/such/model")
     failure = first_failure()
     assert failure.is_user_error
-    assert "Host desk has no config.json in /no/such/model" in failure.message
+    assert "Host desk: there is no config.json in /no/such/model" in failure.message
     assert ray.available_resources()["GPU"] == 2
