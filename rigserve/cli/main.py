@@ -46,8 +46,8 @@ def main() -> None:
     """Run the command. A user's mistake exits with status 2, and a failed start with status 1."""
     os.environ.update(QUIET_ENV | os.environ)
     for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper) and stream.errors == "strict":
-            stream.reconfigure(errors="backslashreplace")  # A path or a name may hold bytes that are not UTF-8.
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # A path or a name may hold what the locale cannot encode.
     try:
         app()
     except (UserError, StartError) as error:
