@@ -186,8 +186,9 @@ async def test_the_reader_that_is_furthest_behind_is_dropped_when_too_much_is_un
 
 @with_site()
 async def test_a_disconnect_is_seen_behind_a_second_request(site):
-    client = site.connect(post(stream=False) + HEALTH)
-    await until(lambda: site.running)
+    client = site.connect(post(stream=False))
+    await until(lambda: site.replica.open_calls)
+    client.send(HEALTH)
     client.close()
     await until(lambda: site.answered(499))
     assert site.running == 0
