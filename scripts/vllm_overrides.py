@@ -25,8 +25,11 @@ _NAMED = {
     "vllm.v1.worker.gpu.structured_outputs:StructuredOutputsWorker.apply_grammar_bitmask": (
         "rigserve.patches.runner.stage"
     ),
+    "vllm.v1.structured_output.backend_xgrammar:validate_xgrammar_grammar": (
+        "rigserve.serve_apps.replica.checks.app_grammars"
+    ),
 }
-"""No class shows these here: the first is a base only beside a GPU, and the others are replaced for one call."""
+"""No class shows these here: the first is a base only beside a GPU, and the others are replaced by assignment."""
 
 
 def _our_classes() -> Iterator[type]:

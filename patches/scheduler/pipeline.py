@@ -17,6 +17,7 @@ from rigserve.patches.pipespec.chunks import is_double, pipespec_enabled
 from rigserve.patches.pipespec.policy import PipeSpecPolicy
 from rigserve.patches.reasoning.rows import with_reasoning
 from rigserve.patches.scheduler.acceptance import AcceptanceMonitor
+from rigserve.patches.scheduler.grammar_budget import BudgetedGrammar
 from rigserve.patches.scheduler.prefill import PrefillCap, split_budget
 from rigserve.patches.scheduler.spreading import decodes_in_step
 from rigserve.patches.swap import swapped
@@ -154,6 +155,9 @@ class PipelineScheduler(AsyncScheduler):
         return spec_decoding_stats
 
     def get_grammar_bitmask(self, scheduler_output: SchedulerOutput) -> GrammarOutput | None:
-        """Add to vLLM's bitmask the rows of logits that are still inside a reasoning block."""
+        """Put each grammar on a budget, and add to vLLM's bitmask the rows that are still inside a reasoning block."""
+        for request in self.running:
+            if (state := request.structured_output_request) and not isinstance(state.grammar, BudgetedGrammar):
+                state.grammar = BudgetedGrammar(state.grammar)
         grammar = super().get_grammar_bitmask(scheduler_output)
         return grammar and with_reasoning(self, scheduler_output, grammar)

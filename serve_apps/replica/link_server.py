@@ -17,6 +17,8 @@ from rigserve.serve_apps.replica.meter import METER, Meter
 
 _BODY_S = 120
 _BACKLOG = 1024
+_ERROR_CHARACTERS = 4000
+"""Some of vLLM's messages quote a field whole."""
 _log = logging.getLogger("ray.serve")
 
 Handler = Callable[[bytes], bytes | Awaitable[bytes]]
@@ -61,8 +63,11 @@ class LinkServer:
             if not writer.is_closing():
                 writer.write(Frame(kind, data, meter.usage).packed())
 
+        def write_prompt() -> None:
+            write(Kind.PROMPT, meter.spans.packed())
+
         # The prompt's size is sent on the loop's next turn, so that every prompt of a batch has been counted.
-        meter = Meter(dry_run, lambda: asyncio.get_running_loop().call_soon(write, Kind.BODY))
+        meter = Meter(dry_run, lambda: asyncio.get_running_loop().call_soon(write_prompt))
         METER.set(meter)
         failure = None
         self.open_calls += 1
@@ -76,10 +81,13 @@ class LinkServer:
                 failure = APIError(500, f"The engine failed on this request ({type(error).__name__}).")
         finally:
             self.open_calls -= 1
+        if failure and failure.status in (500, 501) and not meter.in_engine:
+            # Until then, vLLM's work depends on the request alone. A 5xx would make the SDKs send it again.
+            failure = APIError(400, f"vLLM cannot use this request: {failure.message}", failure.param)
         if not failure:
             write(Kind.END)
         elif not self.is_dead():  # Otherwise the link just breaks, and the router may try another replica.
-            write(Kind.ERROR, json.dumps([failure.status, failure.message, failure.param]).encode())
+            write(Kind.ERROR, json.dumps([failure.status, failure.message[:_ERROR_CHARACTERS], failure.param]).encode())
 
     async def _relay(self, path: str, body: bytes, meter: Meter, write: Callable[[Kind, bytes], None]) -> None:
         """Call vLLM's app and write its answer to the link.

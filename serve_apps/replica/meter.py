@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rigserve.serve_apps.protocol.errors import APIError
 from rigserve.serve_apps.protocol.link import Usage
+from rigserve.serve_apps.protocol.spans import Spans
 
 
 @dataclass
@@ -17,12 +18,19 @@ class Meter:
     prompt: int = 0
     cached: int = 0
     generated: int = 0
+    spans: Spans = field(default_factory=Spans)
+    at_first_token: Usage | None = None
+    """An unstreamed answer has no output until its end, so this stands in for its counts once it is prefilled."""
+    in_engine: bool = False
+    """The engine has been sent the request."""
     started: bool = False
     """The engine has produced its first output."""
     error: APIError | None = None
 
     @property
     def usage(self) -> Usage:
+        if self.at_first_token and not self.started:
+            return self.at_first_token
         return Usage(self.prompt, self.cached, self.generated)
 
 

@@ -1,4 +1,4 @@
-"""Extends vLLM's engine client to count each call's tokens in its `Meter`, and to stop a dry run before the engine."""
+"""Extends vLLM's engine client to check each request, and to count each call's tokens in its `Meter`."""
 
 import asyncio
 from collections.abc import AsyncGenerator
@@ -10,27 +10,59 @@ from vllm.renderers.inputs.preprocess import extract_prompt_len
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from rigserve.serve_apps.protocol.errors import APIError
+from rigserve.serve_apps.protocol.spans import Spans
+from rigserve.serve_apps.replica.checks.limits import CheckedInputProcessor
+from rigserve.serve_apps.replica.checks.sandbox import Sandbox
 from rigserve.serve_apps.replica.meter import METER
+from rigserve.serve_apps.replica.prefixes import report_prefill, spans_of
+
+_GRAMMAR_FAILED = (
+    "The grammar or schema ended the answer. It allowed no token that the other settings allow, "
+    "or it passed the limit on the time that it may take for each token."
+)
 
 
 class MeteredLLM(AsyncLLM):
-    async def generate(self, prompt: Any, *args: Any, **kwargs: Any) -> AsyncGenerator[Any]:
+    def __init__(self, sandbox: Sandbox, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._sandbox = sandbox
+        self.input_processor = CheckedInputProcessor(self.vllm_config, self.renderer)
+
+    async def add_request(self, request_id: str, prompt: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
+        queue = await super().add_request(request_id, prompt, params, *args, **kwargs)
+        METER.get().in_engine = True
+        return queue
+
+    async def generate(self, prompt: Any, sampling_params: Any, request_id: str, **kwargs: Any) -> AsyncGenerator[Any]:
         meter, counted = METER.get(), False
+        spans = spans_of(self.vllm_config, prompt, sampling_params, kwargs.get("lora_request"))
+        meter.spans = Spans() if meter.prompt else spans  # A batch of prompts shares nothing.
         meter.prompt += extract_prompt_len(self.model_config, prompt)
         meter.on_prompt()
         if meter.dry_run:
             await asyncio.Future()  # The router hangs up once it has the count.
+        watching = asyncio.create_task(report_prefill(self.output_processor, request_id, meter))
         try:
-            async with aclosing(super().generate(prompt, *args, **kwargs)) as outputs:
+            if grammar := sampling_params.structured_outputs:
+                sampling_params = sampling_params.clone()
+                sampling_params.structured_outputs = await self._sandbox.check_grammar(grammar)
+            async with aclosing(super().generate(prompt, sampling_params, request_id, **kwargs)) as outputs:
                 async for output in outputs:
                     if not counted:
                         meter.cached += output.num_cached_tokens or 0
                         meter.started = counted = True
                     # vLLM's app asks for deltas, or else for one final output.
                     meter.generated += sum(len(choice.token_ids) for choice in output.outputs)
+                    if grammar and any(choice.finish_reason == "error" for choice in output.outputs):
+                        raise APIError(400, _GRAMMAR_FAILED)
                     yield output
+        except APIError as error:
+            meter.error = error
+            raise ValueError(error.message) from None  # vLLM's app knows this type as a client's mistake.
         except Exception as error:
             # In a stream, vLLM would report this under status 200.
             info = create_error_response(error).error
-            meter.error = APIError(info.code, info.message, info.param)
+            meter.error = APIError(info.code, info.message or repr(error.__cause__), info.param)
             raise
+        finally:
+            watching.cancel()

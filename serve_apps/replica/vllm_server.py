@@ -22,9 +22,12 @@ from vllm.v1.metrics.loggers import StatLoggerBase
 from vllm.v1.metrics.prometheus import get_prometheus_registry
 
 from rigserve.common.errors import UserError
+from rigserve.placement.launch.passed_args import require_planned_ranks
 from rigserve.placement.launch.settings import EXECUTOR_CLASS, Launch, unquantised_cache_type
 from rigserve.serve_apps.protocol.service import Model
 from rigserve.serve_apps.replica.autoscaling import ReplicaLoad
+from rigserve.serve_apps.replica.checks.app_grammars import leave_grammars_unparsed
+from rigserve.serve_apps.replica.checks.sandbox import Sandbox
 from rigserve.serve_apps.replica.metered_llm import MeteredLLM
 from rigserve.serve_apps.replica.pipeline_metrics import PipelineCollector
 
@@ -51,7 +54,9 @@ class _LatestStats(StatLoggerBase):
 def parse_args(settings: Model, launch: Launch, model: str, config: dict[str, Any]) -> argparse.Namespace:
     """Parse the plan's flags and then the user's with vLLM's parser. Raises `UserError` for a bad one."""
     ours = [f"--model={model}", *launch.vllm_args(config)]
-    args: argparse.Namespace = make_arg_parser(_Parser()).parse_args([*ours, *settings.vllm_args])
+    parser = make_arg_parser(_Parser())
+    args: argparse.Namespace = parser.parse_args([*ours, *settings.vllm_args])
+    require_planned_ranks(vars(parser.parse_args(ours)), vars(args))
     if args.model_tag:
         raise UserError(f"vLLM refuses its arguments: {args.model_tag!r} belongs to no flag")
     if args.api_key:
@@ -81,9 +86,14 @@ class VllmServer:
             config = engine_config(self.args, launch)
         except (ValueError, TypeError) as error:
             raise UserError(f"vLLM refuses its settings: {error}") from error
+        leave_grammars_unparsed()
+        self.sandbox = Sandbox(config)
+        if not launch.on_cpu:  # There it would compete with the ranks for cores, so it waits for its first trial.
+            self.sandbox.start()
         config.parallel_config.placement_group = group  # By itself, vLLM finds only a group that it runs in.
         self._stats, self._lifespan = _LatestStats(), AsyncExitStack()
         self.llm = MeteredLLM(
+            self.sandbox,
             config,
             resolve_obj_by_qualname(EXECUTOR_CLASS),
             log_stats=not self.args.disable_log_stats,
@@ -94,12 +104,22 @@ class VllmServer:
         self._lifespan.callback(stages.forget)
 
     async def open(self) -> None:
-        """Build and start the HTTP app, `self.app`."""
+        """Build and start vLLM's HTTP app."""
         tasks = await self.llm.get_supported_tasks()
-        self.app = build_app(self.args, tasks, self.llm.model_config)
-        await init_app_state(self.llm, self.app.state, self.args, tasks)
-        self.app.state.server = SimpleNamespace(should_exit=False)  # vLLM's error handler expects uvicorn here.
-        await self._lifespan.enter_async_context(self.app.router.lifespan_context(self.app))
+        self._app = app = build_app(self.args, tasks, self.llm.model_config)
+        await init_app_state(self.llm, app.state, self.args, tasks)
+        app.state.server = SimpleNamespace(should_exit=False)  # vLLM's error handler expects uvicorn here.
+        await self._lifespan.enter_async_context(app.router.lifespan_context(app))
+
+    async def app(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
+        """Check the body, which must arrive as one ASGI message, and then pass the call to vLLM's app."""
+        unread = [await receive()]
+        await self.sandbox.check_body(scope["path"], unread[0]["body"])
+
+        async def receive_again() -> Any:
+            return unread.pop() if unread else await receive()
+
+        await self._app(scope, receive_again, send)
 
     async def kernels_by_stage(self) -> list[dict[str, Any]]:
         """Return the kernels of each stage's first rank. Call this before serving, because it drains the pipeline."""
@@ -107,6 +127,7 @@ class VllmServer:
 
     async def close(self) -> None:
         await self._lifespan.aclose()
+        self.sandbox.close()
         self.llm.shutdown()
 
     @property

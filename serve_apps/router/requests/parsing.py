@@ -2,6 +2,9 @@
 
 import hashlib
 import json
+import re
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from rigserve.serve_apps.protocol.errors import APIError
@@ -10,9 +13,13 @@ from rigserve.serve_apps.router.requests.apis import Route
 
 MAX_DEPTH = 64
 MAX_VALUES = 4_000_000
+MAX_CONTAINERS = 200_000
+MAX_NUMBER_CHARACTERS = 400
+"""Some schemas give the largest float as a whole number, which has 309 digits."""
 MAX_SEQUENCES = 128
 
 _TEMPLATE_TOKENS = 256
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _OUTPUT_LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", str: "a string"}
 
@@ -41,16 +48,16 @@ def parse_request(route: Route, body: bytes, cache_owner: str | None = None) -> 
                 raise APIError(400, f"Responses are not stored, so `{name}` cannot work. Send the whole history.", name)
     if data.get("use_beam_search"):
         raise APIError(400, "Beam search is not offered, as the queue cannot tell what it needs.", "use_beam_search")
+    for name in ("kv_transfer_params", "ec_transfer_params"):
+        if data.get(name):
+            raise APIError(400, f"A request stays on one replica, so `{name}` cannot work.", name)
     salt = _field(data, "cache_salt", str) or ""
     bound = len(body) + _TEMPLATE_TOKENS
     if cache_owner is not None:
         salt = hashlib.sha256(json.dumps([cache_owner, salt]).encode()).hexdigest()
         body = json.dumps(data | {"cache_salt": salt}).encode()
     limits = [limit for name in _OUTPUT_LIMITS if (limit := _field(data, name, int)) is not None]
-    try:
-        hashes = prefix_hashes(salt, [data.get(name) for name in route.prompt_fields])
-    except UnicodeEncodeError:
-        raise APIError(400, "The prompt holds half of a surrogate pair, which is not text.") from None
+    hashes = prefix_hashes(salt, [data.get(name) for name in route.prompt_fields])
     stream = bool(_field(data, "stream", bool))
     return ParsedRequest(
         model, stream, _sequences(route, data), bound, max(limits[0], 0) if limits else None, hashes, body
@@ -63,7 +70,8 @@ def _parse(body: bytes) -> dict[str, Any]:
     if len(body) > MAX_VALUES and sum(map(body.count, (b",", b"[", b"{"))) > MAX_VALUES:
         raise APIError(400, f"The body has more than the limit of {MAX_VALUES:,} commas and opening brackets.")
     try:
-        data = json.loads(body)
+        # Each hook is a Python call, at which the thread that streams tokens can take the interpreter's lock.
+        data = json.loads(body, parse_int=partial(_number, int), parse_float=partial(_number, float))
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
@@ -71,11 +79,23 @@ def _parse(body: bytes) -> dict[str, Any]:
     if not isinstance(data, dict):
         raise APIError(400, "The body must be a JSON object.")
     level: list[Any] = [data]
+    containers = 0
     for _ in range(MAX_DEPTH):
-        inside = (parent.values() if isinstance(parent, dict) else parent for parent in level)
-        if not (level := [value for values in inside for value in values if isinstance(value, dict | list)]):
+        if (containers := containers + len(level)) > MAX_CONTAINERS:
+            raise APIError(400, f"The body has more than the limit of {MAX_CONTAINERS:,} objects and arrays.")
+        inside = [value for each in level for value in ((*each, *each.values()) if isinstance(each, dict) else each)]
+        if any(isinstance(value, str) and not value.isascii() and _SURROGATE.search(value) for value in inside):
+            raise APIError(400, "The body holds half of a surrogate pair, which is not text.")
+        if not (level := [value for value in inside if isinstance(value, dict | list)]):
             return data
     raise too_deep
+
+
+def _number(kind: Callable[[str], object], text: str) -> object:
+    """Convert a number, unless it is so long that this would take a while: the time grows with the square."""
+    if len(text) > MAX_NUMBER_CHARACTERS:
+        raise APIError(400, f"The body has a number longer than the limit of {MAX_NUMBER_CHARACTERS} characters.")
+    return kind(text)
 
 
 def _field(data: dict[str, Any], name: str, kind: type) -> Any:

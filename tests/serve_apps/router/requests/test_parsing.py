@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import sys
 from contextlib import suppress
 
 import pytest
@@ -12,7 +13,7 @@ from rigserve.serve_apps.protocol.errors import APIError
 from rigserve.serve_apps.router.requests.affinity import Match, PrefixIndex
 from rigserve.serve_apps.router.requests.apis import ROUTES
 from rigserve.serve_apps.router.requests.bodies import Bodies
-from rigserve.serve_apps.router.requests.parsing import MAX_DEPTH, MAX_VALUES, parse_request
+from rigserve.serve_apps.router.requests.parsing import MAX_CONTAINERS, MAX_DEPTH, MAX_VALUES, parse_request
 
 
 def parse(path="/v1/chat/completions", owner=None, **body):
@@ -85,6 +86,12 @@ def test_every_answer_of_a_batch_is_a_sequence():
         (b"[" * 100_000, "nested"),
         (b'{"a": [' + b"1," * MAX_VALUES + b"1]}", "commas"),
         (b'{"messages": "\\ud83d"}', "surrogate"),
+        (b'{"stop": ["\\ud800"]}', "surrogate"),
+        (b'{"metadata": {"\xed\xa0\x80": 1}}', "surrogate"),
+        (b'{"a": [' + b"9" * 4000 + b"]}", "400 characters"),
+        (b'{"a": 0.' + b"9" * 399 + b"}", "400 characters"),
+        (b'{"a": [' + b"{}," * MAX_CONTAINERS + b"1]}", "objects and arrays"),
+        (b'{"kv_transfer_params": {"do_remote_prefill": true}}', "one replica"),
         (b'{"n": 129}', "128 answers"),
         (b'{"stream": "yes"}', "`stream` must be true or false"),
         (b'{"max_tokens": true}', "whole number"),
@@ -97,6 +104,10 @@ def test_a_bad_body_is_refused_by_name(body, message):
     with pytest.raises(APIError, match=message) as error:
         parse_request(ROUTES["/v1/chat/completions"], body)
     assert error.value.status == 400
+
+
+def test_whole_characters_and_the_largest_float_as_a_whole_number_pass():
+    assert parse(messages=turns("😀"), tools=[{"maximum": int(sys.float_info.max)}]).hashes
 
 
 NAMES = st.sampled_from(["model", "messages", "prompt", "input", "system", "tools", "n", "max_tokens", "content"])
