@@ -3,6 +3,7 @@
 import errno
 import logging
 import signal
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -19,7 +20,7 @@ from rigserve.serve_apps.protocol.ports import listen
 from rigserve.serve_apps.protocol.service import Service
 from rigserve.serve_apps.replica.start_summary import kernels_line
 
-_POLL_S, _STATUS_S = 0.5, 5
+_POLL_S, _STATUS_S, _WATCH_S = 0.5, 5, 2
 _BEFORE_LOAD_S = 300
 """Starting Ray and claiming cards may take this long, on top of the replica's own deadline."""
 
@@ -78,7 +79,58 @@ def serving(
         phases.show("ready")
         if not node.on_cpu:
             _show_kernels(console)
-        yield url
+        with _showing_restarts(phases):
+            yield url
+
+
+class _Restarts:
+    """This prints each crash after the first start, the phases of the next start, and why there is none."""
+
+    def __init__(self, phases: _Phases) -> None:
+        self._phases = phases
+        self._serving: set[str] | None = None
+        self._crashed: set[str] = set()
+        self._starting: dict[str, str] = {}
+
+    def show_changes(self) -> None:
+        from rigserve.cluster.state.progress import read_progress
+        from rigserve.cluster.state.replicas import read_records
+
+        holding, gone = read_records()
+        crashed = [*gone, *(record for record in holding if record.failure)]
+        serving = {record.name for record in holding if record.serving and not record.failure}
+        starting = {
+            name: f"the start failed: {progress.failure.message}" if progress.failure else progress.phase
+            for name, progress in read_progress().items()
+        }
+        if self._serving is not None:
+            lines = [f"lost replica {crash.cause}" for crash in crashed if crash.name not in self._crashed]
+            lines += [phase for name, phase in starting.items() if phase != self._starting.get(name)]
+            lines += [f"replica {name} is ready" for name in sorted(serving - self._serving)]
+            for line in lines:
+                self._phases.show(line)
+        self._serving, self._crashed, self._starting = serving, {crash.name for crash in crashed}, starting
+
+
+@contextmanager
+def _showing_restarts(phases: _Phases) -> Iterator[None]:
+    restarts, done = _Restarts(phases), threading.Event()
+
+    def watch() -> None:
+        while not done.wait(_WATCH_S):
+            try:
+                restarts.show_changes()
+            except Exception as error:
+                phases.show(f"Ray does not answer: {error}")
+
+    restarts.show_changes()
+    thread = threading.Thread(target=watch, name="rigserve-restarts", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join(_WATCH_S)
 
 
 def _show_kernels(console: Console) -> None:

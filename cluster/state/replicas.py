@@ -7,9 +7,8 @@ from pydantic import BaseModel, Field
 from ray.experimental import internal_kv
 from ray.util import placement_group_table
 
-MAX_CRASHES = 3
-STABLE_S = 600
-"""Once a replica has served for this long, the count of consecutive crashes starts again."""
+from rigserve.cluster.state.progress import Reporter
+
 _ROOT = "rigserve/replicas/"
 
 
@@ -32,12 +31,15 @@ class ReplicaRecord(BaseModel):
     requests: int = 0
     kv_use: float = 0
     failure: str | None = None
+    after: list[str] = []
+    """These replicas had crashed when this one got its cards. It orders crashes without comparing hosts' clocks."""
 
     def save(self) -> None:
         internal_kv._internal_kv_put(_ROOT + self.name, self.model_dump_json())
 
     def forget(self) -> None:
         internal_kv._internal_kv_del(_ROOT + self.name)
+        Reporter(self.name).clear()  # A replica that was killed while loading has left its phase behind.
 
     @property
     def cause(self) -> str:
@@ -60,3 +62,15 @@ def crashes_of(config: str) -> list[ReplicaRecord]:
     """
     holding, crashed = read_records()
     return [record for record in (*crashed, *(each for each in holding if each.failure)) if record.config == config]
+
+
+def in_a_row(crashes: list[ReplicaRecord]) -> int:
+    """Return the length of the longest chain of crashes in which each replica began after the last had crashed.
+
+    Replicas that were lost together therefore count once.
+    """
+    length = 0
+    while crashes:
+        names = {crash.name for crash in crashes}
+        crashes, length = [crash for crash in crashes if names.intersection(crash.after)], length + 1
+    return length

@@ -116,7 +116,7 @@ def logs(
 
 
 def resume() -> None:
-    """Let replicas load again after three crashes in a row have stopped them."""
+    """Let replicas load at once, after crashes have paused them or three failed starts have stopped them."""
     require_serve_extra()
     from rigserve.cluster.runtime.running import connected
 

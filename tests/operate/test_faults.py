@@ -166,17 +166,15 @@ def test_a_dead_or_frozen_stage_is_replaced(rig, side, name, busy):
     assert_back(rig)
 
 
-def test_the_third_crash_stops_the_restarts_until_the_owner_resumes(rig):
+def test_the_third_crash_while_serving_only_pauses_the_restart(rig):
     inject(rig, signal_rank(rig.head, "KILL"), busy=False)
-    reason = wait_for(lambda: [each for each in status(rig)["waiting"] if "3 crashes" in each], 240, "the refusal")[0]
-    assert (reason.count("a rank or the engine died"), reason.count("no step within")) == (2, 1)
-    wait_for(lambda: len(status(rig)["crashes"]) == 3, 120, "its cards to be freed")
-    time.sleep(20)
-    assert not [pid for host in rig.hosts for pid in pids(host, f"ray::Rank|{ENGINE_CORE}")]
-    assert rig.head.run("rigserve logs -n 0").count("not restarting") == 0
-    rig.worker.run("rigserve resume")
     assert_back(rig)
-    assert status(rig)["waiting"] == []
+    now = status(rig)
+    causes = " ".join(now["crashes"])
+    assert (causes.count("a rank or the engine died"), causes.count("no step within")) == (2, 1)
+    assert now["replicas"][0]["start_s"]["pausing"] > 15
+    rig.worker.run("rigserve resume")
+    assert (status(rig)["crashes"], now["waiting"]) == ([], [])
 
 
 def test_a_frozen_first_stage_ends_open_streams(rig):
