@@ -164,6 +164,12 @@ def _other_replicas() -> bool:
     return any(group["name"].startswith(_REPLICA_PREFIX) and group["state"] == "CREATED" for group in groups)
 
 
+def is_claiming() -> bool:
+    """Say whether some replica holds the cluster-wide lock."""
+    groups = placement_group_table().values()
+    return any(group["name"] == _LOCK_NAME and group["state"] != "REMOVED" for group in groups)
+
+
 @contextmanager
 def _lock() -> Iterator[None]:
     """Hold the cluster-wide lock. Ray allows only one placement group of a name, and removes it if its owner dies."""

@@ -14,17 +14,18 @@ from ray import serve
 from rigserve.cluster.host.node import Node
 from rigserve.cluster.runtime.claim import Claim, claim
 from rigserve.cluster.runtime.survey import installed_on, require_shards
+from rigserve.cluster.state.background import Latest, Writer
 from rigserve.cluster.state.progress import Reporter, forget_failures, read_progress
 from rigserve.common.errors import PlacementError, StartError
 from rigserve.placement.cost.deployed import Deployed
-from rigserve.placement.hardware.assign import replicas_that_fit
 from rigserve.placement.hardware.rig import Network, Rig
 from rigserve.placement.launch.settings import Launch
+from rigserve.placement.replanner import changes
 from rigserve.serve_apps.protocol import link
 from rigserve.serve_apps.protocol.ports import bind_to_node_address
 from rigserve.serve_apps.protocol.service import Model
-from rigserve.serve_apps.replica.launching import Survey, cards_for_api, launch_for, survey
-from rigserve.serve_apps.replica.link_server import LinkServer
+from rigserve.serve_apps.replica.launching import Survey, cards_for_api, launch_for, replicas_possible, survey
+from rigserve.serve_apps.replica.link_server import Handler, LinkServer
 from rigserve.serve_apps.replica.preparing import read_model_config, require_ready_hosts, tune_hosts
 from rigserve.serve_apps.replica.replanning import replan
 from rigserve.serve_apps.replica.start_summary import start_summary, with_tuning
@@ -39,11 +40,16 @@ PROBE_S = 30
 _REPROBE_S = 5
 _DRAIN_POLL_S = 1
 _WATCH_S = 0.5
+_SURVEY_S = 5  # Serve drops statistics that take 10 s.
+_LAST_WRITE_S = 30
 _log = logging.getLogger("ray.serve")
 
 
 class Engine:
-    """Runs one replica. Serve calls `check_health`, `record_autoscaling_stats` and `__del__` by name."""
+    """Runs one replica. Serve calls `check_health`, `record_autoscaling_stats` and `__del__` by name.
+
+    Once the link is open, this loop streams tokens, so nothing on it may wait for Ray, NVML or a file.
+    """
 
     claim: Claim | None = None
     server: "VllmServer"
@@ -54,6 +60,7 @@ class Engine:
         self.draining, self.queued = False, 0.0
         self.name = serve.get_replica_context().replica_id.unique_id
         self.progress, self.supervision = Reporter(self.name), Supervision(self.name, settings)
+        self._writer, self._possible = Writer(), Latest(self._count_possible, 0, _SURVEY_S)
         self._notes: list[str] = []
         self._survey = Survey([], [], [])
         self._watch = StartWatch(
@@ -98,6 +105,8 @@ class Engine:
         config = await asyncio.to_thread(read_model_config, model, here.host.name)
         self.supervision.record_claim(claimed, self.settings.rdma, self._notes)
         forget_failures()
+        await self.supervision.pause(self.progress.phase)
+        self.progress.phase("checking the model")
         self._installed = await asyncio.to_thread(installed_on, launch, claimed.nodes)
         untuned = await asyncio.to_thread(self._prepare_hosts, launch, claimed, config)
 
@@ -137,8 +146,8 @@ class Engine:
             nodes = self._survey.nodes if self.settings.replan else []
             if not (any(node.barred for node in nodes) and (layout := replan(self.settings, nodes))):
                 raise
+            self._notes.append(f"Planned again without a card. {changes(self.settings.layout, layout)}")
             self.settings = self.settings.model_copy(update={"layout": layout})
-            self._notes.append(f"Planned again without a card: TP{layout.tp}, context {layout.context:,}.")
             claimed = self._claim_layout()
         self._notes += self._survey.warnings
         for note in self._notes:
@@ -169,10 +178,10 @@ class Engine:
             self.claim = None
 
     async def _open_link(self, app: Any) -> None:
-        handlers = {
+        handlers: dict[str, Handler] = {
             link.REPORT: self._report,
-            link.METRICS: lambda body: self.server.metrics().encode(),
-            link.PROVENANCE: lambda body: self._provenance(),
+            link.METRICS: lambda body: asyncio.to_thread(lambda: self.server.metrics().encode()),
+            link.PROVENANCE: lambda body: asyncio.to_thread(self._provenance),
         }
         self._link = LinkServer(app, handlers, lambda: self.server.llm.errored)
         host = ray.util.get_node_ip_address()
@@ -197,6 +206,7 @@ class Engine:
             requests=int(load.requests),
             kv_use=load.kv_use,
             stages=stages_of(self.claim),
+            block_tokens=layout.page_tokens,
         )
         return json.dumps(report).encode()
 
@@ -229,27 +239,34 @@ class Engine:
             await self.server.llm.check_health_generate(_REPROBE_S if self.stuck else PROBE_S)
         except Exception:
             self.stuck = True
-            dead = self.server.llm.errored
-            self.supervision.record_failure("a rank or the engine died" if dead else f"no step within {PROBE_S} s")
+            cause = "a rank or the engine died" if self.server.llm.errored else f"no step within {PROBE_S} s"
+            self._writer.submit(self.supervision.record_failure, cause)
             raise
         self.stuck = False
-        self.supervision.record_health(self.server.load())
+        self._writer.submit(self.supervision.record_health, self.server.load())
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         """Return the statistics that `autoscaling.policy` reads."""
         stats = {"demand": self.server.load().with_queue(self.queued).demand(self.settings.layout.max_seqs)}
-        found = await asyncio.to_thread(survey, self.settings)
-        if fit := replicas_that_fit(self.settings.layout, *found.hosts_and_gpus):
+        if fit := await asyncio.to_thread(self._possible.get):
             stats["replicas_that_fit"] = fit
         return stats
 
-    async def __del__(self) -> None:
-        self.supervision.record_stop()  # This comes first, because Serve may kill a long drain.
+    def _count_possible(self) -> int | None:
+        return replicas_possible(self.settings)
+
+    def _record_stop(self) -> None:
+        self.supervision.record_stop()
         self.progress.stopped()
+
+    async def __del__(self) -> None:
+        recorded = self._writer.submit(self._record_stop)  # This comes first, because Serve may kill a long drain.
         try:
             if hasattr(self, "_address"):
                 await self._drain()
             if hasattr(self, "server"):
                 await self.server.close()
         finally:
+            # A record that outlives its cards would count as a crash.
+            await asyncio.wait([asyncio.wrap_future(recorded)], timeout=_LAST_WRITE_S)
             self._release()

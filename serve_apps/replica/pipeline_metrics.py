@@ -7,15 +7,23 @@ from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 from ray.experimental import internal_kv
 
+from rigserve.cluster.state.background import Latest
 from rigserve.placement.launch.settings import Launch
+
+STORE_S = 0.5
+"""A scrape waits this long for the store, and then gives the counters that it last read."""
 
 
 class PipelineCollector(Collector):
     def __init__(self, launch: Launch) -> None:
         self.keys = [launch.activity_key(stage) for stage in range(len(launch.plan.layout.stages))]
+        self._totals = Latest[list[dict[str, float]]](self._read_totals, [{} for _ in self.keys], STORE_S)
+
+    def _read_totals(self) -> list[dict[str, float]]:
+        return [json.loads(internal_kv._internal_kv_get(key) or "{}") for key in self.keys]
 
     def collect(self) -> Iterator[CounterMetricFamily]:
-        stages = [json.loads(internal_kv._internal_kv_get(key) or "{}") for key in self.keys]
+        stages = self._totals.get()
         busy = CounterMetricFamily(
             "rigserve_stage_busy_seconds",
             "Time that a stage has computed. Its rate is the fraction of time that the stage is busy.",
