@@ -12,7 +12,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rigserve.cluster.host.installed import installed
 from rigserve.cluster.host.node import HOST_LABEL, RECORD_VARIABLE, Node
-from rigserve.common.errors import UserError, file_errors
+from rigserve.common.errors import HostError, UserError, file_errors
 from rigserve.placement.launch.settings import Launch
 from rigserve.placement.launch.vllm_flags import find_arguments
 from rigserve.placement.models.shards import shard_faults, stages_by_host, summary
@@ -86,7 +86,7 @@ def model_problems(nodes: list[Node], paths: Mapping[str, str]) -> dict[str, str
 
 
 def require_shards(launch: Launch, nodes: Mapping[str, Node], vllm_args: Sequence[str]) -> None:
-    """Raise a `UserError` that names each host that lacks a shard of its stages, or holds a truncated one."""
+    """Raise a `HostError` that names each host that lacks a shard of its stages, or holds a truncated one."""
     if find_arguments(vllm_args, ["--load-format"]):
         return  # Another loader may need other files.
     asked = {
@@ -95,8 +95,8 @@ def require_shards(launch: Launch, nodes: Mapping[str, Node], vllm_args: Sequenc
     }
     answers = _answers(asked, _SHARDS_S)
     found = {host: answers[host] if host in answers else [answers.errors[host]] for host in asked}
-    if reports := [f"Host {host} cannot load its stages: {summary(each)}." for host, each in found.items() if each]:
-        raise UserError(" ".join([*reports, "`rigserve checkpoint shards` lists the files that each host needs."]))
+    if reasons := {host: f"Host {host} cannot load its stages: {summary(of)}." for host, of in found.items() if of}:
+        raise HostError(reasons, "`rigserve checkpoint shards` lists the files that each host needs.")
 
 
 def installed_on(launch: Launch, nodes: Mapping[str, Node]) -> list[dict[str, Any]]:

@@ -12,6 +12,14 @@ class PlacementError(UserError):
     """The available GPUs cannot hold a layout. The message names what is missing."""
 
 
+class HostError(UserError):
+    """Some hosts cannot run their stages, and other hosts might. `reasons` has a sentence for each, by host name."""
+
+    def __init__(self, reasons: dict[str, str], *advice: str) -> None:
+        super().__init__(" ".join([*reasons.values(), *advice]))
+        self.reasons = reasons
+
+
 class StartError(Exception):
     """Something did not start, and its logs say why. The exit status is 1."""
 

@@ -6,6 +6,7 @@ import logging
 import os
 import time
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 import ray
@@ -16,7 +17,7 @@ from rigserve.cluster.runtime.claim import Claim, claim
 from rigserve.cluster.runtime.survey import installed_on, require_shards
 from rigserve.cluster.state.background import Latest, Writer
 from rigserve.cluster.state.progress import Reporter, forget_failures, read_progress
-from rigserve.common.errors import PlacementError, StartError
+from rigserve.common.errors import HostError, PlacementError, StartError
 from rigserve.placement.cost.deployed import Deployed
 from rigserve.placement.hardware.rig import Network, Rig
 from rigserve.placement.launch.settings import Launch
@@ -26,7 +27,7 @@ from rigserve.serve_apps.protocol.ports import bind_to_node_address
 from rigserve.serve_apps.protocol.service import Model
 from rigserve.serve_apps.replica.launching import Survey, cards_for_api, launch_for, replicas_possible, survey
 from rigserve.serve_apps.replica.link_server import Handler, LinkServer
-from rigserve.serve_apps.replica.preparing import read_model_config, require_ready_hosts, tune_hosts
+from rigserve.serve_apps.replica.preparing import copy_companions, read_model_config, require_ready_hosts, tune_hosts
 from rigserve.serve_apps.replica.replanning import replan
 from rigserve.serve_apps.replica.start_summary import start_summary, with_tuning
 from rigserve.serve_apps.replica.start_watch import StartWatch
@@ -63,6 +64,7 @@ class Engine:
         self._writer, self._possible = Writer(), Latest(self._count_possible, 0, _SURVEY_S)
         self._notes: list[str] = []
         self._survey = Survey([], [], [])
+        self._ruled_out: dict[str, str] = {}
         self._watch = StartWatch(
             Node.here().host.name, settings.start_deadline_s, settings.connect_deadline_s, time.monotonic()
         )
@@ -93,16 +95,27 @@ class Engine:
             _log.info(line)
 
     async def _start(self) -> list[dict[str, Any]]:
-        """Claim cards, load vLLM and open the link. Return a description of each stage's kernels."""
+        """Start on the best hosts that pass their checks. Return a description of each stage's kernels."""
         await self.supervision.wait_until_allowed(self.progress.phase)
+        while True:
+            try:
+                return await self._claim_and_load()
+            except HostError as error:
+                self._ruled_out |= error.reasons
+                if not self._survey.without(self._ruled_out).holds(self.settings.layout):
+                    raise
+                self.supervision.record_stop()
+                self._release()
+
+    async def _claim_and_load(self) -> list[dict[str, Any]]:
         self.progress.phase("claiming cards")
         self.claim = claimed = await asyncio.to_thread(self._claim)
         self.progress.phase("checking the model")
         here, launch = Node.here(), launch_for(self.settings, claimed, self.progress.key)
         self._set_environment(here, launch, claimed)
         await asyncio.to_thread(require_shards, launch, claimed.nodes, self.settings.vllm_args)
-        model = str(Path(self.settings.model_on(here.host.name)).expanduser())
-        config = await asyncio.to_thread(read_model_config, model, here.host.name)
+        model = await asyncio.to_thread(self._model_for_api, here, claimed)
+        config = await asyncio.to_thread(read_model_config, model)
         self.supervision.record_claim(claimed, self.settings.rdma, self._notes)
         forget_failures()
         await self.supervision.pause(self.progress.phase)
@@ -118,6 +131,17 @@ class Engine:
         await self._open_link(self.server.app)
         return [with_tuning(stage, why_not) for stage, why_not in zip(kernels, untuned, strict=True)]
 
+    def _model_for_api(self, here: Node, claimed: Claim) -> str:
+        """Return where this process finds the config and the tokenizer. Serve may have put it on any host."""
+        first = claimed.nodes[claimed.plan.assignment.placements[0].host]
+        usable = any(node.host.name == here.host.name for node in self._survey.nodes)
+        model = self.settings.model_on((here if usable else first).host.name)
+        if usable or not model.startswith(("/", "~")):
+            return str(Path(model).expanduser())
+        self._copy = TemporaryDirectory(prefix="rigserve-model-")
+        copy_companions(first, model, Path(self._copy.name))
+        return self._copy.name
+
     def _prepare_hosts(self, launch: Launch, claimed: Claim, config: dict[str, Any]) -> list[str | None]:
         """Check and tune the hosts. For each stage, return None if it is tuned, and otherwise the reason."""
         if launch.on_cpu:
@@ -126,7 +150,7 @@ class Engine:
         return tune_hosts(launch, claimed.nodes, config, self.settings.tune, self.progress.phase)
 
     def _find_nodes(self) -> list[Node]:
-        self._survey = survey(self.settings)
+        self._survey = survey(self.settings).without(self._ruled_out)
         return self._survey.nodes_for(self.settings.layout)
 
     def _claim_layout(self) -> Claim:
@@ -149,7 +173,7 @@ class Engine:
             self._notes.append(f"Planned again without a card. {changes(self.settings.layout, layout)}")
             self.settings = self.settings.model_copy(update={"layout": layout})
             claimed = self._claim_layout()
-        self._notes += self._survey.warnings
+        self._notes += [warning for warning in self._survey.warnings if warning not in self._notes]
         for note in self._notes:
             _log.warning(note)
         return claimed
@@ -253,7 +277,7 @@ class Engine:
         return stats
 
     def _count_possible(self) -> int | None:
-        return replicas_possible(self.settings)
+        return replicas_possible(self.settings, self._ruled_out)
 
     def _record_stop(self) -> None:
         self.supervision.record_stop()

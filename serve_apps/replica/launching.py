@@ -30,6 +30,14 @@ class Survey(NamedTuple):
         """Return the hosts and their usable GPUs by host name, as `assign` takes them."""
         return [node.host for node in self.nodes], {node.host.name: node.usable_gpus for node in self.nodes}
 
+    def without(self, reasons: dict[str, str]) -> "Survey":
+        """Leave out the hosts that `reasons` names, and warn of each."""
+        nodes = [node for node in self.nodes if node.host.name not in reasons]
+        return Survey(nodes, [*self.faults, *reasons.values()], [*self.warnings, *reasons.values()])
+
+    def holds(self, layout: Layout) -> bool:
+        return replicas_that_fit(layout, *self.hosts_and_gpus) > 0
+
     def nodes_for(self, layout: Layout) -> list[Node]:
         """Return the nodes, or raise `PlacementError` if they could not hold the layout even when idle."""
         try:
@@ -64,9 +72,9 @@ def survey(settings: Model) -> Survey:
     return found
 
 
-def replicas_possible(settings: Model) -> int | None:
+def replicas_possible(settings: Model, ruled_out: dict[str, str]) -> int | None:
     """Count this model's replicas and those that the free cards would hold. Return None during a claim."""
-    nodes, holders = survey(settings).nodes, read_records()[0]
+    nodes, holders = survey(settings).without(ruled_out).nodes, read_records()[0]
     if (free := free_cards(nodes, holders)) is None:
         return None
     own = sum(record.model == settings.served_name for record in holders)

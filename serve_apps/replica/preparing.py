@@ -10,10 +10,11 @@ from rigserve.cluster.checks.readiness import TUNING_LIMIT_S, Announce, ModelNee
 from rigserve.cluster.checks.self_checks import LIMIT_S
 from rigserve.cluster.host.node import Node
 from rigserve.cluster.runtime.survey import ask_each
-from rigserve.common.errors import UserError
+from rigserve.common.errors import HostError, UserError, file_errors
 from rigserve.placement.launch.settings import Launch
 from rigserve.placement.models.config import config_from_folder
 from rigserve.placement.models.exl3 import KEY
+from rigserve.placement.models.shards import INDEX, companions
 from rigserve.placement.plan import Layout
 from rigserve.placement.tuning.workload import KernelShapes, kernel_shapes_of
 
@@ -22,10 +23,25 @@ PREPARING_LIMIT_S = LIMIT_S + TUNING_LIMIT_S + 2 * _ANSWER_S
 """The checks and the tuning of one workload take at most this long together."""
 
 
-def read_model_config(model: str, host: str) -> dict[str, Any]:
+def _read_companions(model: str) -> dict[str, bytes]:
+    folder = Path(model).expanduser()
+    with file_errors("read"):
+        return {name: (folder / name).read_bytes() for name in companions(folder) if name != INDEX}
+
+
+def copy_companions(source: Node, model: str, target: Path) -> None:
+    """Copy the config, the tokenizer and the other small files of the folder `model` from the host `source`."""
+    host = source.host.name
+    answers = ask_each(_read_companions, {host: (source, model)})
+    if host in answers.errors:
+        raise HostError({host: f"Host {host}: {answers.errors[host]}."})
+    with file_errors("write"):
+        for name, content in answers[host].items():
+            (target / name).write_bytes(content)
+
+
+def read_model_config(model: str) -> dict[str, Any]:
     """Return the config of `model`, which is a folder on this host or a Hugging Face id."""
-    if Path(model).is_absolute() and not Path(model, "config.json").is_file():
-        raise UserError(f"host {host} runs this replica's API, and needs the config and tokenizer in {model}")
     if Path(model).is_dir():
         return config_from_folder(Path(model))
     from huggingface_hub import snapshot_download  # Imported late, so that it sees the host's `env`.
@@ -43,13 +59,14 @@ def needs_of(config: Mapping[str, Any], layout: Layout) -> ModelNeeds:
 def require_ready_hosts(
     launch: Launch, nodes: Mapping[str, Node], config: Mapping[str, Any], announce: Announce
 ) -> None:
-    """Run each host's checks, and raise `UserError` naming every host that cannot run its stages."""
+    """Run each host's checks, and raise `HostError` naming every host that cannot run its stages."""
     needs = needs_of(config, launch.plan.layout)
     asked = {host: (node, node.host, launch.on_host(host), needs, announce) for host, node in nodes.items()}
     answers = ask_each(readiness.problems, asked, LIMIT_S + _ANSWER_S)
     found = answers | {host: [error] for host, error in answers.errors.items()}
-    if problems := [f"Host {host}: {problem}." for host in asked for problem in found[host]]:
-        raise UserError(" ".join(problems))
+    reasons = {host: " ".join(f"Host {host}: {each}." for each in found[host]) for host in asked if found[host]}
+    if reasons:
+        raise HostError(reasons)
 
 
 def tune_hosts(

@@ -10,8 +10,10 @@ import pytest
 import ray
 from ray import serve
 
+from rigserve.cluster.host.node import HOST_LABEL
 from rigserve.cluster.runtime.local import local_cluster, on_loopback
 from rigserve.cluster.state.progress import read_progress
+from rigserve.cluster.state.replicas import read_records
 from rigserve.placement.hardware.logical import logical_host
 from rigserve.placement.plan import Layout, Stage
 from rigserve.serve_apps.application import application
@@ -39,14 +41,15 @@ def hanging_hop(monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def deploy():
+def deploy(request):
     def start(model, **settings):
         service = Service(served_name="m", model=str(model), layout=LAYOUT, **settings)
         serve.start(proxy_location="Disabled")
         target = serve.RunTarget(application(service))
         serve.run_many([target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False)
 
-    with local_cluster([on_loopback(logical_host("desk", 2), on_cpu=True)]):
+    names = getattr(request, "param", ["desk"])
+    with local_cluster([on_loopback(logical_host(name, 2), on_cpu=True) for name in names]):
         yield start
         serve.shutdown()
 
@@ -99,3 +102,20 @@ def test_a_host_without_the_model_is_named_and_nothing_is_reserved(deploy):
     assert failure.is_user_error
     assert "Host desk: there is no config.json in /no/such/model" in failure.message
     assert ray.available_resources()["GPU"] == 2
+
+
+@pytest.mark.parametrize("deploy", [["a-short", "b-whole", "c-bare"]], indirect=True)
+def test_hosts_that_lack_a_shard_or_the_whole_model_do_not_stop_the_start(deploy, tiny_glm, tmp_path, monkeypatch):
+    def on_the_bare_host(target, ray_actor_options, **options):
+        if "name" in options:
+            ray_actor_options |= {"label_selector": {HOST_LABEL: "c-bare"}}
+        return deployment(target, ray_actor_options=ray_actor_options, **options)
+
+    deployment, short = serve.deployment, shutil.copytree(tiny_glm, tmp_path / "short")
+    monkeypatch.setattr(serve, "deployment", on_the_bare_host)
+    min(short.glob("*.safetensors")).write_bytes(b"")
+    deploy("/no/such/model", model_paths={"a-short": str(short), "b-whole": str(tiny_glm)})
+    (record,) = wait_for(lambda: [each for each in read_records()[0] if each.serving], 400, "a replica")
+    assert {stage["host"] for stage in record.stages} == {"b-whole"}
+    assert "Host a-short cannot load its stages" in record.notes[0]
+    assert (read_records()[1], ray.available_resources()["GPU"]) == ([], 4)

@@ -102,7 +102,7 @@ def schema(content):
 
 DEEP = {"type": "string", "pattern": "(" * 30_000 + "a" + ")" * 30_000}
 CHAIN = {"$ref": "#/$defs/0", "$defs": {f"{n}": {"$ref": f"#/$defs/{n + 1}"} for n in range(10_000)} | {"10000": {}}}
-TOOL = {"type": "function", "function": {"name": "f", "parameters": {"properties": {"a": DEEP}}, "strict": True}}
+TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}, "strict": True}}
 HARMFUL = [
     ({"logit_bias": {f"{id:04}": 1 for id in range(2000)}}, "logit_bias.*1,024"),
     ({"allowed_token_ids": [1] * 2000}, "allowed_token_ids.*1,024"),
