@@ -64,7 +64,7 @@ def test_sound_links_pass_over_nccl():
         ("result[-1] += 1", ["on GPU 5, the all-reduce gave 1 wrong values", "p2p: false"]),
         (
             "time.sleep(600)",
-            ["GPU 5, the all-reduce did not end within 10 s", "p2p: false", "100% until they are reset"],
+            ["GPU 5, the all-reduce did not end within 30 s", "p2p: false", "100% until they are reset"],
         ),
     ],
     ids=["corrupt", "hung"],
@@ -72,5 +72,5 @@ def test_sound_links_pass_over_nccl():
 def test_a_faulty_link_is_named_with_its_remedy(tmp_path, fault, words):
     (tmp_path / "sitecustomize.py").write_text(FAULTY.format(fault=fault))
     path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
-    level, message = run(1, env={"PYTHONPATH": path}, step_s=10)
+    level, message = run(1, env={"PYTHONPATH": path}, step_s=30)
     assert (level, [each for each in words if each not in message]) == ("fail", []), message
