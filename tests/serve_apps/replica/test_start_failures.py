@@ -117,5 +117,5 @@ def test_hosts_that_lack_a_shard_or_the_whole_model_do_not_stop_the_start(deploy
     deploy("/no/such/model", model_paths={"a-short": str(short), "b-whole": str(tiny_glm)})
     (record,) = wait_for(lambda: [each for each in read_records()[0] if each.serving], 400, "a replica")
     assert {stage["host"] for stage in record.stages} == {"b-whole"}
-    assert "Host a-short cannot load its stages" in record.notes[0]
+    assert "Host a-short cannot load its stages" in " ".join(record.notes)
     assert (read_records()[1], ray.available_resources()["GPU"]) == ([], 4)
