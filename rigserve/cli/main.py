@@ -2,6 +2,7 @@
 
 import io
 import os
+import signal
 import sys
 from typing import Annotated
 
@@ -43,6 +44,15 @@ def _common(
 
 
 def main() -> None:
+    """Run the command as this process's only job."""
+    try:
+        run_command()
+    finally:
+        # While the interpreter exits, Python's own handler would turn a Ctrl-C into a traceback.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
+def run_command() -> None:
     """Run the command. A user's mistake exits with status 2, and a failed start with status 1."""
     os.environ.update(QUIET_ENV | os.environ)
     for stream in (sys.stdout, sys.stderr):

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 
 from rigserve.checkpoint.convert import convert
 from rigserve.checkpoint.progress import Limits
-from rigserve.cli.main import main
+from rigserve.cli.main import run_command
 
 INDEX = "model.safetensors.index.json"
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -39,7 +39,7 @@ def checkpoint(*args):
         contextlib.redirect_stderr(err),
     ):
         try:
-            main()
+            run_command()
         except SystemExit as end:
             return SimpleNamespace(status=end.code, out=out.getvalue(), err=err.getvalue())
 

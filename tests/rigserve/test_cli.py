@@ -96,3 +96,9 @@ def test_the_constraints_pin_versions_and_name_no_address():
     lines = [line for line in (ROOT / "constraints.txt").read_text().splitlines() if not line.startswith("#")]
     assert "vllm==0.35.0" in lines
     assert not [line for line in lines if "==" not in line or "/" in line]
+
+
+def test_ctrl_c_while_the_command_exits_prints_no_traceback():
+    code = "import atexit, signal; atexit.register(signal.raise_signal, 2); from rigserve.cli.main import main; main()"
+    done = subprocess.run([sys.executable, "-c", code, "--version"], capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stderr) == (-2, "")

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from rigserve.cli.main import main
+from rigserve.cli.main import run_command
 
 
 @pytest.fixture
@@ -16,7 +16,7 @@ def cli(monkeypatch, capsys):
     def run(*args):
         monkeypatch.setattr(sys, "argv", ["rigserve", *map(str, args)])
         with pytest.raises(SystemExit) as ended:
-            main()
+            run_command()
         out, err = capsys.readouterr()
         return SimpleNamespace(status=ended.value.code, out=out, err=err)
 
