@@ -63,10 +63,12 @@ class Trials:
         for position in range(_TRIAL_TOKENS):
             grammar.fill_bitmask(mask, 0)
             allowed = np.flatnonzero(np.unpackbits(mask.numpy().view(np.uint8), count=vocabulary, bitorder="little"))
-            if not position and not allowed.size:
+            # At a dead end xgrammar allows no token. llguidance allows the end token, and then does not accept it.
+            token = [int(allowed[chooser.randrange(allowed.size)])] if allowed.size else None
+            dead_end = not token or not grammar.accept_tokens("trial", token)
+            if dead_end and not position:
                 raise ValueError("no text can match it")
             # A later dead end may lie on a branch that the model never takes, so it is no reason to refuse.
-            token = [int(allowed[chooser.randrange(allowed.size)])] if allowed.size else None
-            if not token or not grammar.accept_tokens("trial", token) or grammar.is_terminated():
+            if dead_end or grammar.is_terminated():
                 break
         return given

@@ -114,7 +114,7 @@ HARMFUL = [
     ({"response_format": {"type": "structural_tag", "format": {"type": "json_schema", "json_schema": DEEP}}}, "nests"),
     (schema(DEEP) | {"tools": [TOOL], "tool_choice": "auto"}, "grammar or schema"),
     (schema(CHAIN), "grammar or schema"),
-    (schema({"$ref": "#"}), "grammar or schema"),
+    (schema({"$ref": "#"}), "no text can match"),
     ({"structured_outputs": {"grammar": 'root ::= root "a"'}}, "no text can match"),
     ({"structured_outputs": {"regex": "b"}, "allowed_token_ids": [1], "messages": [{"role": "user", "content": "x"}],
       "chat_template_kwargs": {"enable_thinking": False}}, "ended the answer"),
