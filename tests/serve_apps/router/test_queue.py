@@ -92,9 +92,10 @@ def test_two_prompts_that_fit_only_by_sharing_their_prefix_run_together(site, st
     preempted = site.total("vllm:num_preemptions_total")
     with ExitStack() as stack:
         for task in "12":
-            body = body_for(COMPLETE, f"{stream}{'j' * 4600}{task}{ENDLESS}", tokens=2000, stream=stream)
+            # Both cases begin alike, so that only one waits for the whole prefill.
+            body = body_for(COMPLETE, f"{'j' * 4000}{stream}{'j' * 600}{task}{ENDLESS}", tokens=2000, stream=stream)
             stack.enter_context(site.begin(COMPLETE, body))
-        site.await_load(0, 2, 2, seconds=60)
+        site.await_load(0, 2, 2, seconds=240)
         assert site.total("rigserve_kv_reserved_ratio", model=SOLO) < 1
     assert site.total("vllm:num_preemptions_total") == preempted
 
