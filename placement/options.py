@@ -25,6 +25,7 @@ class PlanOptions(Frozen):
     mtp: int | None = Field(None, ge=0, le=8)
     draft_weights: DraftWeights | None = None
     pipespec: bool | None = None
+    context_drafts: bool = False
     host_cache: int | None = Field(None, ge=0, le=2**27)
     all_reduce: AllReduce | Literal["auto"] | None = None
     kernels: Kernels | Literal["auto"] | None = None

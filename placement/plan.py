@@ -76,6 +76,8 @@ class Layout(Frozen):
     draft_weights: DraftWeights = "bf16"
     """At load, the drafter's unquantised experts and large projections, and its copy of the head, get this format."""
     pipespec: bool = False
+    context_drafts: bool = False
+    """If true, PipeSpec also drafts text that a request copies from its context, up to a chunk on every stage."""
     host_cache_tokens: NonNegativeInt = 0
     """How many tokens of prefixes the hosts' memory keeps after the cards have evicted them."""
 
@@ -83,6 +85,8 @@ class Layout(Frozen):
     def _pipespec_has_drafts(self) -> Self:
         if self.pipespec and not self.mtp:
             raise ValueError("pipespec needs drafts; set mtp to 1 or more, or pipespec to false")
+        if self.context_drafts and not self.pipespec:
+            raise ValueError("context_drafts needs pipespec; set pipespec to true, or context_drafts to false")
         return self
 
     @model_validator(mode="after")

@@ -8,6 +8,7 @@ from rigserve.common.errors import UserError
 from rigserve.placement.cost.pipeline import Pipeline
 from rigserve.placement.cost.proposal import Prediction, Proposal, RunnerUp
 from rigserve.placement.cost.speed import Terms
+from rigserve.placement.cost.workloads import workload_speeds
 from rigserve.placement.explain.reasons import bottlenecks, caveats, reasons, warnings
 from rigserve.placement.explain.shortfall import does_not_fit, quick_fit
 from rigserve.placement.hardware.assign import assign, replicas_that_fit
@@ -37,6 +38,7 @@ def predict(pipeline: Pipeline, prompt_tokens: int) -> Prediction | None:
         step_ms=pipeline.step_ms(),
         decode_tok_s={count: pipeline.decode_tok_s(count) for count in streams},
         plain_tok_s=1e3 * speed.in_batches(1, 1).tokens / pipeline.step_ms(),
+        workloads=workload_speeds(pipeline),
         spread_tok_s={count: pipeline.spread_tok_s(count) for count in streams if count > 1},
         prompt_tokens=prompt_tokens,
         prefill_tok_s=pipeline.prefill_tok_s(prompt_tokens),
@@ -67,7 +69,7 @@ def _checked(rig: Rig, shape: ModelShape, options: PlanOptions) -> PlanOptions:
     if shape.exl3 and not options.tp:
         options = options.model_copy(update={"tp": shape.exl3.tp})
     check_options(rig, shape, options)
-    return options
+    return options.model_copy(update={"pipespec": True}) if options.context_drafts else options
 
 
 def _on_cpu(rig: Rig) -> bool:
@@ -78,7 +80,8 @@ def _finished(layout: Layout, options: PlanOptions) -> Layout:
     """Add the options that the search does not carry."""
     hosts = options.hosts or (None,) * len(layout.stages)
     stages = tuple(stage.model_copy(update={"host": host}) for stage, host in zip(layout.stages, hosts, strict=True))
-    return layout.model_copy(update={"stages": stages, "host_cache_tokens": options.host_cache or 0})
+    extras = {"host_cache_tokens": options.host_cache or 0, "context_drafts": options.context_drafts}
+    return layout.model_copy(update={"stages": stages, **extras})
 
 
 def fits(rig: Rig, shape: ModelShape, options: PlanOptions) -> bool:

@@ -71,8 +71,9 @@ def plan_again(old: Layout, rig: Rig, shape: ModelShape, fixed: PlanOptions, cho
         with suppress(UserError):
             largest = planner.plan(rig, shape, options.model_copy(update={"context": None, "optimize": "context"}))
             context = max(context, min(largest.plan.layout.context, old.context))
+    kept = {"context": context, "context_drafts": old.context_drafts and bool(options.pipespec)}
     with suppress(UserError):
-        return planner.plan(rig, shape, options.model_copy(update={"context": context})).plan
+        return planner.plan(rig, shape, options.model_copy(update=kept)).plan
     return None
 
 
@@ -82,7 +83,7 @@ def _settings(layout: Layout) -> dict[str, str]:
 
     return {
         "context": f"{layout.context:,}",
-        **{name: str(getattr(layout, name)).lower() for name in ("tp", "dcp", "mtp", "pipespec")},
+        **{name: str(getattr(layout, name)).lower() for name in ("tp", "dcp", "mtp", "pipespec", "context_drafts")},
         **{name: of_stages(name) for name in ("kv_cache", "kernels", "all_reduce")},
         "layers": ",".join(map(str, layout.split)),
         "hosts": ",".join(stage.host or "" for stage in layout.stages).strip(","),

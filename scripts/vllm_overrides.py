@@ -25,11 +25,13 @@ _NAMED = {
     "vllm.v1.worker.gpu.structured_outputs:StructuredOutputsWorker.apply_grammar_bitmask": (
         "rigserve.patches.runner.stage"
     ),
+    "vllm.v1.structured_output:StructuredOutputManager._fill_bitmasks": "rigserve.patches.scheduler.chunk_masks",
+    "vllm.v1.structured_output:StructuredOutputManager.grammar_bitmask": "rigserve.patches.scheduler.chunk_masks",
     "vllm.v1.structured_output.backend_xgrammar:validate_xgrammar_grammar": (
         "rigserve.serve_apps.replica.checks.app_grammars"
     ),
 }
-"""No class shows these here: the first is a base only beside a GPU, and the others are replaced by assignment."""
+"""No class shows these here: the first is a base only beside a GPU, and we change the others by assignment."""
 
 
 def _our_classes() -> Iterator[type]:

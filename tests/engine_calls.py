@@ -104,6 +104,23 @@ def misalign_draft_logits(worker):
     verify.verify_second = off_by_one
 
 
+def verify_copies_against_mtp_logits(worker):
+    """Break context drafts on purpose: verify them against the logits that MTP last left behind."""
+    runner = worker.model_runner
+    right = runner._sampler_for
+    runner._sampler_for = lambda chunk: right(chunk._replace(source="mtp"))
+
+
+def always_copy(engine):
+    """Draft from any match, however unlikely, in chunks that are as narrow as MTP's."""
+    from rigserve.patches.context import widths
+    from rigserve.patches.scheduler import stream
+
+    widths.MTP_MARGIN = stream.LEAST_CHANCE = 0
+    stream.Stream._width = lambda self, *args: self._drafts + 1
+    stream.Stream._prefers_mtp = lambda self, width: bool(self.mtp_drafts) and not self.copies
+
+
 def count_messages(worker):
     """From now on, count the tensors and the pickles that this rank sends to the next stage."""
     import torch

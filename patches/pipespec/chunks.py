@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from vllm.logger import init_logger
 from vllm.v1.core.sched.output import SchedulerOutput
 
+from rigserve.patches.pipespec.messages import ChunkStep
 from rigserve.placement.launch.settings import Launch
 
 logger = init_logger("vllm.rigserve")
@@ -45,7 +46,8 @@ class Chunks(NamedTuple):
 
 def is_double(step: SchedulerOutput, drafts: int) -> bool:
     """Return whether the step holds both chunks. `drafts` is the number of draft tokens in an ordinary step."""
-    return any(len(tokens) > drafts for tokens in step.scheduled_spec_decode_tokens.values())
+    wide = any(len(tokens) > drafts for tokens in step.scheduled_spec_decode_tokens.values())
+    return wide and not isinstance(step, ChunkStep)
 
 
 def split_step(step: SchedulerOutput, drafts: int) -> Chunks:

@@ -37,35 +37,43 @@ class Activity(StepTimingCollector):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.on_card = device.type == "cuda"
-        self.totals = {"busy_s": 0.0, "stood": 0, "dropped": 0}
+        self.totals = {"busy_s": 0.0, "stood": 0, "dropped": 0, "context_drafted": 0, "context_accepted": 0}
+        self.times_forward = False
+        self.forward_began: Any = None
+        """While `times_forward` is set, this is the event at which the latest step's inputs had arrived."""
         self._reporting = False
         self._began: Any = None
         self._intervals: deque[tuple[Any, Any]] = deque()
 
-    def _record_event(self) -> Any:
+    def record_event(self) -> Any:
         event = torch.cuda.Event(enable_timing=True) if self.on_card else _CpuEvent()
         event.record()
         return event
 
     def forward_start(self) -> None:
         super().forward_start()
-        self._began = self._record_event() if self._reporting else None
+        self.forward_began = self.record_event() if self.times_forward else None
+        self._began = self.record_event() if self._reporting else None
 
     def end_interval(self) -> None:
         """End the busy interval that is open, if there is one."""
         if self._began:
-            self._intervals.append((self._began, self._record_event()))
+            self._intervals.append((self._began, self.record_event()))
             self._began = None
 
     @contextmanager
     def busy(self) -> Iterator[None]:
-        self._began = self._record_event() if self._reporting else None
+        self._began = self.record_event() if self._reporting else None
         yield
         self.end_interval()
 
     def count_chunk(self, accepted: bool) -> None:
         """Count a speculative chunk under its metric label: `stood` if accepted, `dropped` if rolled back."""
         self.totals["stood" if accepted else "dropped"] += 1
+
+    def count_context_drafts(self, drafted: int, accepted: int) -> None:
+        self.totals["context_drafted"] += drafted
+        self.totals["context_accepted"] += accepted
 
     def report_to(self, key: str) -> None:
         """Start a thread that publishes the totals under `key`.

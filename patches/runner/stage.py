@@ -28,9 +28,13 @@ class StageRunner(GPUModelRunner):
         if self.use_pp:
             self.hop = PackedHop(self.intermediate_tensors)
 
+    def most_packed_tokens(self) -> int:
+        """Return the tokens of the largest decode step."""
+        return int(max(self.max_num_reqs, 2) * self.decode_query_len)
+
     def hop_for(self, step: SchedulerOutput) -> PackedHop | None:
         """Prepare and return the packed hop, or return None if there is one stage or the step exceeds any decode."""
-        if not self.hop or step.total_num_scheduled_tokens > max(self.max_num_reqs, 2) * self.decode_query_len:
+        if not self.hop or step.total_num_scheduled_tokens > self.most_packed_tokens():
             return None
         self.hop.tokens = step.total_num_scheduled_tokens
         return self.hop

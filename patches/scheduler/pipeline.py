@@ -155,9 +155,12 @@ class PipelineScheduler(AsyncScheduler):
         return spec_decoding_stats
 
     def get_grammar_bitmask(self, scheduler_output: SchedulerOutput) -> GrammarOutput | None:
-        """Put each grammar on a budget, and add to vLLM's bitmask the rows that are still inside a reasoning block."""
+        """Add to vLLM's bitmask the rows that are still inside a reasoning block."""
+        self._budget_grammars()
+        grammar = super().get_grammar_bitmask(scheduler_output)
+        return grammar and with_reasoning(self, scheduler_output.scheduled_spec_decode_tokens, grammar)
+
+    def _budget_grammars(self) -> None:
         for request in self.running:
             if (state := request.structured_output_request) and not isinstance(state.grammar, BudgetedGrammar):
                 state.grammar = BudgetedGrammar(state.grammar)
-        grammar = super().get_grammar_bitmask(scheduler_output)
-        return grammar and with_reasoning(self, scheduler_output, grammar)

@@ -15,6 +15,9 @@ from vllm import SamplingParams
 from vllm.v1.core.sched.output import CachedRequestData, GrammarOutput, NewRequestData, SchedulerOutput
 from vllm.v1.worker.gpu.warmup import _warmup_block_counter
 
+from rigserve.patches.context.widths import WIDEST, chunk_widths
+from rigserve.patches.pipespec.deep_runner import DeepRunner
+from rigserve.patches.pipespec.messages import Chunk, ChunkStep
 from rigserve.patches.pipespec.runner import PipeSpecRunner
 
 _GREEDY, _SAMPLED = SamplingParams(temperature=0), SamplingParams(temperature=1)
@@ -64,6 +67,11 @@ def warm_up(worker: Any) -> None:
             steps.generate(streams, sampling, joining=joining)
     for sampling in (_GREEDY, _OTHER_SAMPLINGS[1]):
         steps.generate(1, sampling, grammar=True)
+    if isinstance(runner, DeepRunner):
+        for sampling in (_GREEDY, _SAMPLED, *_OTHER_SAMPLINGS):
+            steps.copy(sampling)
+        for sampling in (_GREEDY, _OTHER_SAMPLINGS[1]):
+            steps.copy(sampling, grammar=True)
     for count in (count for count in _LOGPROB_COUNTS if not 0 <= config.model_config.max_logprobs < count):
         steps.generate(1, SamplingParams(temperature=0, logprobs=count, prompt_logprobs=count))
     if runner.speculator is not None:
@@ -80,6 +88,8 @@ class _StepBuilder:
         self._blocks_for = _warmup_block_counter(self._runner)
         self._block_ids = cycle(range(1, self._runner.kv_cache_config.num_blocks))  # Block 0 is vLLM's null block.
         self._room = _DECODE_ROOM_STEPS * (self._drafts + 1)
+        if isinstance(self._runner, DeepRunner):
+            self._room += 6 * WIDEST  # The last stage records the tokens of every chunk in `copy`.
         self.longest_prompt = self._runner.max_model_len - 1
         # The indexer scores keys only beyond its top-k, so every prompt follows that many cached tokens.
         self._cached = getattr(config.model_config.hf_config, "index_topk", 0)
@@ -104,9 +114,25 @@ class _StepBuilder:
             self._run(self._decode(ahead, next_drafts=drafts))
         step = self._decode(drafts, next_drafts=drafts)
         self._add_prompts(step, joining, _PROMPT_TOKENS, sampling, cached=0)
-        self._run(step, self._allow_all(list(self._computed)) if grammar else None)
+        self._run(step, self._allow_all(list(self._computed), self._runner.decode_query_len) if grammar else None)
         self._run(self._decode(drafts, next_drafts=0))
         self._finish()
+
+    def copy(self, sampling: SamplingParams, grammar: bool = False) -> None:
+        """Prefill one request, and run a chunk of each width and source. Each starts at the end of the prompt."""
+        if self.longest_prompt < _PROMPT_TOKENS + self._room:
+            return
+        self._prefill(1, _PROMPT_TOKENS, sampling, min(self._cached, self.longest_prompt - _PROMPT_TOKENS - self._room))
+        ((req_id, start),) = self._computed.items()
+        widths = chunk_widths(self._drafts, self._runner.max_num_tokens)
+        chunks = [Chunk(req_id, start, [1] * width, "context") for width in widths]
+        for chunk in (*chunks, chunks[0]._replace(source="mtp"), chunks[0]._replace(resumes_broadcast=True)):
+            self._computed[req_id] = start
+            step = ChunkStep(**vars(self._decode(len(chunk.tokens) - 1, next_drafts=self._drafts)), chunk=chunk)
+            self._run(step, self._allow_all([req_id], WIDEST) if grammar else None)
+        self._finish()
+        self._runner.activity.totals.update(context_drafted=0, context_accepted=0)
+        self._runner.take_timings()
 
     def _prefill(self, streams: int, count: int, sampling: SamplingParams, cached: int, left: int = 0) -> None:
         self._computed = {}
@@ -143,9 +169,9 @@ class _StepBuilder:
         self._computed = {req_id: computed + 1 + drafts for req_id, computed in self._computed.items()}
         return step
 
-    def _allow_all(self, names: Sequence[str]) -> GrammarOutput:
+    def _allow_all(self, names: Sequence[str], rows_each: int) -> GrammarOutput:
         words = -(-self._runner.model_config.get_vocab_size() // 32)
-        return GrammarOutput(list(names), np.full((len(names) * self._runner.decode_query_len, words), -1, np.int32))
+        return GrammarOutput(list(names), np.full((len(names) * rows_each, words), -1, np.int32))
 
     def _step(self, tokens_each: int, next_drafts: int) -> SchedulerOutput:
         step = SchedulerOutput.make_empty()

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from rigserve.placement.cost.memory import StageMemory
+from rigserve.placement.cost.workloads import WorkloadSpeeds
 from rigserve.placement.plan import Plan
 
 
@@ -16,6 +17,7 @@ class Prediction:
     """
     plain_tok_s: float
     """The speed of one stream without PipeSpec."""
+    workloads: WorkloadSpeeds
     spread_tok_s: dict[int, float]
     """An upper bound on the total speed of several streams, when their decodes are spread over the stages."""
     prompt_tokens: int

@@ -13,6 +13,7 @@ from rigserve.placement.plan import BLOCK_TOKENS, VLLM_CACHE_TYPES, Assignment, 
 
 EXECUTOR_CLASS = "rigserve.patches.executor.planned.PlannedExecutor"
 SCHEDULER_CLASS = "rigserve.patches.scheduler.pipeline.PipelineScheduler"
+DEEP_SCHEDULER_CLASS = "rigserve.patches.scheduler.deep.DeepScheduler"
 INDEX_LOGITS_MIB = 128
 """The indexer scores as many tokens at once as fit in this much memory."""
 
@@ -115,7 +116,7 @@ class Launch(Frozen):
             # Our executor is handed over as a class. Any other name here fails vLLM's check of the local card count.
             "distributed-executor-backend": "ray",
             "worker-cls": self.worker_class,
-            "scheduler-cls": SCHEDULER_CLASS,
+            "scheduler-cls": DEEP_SCHEDULER_CLASS if layout.context_drafts else SCHEDULER_CLASS,
             "max-model-len": layout.context,
             "max-num-seqs": layout.max_seqs,
             "max-num-batched-tokens": layout.max_batched_tokens,

@@ -24,8 +24,11 @@ def _check_model(shape: ModelShape, options: PlanOptions) -> None:
         raise UserError(f"{options.stages} stages are more than the model's {shape.layers} layers")
     if options.mtp and not shape.mtp:
         raise UserError(f"--mtp {options.mtp} needs an MTP layer, and this model has none; use --mtp 0")
-    if options.pipespec and (options.mtp == 0 or not shape.mtp):
-        raise UserError("--pipespec needs drafts: a model with an MTP layer, and --mtp 1 or more")
+    if (options.pipespec or options.context_drafts) and (options.mtp == 0 or not shape.mtp):
+        flag = "--pipespec" if options.pipespec else "--context-drafts"
+        raise UserError(f"{flag} needs drafts: a model with an MTP layer, and --mtp 1 or more")
+    if options.context_drafts and options.pipespec is False:
+        raise UserError("--context-drafts needs PipeSpec; leave out --no-pipespec")
     if not shape.sparse and options.kv_cache not in (None, "bf16"):
         raise UserError(f"--kv-cache {options.kv_cache} is for sparse (DSA) models only; this model needs bf16")
     if not shape.sparse and options.kernels == "portable":

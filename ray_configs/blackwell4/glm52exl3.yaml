@@ -29,6 +29,7 @@ applications:
       mtp: 1
       draft_weights: int8
       pipespec: false
+      context_drafts: false
       host_cache_tokens: 0
     rdma: false
     network_gbit_s: 10.0

@@ -47,6 +47,7 @@ applications:
       mtp: 2
       draft_weights: int8
       pipespec: true
+      context_drafts: false
       host_cache_tokens: 0
     rdma: false
     network_gbit_s: 10.0

@@ -8,7 +8,7 @@ from rigserve.placement.cost.proposal import Prediction, Proposal
 from rigserve.placement.plan import Plan
 
 
-def _predicted(predicted: Prediction | None) -> dict[str, Any] | None:
+def _predicted(predicted: Prediction | None, context_drafts: bool) -> dict[str, Any] | None:
     if predicted is None:
         return None
     return {
@@ -16,6 +16,7 @@ def _predicted(predicted: Prediction | None) -> dict[str, Any] | None:
         "decode_tok_s": round(predicted.decode_tok_s[1], 1),
         "streams_tok_s": {str(count): round(rate, 1) for count, rate in predicted.decode_tok_s.items()},
         "plain_tok_s": round(predicted.plain_tok_s, 1),
+        "by_workload": {name: round(rate, 1) for name, rate in predicted.workloads.by_name(context_drafts).items()},
         "spread_tok_s": {str(count): round(rate, 1) for count, rate in predicted.spread_tok_s.items()},
         "prefill_tok_s": round(predicted.prefill_tok_s),
         "prompt_tokens": predicted.prompt_tokens,
@@ -32,6 +33,7 @@ def _summary(plan: Plan, pool: int | None, predicted: Prediction | None) -> dict
         "mtp": layout.mtp,
         "draft_weights": layout.draft_weights,
         "pipespec": layout.pipespec,
+        "context_drafts": layout.context_drafts,
         "host_cache_tokens": layout.host_cache_tokens,
         "kv_pool_tokens": pool,
         "stages": [
@@ -43,7 +45,7 @@ def _summary(plan: Plan, pool: int | None, predicted: Prediction | None) -> dict
             }
             for stage, placement in zip(layout.stages, plan.assignment.placements, strict=True)
         ],
-        "predicted": _predicted(predicted),
+        "predicted": _predicted(predicted, layout.context_drafts),
     }
 
 

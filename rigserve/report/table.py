@@ -90,6 +90,10 @@ def _predictions(proposal: Proposal) -> Iterable[tuple[str, str]]:
         yield "One stream", f"{predicted.plain_tok_s:,.1f} tok/s, at {step}"
         if layout.pipespec:
             yield "  With PipeSpec", f"{rates[1]:,.1f} tok/s (unmeasured)"
+        if layout.context_drafts:
+            speeds = predicted.workloads
+            edits = f"{speeds.edits_with_context_drafts:,.0f} for edits"
+            yield "  With context drafts", f"{speeds.code:,.0f} tok/s for new code, {edits} (unmeasured)"
         if spread:
             yield "Several streams, in total", f"{_by_streams(rates)} (±{ERROR['streams_tok_s']:.0%})"
         if spread and len(layout.stages) > 1:

@@ -32,10 +32,16 @@ class PipelineCollector(Collector):
         for index, totals in enumerate(stages):
             busy.add_metric([str(index)], totals.get("busy_s", 0))
         yield busy
-        chunks = CounterMetricFamily("rigserve_pipespec_chunks", "PipeSpec's second chunks.", labels=["outcome"])
+        chunks = CounterMetricFamily("rigserve_pipespec_chunks", "Speculative chunks.", labels=["outcome"])
         for outcome in ("stood", "dropped"):
             chunks.add_metric([outcome], stages[-1].get(outcome, 0))
         yield chunks
+        copied = CounterMetricFamily(
+            "rigserve_context_draft_tokens", "Draft tokens that were copied from the context.", labels=["outcome"]
+        )
+        for outcome in ("drafted", "accepted"):
+            copied.add_metric([outcome], stages[-1].get(f"context_{outcome}", 0))
+        yield copied
 
     def forget(self) -> None:
         """Delete this replica's counters from the store."""

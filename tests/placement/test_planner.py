@@ -88,6 +88,14 @@ def test_the_default_context_is_not_given_up_for_a_sliver_of_speed():
     assert 1 < short.predicted.decode_tok_s[1] / default.predicted.decode_tok_s[1] < 1.02
 
 
+def test_context_drafts_bring_pipespec_and_speed_up_only_edits():
+    on, off = (planned(EIGHT, context_drafts=given, **PUBLISHED) for given in (True, False))
+    assert on.plan.layout == off.plan.layout.model_copy(update={"context_drafts": True, "pipespec": True})
+    ours, plain = on.predicted.workloads.by_name(True), off.predicted.workloads.by_name(False)
+    assert off.predicted.decode_tok_s[1] == plain["prose"] < plain["code"] == plain["edits"] < ours["edits"]
+    assert (ours["prose"], ours["code"]) == (plain["prose"], plain["code"])
+
+
 def test_pipespec_and_spreading_are_predicted_apart_from_what_was_measured():
     on, off = (planned(EIGHT, layers=(22, 20, 20, 16), pipespec=given, **PUBLISHED) for given in (None, False))
     assert (on.plan.layout.pipespec, off.plan.layout.pipespec) == (True, False)

@@ -90,6 +90,8 @@ def test_flags_become_options():
     [
         ("--dcp 9", "less than or equal to 8"),
         ("--pipespec --mtp 0", "needs"),
+        ("--context-drafts --mtp 0", "--context-drafts needs drafts"),
+        ("--context-drafts --no-pipespec", "needs PipeSpec"),
         ("--layers 78,0", "1 or more"),
         ("--layers a,b", "1 or more"),
         ("--tp 0", "--tp should be greater than or equal to 1"),

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import torch
 from vllm import SamplingParams
+from vllm.sampling_params import StructuredOutputsParams
 from vllm.utils.hashing import get_hash_fn_by_name
 from vllm.v1 import kv_cache_interface as kv
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
@@ -20,6 +21,7 @@ from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
 from rigserve.patches.pipespec.chunks import split_step
+from rigserve.patches.pipespec.messages import ChunkStep
 from rigserve.patches.scheduler import pipeline
 from rigserve.placement.plan import BLOCK_TOKENS
 
@@ -30,10 +32,19 @@ def digests(tokens, digest=0):
     return [digest := hash((digest, token)) for token in tokens]
 
 
-def continuation(tokens, count):
+def random_text(digest, position):
+    return digest % VOCABULARY
+
+
+def repeating_text(digest, position):
+    """Repeat a line with a few changes, and now and then write a stretch with nothing to copy."""
+    return (digest if digest % 29 == 0 or position % 256 > 176 else (position % 23) ** 3) % VOCABULARY
+
+
+def continuation(tokens, count, text=random_text):
     digest, written = digests(tokens)[-1], []
-    for _ in range(count):
-        written.append(digest % VOCABULARY)
+    for position in range(len(tokens), len(tokens) + count):
+        written.append(text(digest, position))
         digest = hash((digest, written[-1]))
     return written
 
@@ -51,13 +62,14 @@ class Sequence:
 class Ranks:
     """Simulates all stages at once. `outcomes` records whether each speculative chunk was accepted."""
 
-    def __init__(self, config, right):
+    def __init__(self, config, right, text=random_text):
+        self.text = text
         self.drafts, self.context, self.right = config.num_speculative_tokens, config.model_config.max_model_len, right
         self.stages = config.parallel_config.pipeline_parallel_size
         self.sequences, self.cache, self.steps = {}, {}, 0
         self.ahead, self.outcomes = None, []
 
-    def run(self, step):
+    def _update_sequences(self, step):
         self.steps += 1
         for name in step.finished_req_ids | step.preempted_req_ids:
             self.sequences.pop(name, None)
@@ -67,6 +79,12 @@ class Ranks:
         cached = step.scheduled_cached_reqs
         for name, pages in zip(cached.req_ids, cached.new_block_ids, strict=True):
             self.sequences[name].pages += pages[0] if pages else []
+
+    def run(self, step, grammar=None):
+        self._update_sequences(step)
+        return self._broadcast_step(step)
+
+    def _broadcast_step(self, step):
         chunks, names = split_step(step, self.drafts), list(step.num_scheduled_tokens)
         if chunks.second or chunks.drafts_ahead:
             assert len(names) == 1, "the ranks have one buffer for chunk B"
@@ -98,7 +116,7 @@ class Ranks:
             count = 0 if step.skip_drafts else 2 * self.drafts + 1 if chunks.drafts_ahead else self.drafts
             # The drafter writes its own cache, up to the draft before its last.
             self._slot(sequence, min(sequence.computed + max(count - 2, -1), self.context - 1))
-            made = [token if self.right() else VOCABULARY for token in continuation(sequence.tokens, count)]
+            made = [token if self.right() else VOCABULARY for token in continuation(sequence.tokens, count, self.text)]
             sequence.drafts = made[: self.drafts]
             self.ahead = [sequence, *made[self.drafts :]] if chunks.drafts_ahead else self.ahead
         return sampled
@@ -113,7 +131,7 @@ class Ranks:
             return []
         sampled = []
         for digest, draft in zip(written[known - 1 :], [*drafts, None], strict=True):
-            sampled.append(digest % VOCABULARY)
+            sampled.append(self.text(digest, len(sequence.tokens) + len(sampled)))
             if sampled[-1] != draft:
                 break
         sequence.computed += len(sampled) - 1
@@ -124,7 +142,7 @@ class Ranks:
 class Rig:
     """Drives the scheduler. `stage_seconds(step)` gives each stage's time; `right()` says if a draft is right."""
 
-    def __init__(self, config, pages, right=lambda: random.random() < 0.8, stage_seconds=None):
+    def __init__(self, config, pages, right=lambda: random.random() < 0.8, stage_seconds=None, ranks=Ranks):
         config.cache_config.num_gpu_blocks = pages
         spec = kv.MLAAttentionSpec(block_size=BLOCK_TOKENS, num_kv_heads=1, head_size=576, dtype=torch.float32)
         manager = kv.ManagerConfig(FullAttentionManager, FullAttentionManager.Params())
@@ -138,15 +156,21 @@ class Rig:
         )
         init_none_hash(hashing := get_hash_fn_by_name("sha256"))
         self.hasher = get_request_block_hasher(BLOCK_TOKENS, hashing, config.num_hash_lookahead_tokens)
-        self.ranks, self.depth = Ranks(config, right), config.max_concurrent_batches
+        self.ranks, self.depth = ranks(config, right), config.max_concurrent_batches
         self.stage_seconds = stage_seconds or (lambda step: [0.01] * self.ranks.stages)
         self.now, self.free_at = 0.0, [0.0] * self.ranks.stages
         self.in_flight, self.steps, self.outputs, self.times = deque(), [], {}, {}
         pipeline.time = SimpleNamespace(monotonic=lambda: self.now)
 
-    def add(self, name, prompt, max_tokens, **options):
+    def add(self, name, prompt, max_tokens, grammar=None, **options):
         sampling = SamplingParams(max_tokens=max_tokens, **options)
-        self.scheduler.add_request(Request(name, prompt, sampling, None, block_hasher=self.hasher))
+        if grammar:
+            sampling.structured_outputs = StructuredOutputsParams(regex=".*")
+            sampling.structured_outputs._backend = "xgrammar"
+        request = Request(name, prompt, sampling, None, block_hasher=self.hasher)
+        if grammar:
+            request.structured_output_request.grammar = grammar
+        self.scheduler.add_request(request)
         self.outputs[name], self.times[name] = [], []
 
     def abort(self, name):
@@ -167,7 +191,8 @@ class Rig:
             self.steps.append(step)
             for stage, seconds in enumerate(self.stage_seconds(step)):
                 done = self.free_at[stage] = max(done, self.free_at[stage]) + seconds * bool(step.num_scheduled_tokens)
-            self.in_flight.append((done, step, self.ranks.run(step)))
+            grammar = self.scheduler.get_grammar_bitmask(step) if isinstance(step, ChunkStep) else None
+            self.in_flight.append((done, step, self.ranks.run(step, grammar)))
         elif self.in_flight:
             done, step, result = self.in_flight.popleft()
             self.now = max(self.now, done)

@@ -17,9 +17,10 @@ from scripts.published import PUBLISHED, pipeline_of
 
 
 @cache
-def _config(model, stages, drafts, context=512, batched=96, stock=False):
+def _config(model, stages, drafts, context=512, batched=96, stock=False, deep=False):
     stages = [Stage(gpu="cpu", layers=1)] * (stages - 1) + [Stage(gpu="cpu", layers=9 - stages)]
     layout = Layout(tp=1, stages=stages, context=context, max_batched_tokens=batched, mtp=drafts, pipespec=True)
+    layout = layout.model_copy(update={"context_drafts": deep})
     flags = ["--skip-tokenizer-init", "--reasoning-parser=", f'--hf-overrides={{"max_position_embeddings": {context}}}']
     return engine_config(cpu_launch(Path(model), layout), flags + [STOCK_SCHEDULER] * stock)
 
@@ -30,19 +31,24 @@ def _rig(config, *args, **kwargs):
     return Rig(config, *args, **kwargs)
 
 
-def random_life(model, stages, drafts, seed):
-    """Add, abort and preempt requests at random, most often during a double step, and count what happened."""
-    rig = _rig(_config(model, stages, drafts), pages=10)
-    from rigserve.patches.pipespec.chunks import is_double
-    from tests.patches.scheduler.rig import continuation
+def random_life(model, stages, drafts, seed, deep=False):
+    """Add, abort and preempt requests at random, most often while they speculate, and count what happened.
 
+    With `deep`, context drafts are on, the text repeats itself, and some requests have a grammar.
+    """
+    config = _config(model, stages, drafts, deep=deep)
+    from rigserve.patches.pipespec.chunks import is_double
+    from tests.patches.scheduler.deep_ranks import DeepRanks, HistoryGrammar
+    from tests.patches.scheduler.rig import Ranks, continuation
+
+    rig = _rig(config, pages=10, ranks=DeepRanks if deep else Ranks)
     random.seed(seed)
     wanted, aborted, texts, seen = {}, set(), [[7]], Counter()
 
     def arrive():
         # Most prompts carry an earlier answer on, and so hit the pages that it filled.
         prompt = random.choice(texts)[: random.choice([70, 200, 490])] + [random.randrange(251)] * random.randint(1, 9)
-        answer = continuation(prompt, min(random.choice([1, 2, 9, 40, 150, 400]), 512 - len(prompt)))
+        answer = continuation(prompt, min(random.choice([1, 2, 9, 40, 150, 400]), 512 - len(prompt)), rig.ranks.text)
         stops = random.choices(answer, k=random.random() < 0.3)
         name = str(len(wanted))
         rig.add(
@@ -50,12 +56,13 @@ def random_life(model, stages, drafts, seed):
             prompt,
             random.choice([len(answer), 600]) if len(prompt + answer) == 512 else len(answer),
             stop_token_ids=stops,
+            grammar=HistoryGrammar(prompt) if deep and random.random() < 0.3 else None,
         )
         wanted[name] = answer[: answer.index(stops[0]) + 1] if stops else answer
         texts.append(prompt + wanted[name])
 
     for _ in range(2500):
-        between = any(is_double(step, drafts) for _, step, _ in rig.in_flight)
+        between = any(hasattr(step, "chunk") if deep else is_double(step, drafts) for _, step, _ in rig.in_flight)
         chance, live = random.random() / (3 if between else 1), list(rig.scheduler.requests)
         if chance < 0.004 or not live:
             for _ in range(random.choice([1, 1, 1, 4])):
@@ -78,7 +85,34 @@ def random_life(model, stages, drafts, seed):
     seen.update("stood" if accepted else "dropped" for accepted in rig.ranks.outcomes)
     seen["hits"] = sum(new.num_computed_tokens > 0 for step in rig.steps for new in step.scheduled_new_reqs)
     seen["preemptions"] = sum(len(step.preempted_req_ids) for step in rig.steps)
-    return seen
+    return seen + getattr(rig.ranks, "seen", Counter())
+
+
+def chunks_in_flight(model, streams):
+    """Return the most chunks in flight at once, in all and for each request, and the widths, as requests copy text."""
+    config = _config(model, 4, 2, context=1024, deep=True)
+    from tests.patches.scheduler.deep_ranks import DeepRanks
+
+    rig, most, widths = _rig(config, pages=100, ranks=DeepRanks), Counter(), set()
+    rig.ranks.text = lambda digest, position: position % 97
+    for name in range(streams):
+        rig.add(str(name), [position % 97 for position in range(200)], 800)
+    while len(rig.scheduler.requests) == streams:
+        rig.tick()
+        chunks = [step.chunk for _, step, _ in rig.in_flight if hasattr(step, "chunk")]
+        most |= Counter([chunk.req_id for chunk in chunks] + ["all"] * len(chunks))
+        widths |= {len(chunk.tokens) for chunk in chunks}
+    return dict(most), widths
+
+
+def steps_with_nothing_to_copy(model, streams, deep):
+    """Return the size of every step, for requests whose text never repeats."""
+    rig = _rig(_config(model, 4, 2, deep=deep), pages=100)
+    random.seed(0)
+    for name in range(streams):
+        rig.add(str(name), [name], 300)
+    rig.run_until(lambda: not rig.busy)
+    return [step.num_scheduled_tokens for step in rig.steps]
 
 
 def groups_as_requests_come_and_go(model, stages):

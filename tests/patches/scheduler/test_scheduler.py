@@ -27,6 +27,31 @@ def test_whatever_comes_between_two_chunks_tokens_are_right_and_no_page_leaks(ru
     assert set(seen) == events
 
 
+@pytest.mark.parametrize(("stages", "drafts"), [(2, 1), (4, 2), (5, 3)])
+@pytest.mark.parametrize("seeds", [range(8), pytest.param(range(8, 100), marks=pytest.mark.long)])
+def test_whatever_comes_at_full_depth_tokens_and_masks_are_right_and_no_page_leaks(run, stages, drafts, seeds):
+    seen = sum((run(scenarios.random_life, stages, drafts, seed, True) for seed in seeds), Counter())
+    events = {"arrivals between", "aborts between", "preemptions between", "hits", "skipped", "full depth"}
+    assert set(seen) >= events | {"masks ahead", "mtp", "context", "broadcasts resumed"}
+
+
+@pytest.mark.parametrize(("streams", "most_each"), [(1, 4), (2, 2), (3, 2)])
+def test_requests_that_copy_share_all_the_stages_and_widen_their_chunks(run, streams, most_each):
+    most, widths = run(scenarios.chunks_in_flight, streams)
+    assert (most.pop("all"), len(most), max(widths)) == (4, streams, 16)
+    assert max(most.values()) >= most_each
+
+
+def test_four_requests_that_copy_take_ordinary_steps(run):
+    assert run(scenarios.chunks_in_flight, 4) == ({}, set())
+
+
+@pytest.mark.parametrize("streams", [1, 2, 8])
+def test_with_nothing_to_copy_context_drafts_change_no_step(run, streams):
+    on, off = (run(scenarios.steps_with_nothing_to_copy, streams, deep) for deep in (True, False))
+    assert on == off
+
+
 @pytest.mark.parametrize("stages", [2, 4, 5])
 def test_decodes_are_spread_evenly_as_requests_come_and_go(run, stages):
     for count, sizes in run(scenarios.groups_as_requests_come_and_go, stages):

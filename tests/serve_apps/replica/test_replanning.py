@@ -121,10 +121,10 @@ def test_what_the_owner_chose_gives_way_last_and_each_change_is_named(model):
 
 
 def test_drafts_are_dropped_only_if_they_do_not_fit(model):
-    settings = model(mtp=2, pipespec=True).model_copy(update={"chosen": ("mtp", "pipespec")})
-    assert replan(settings, [node("a", 1, LARGE)]).pipespec
+    settings = model(mtp=2, pipespec=True, context_drafts=True).model_copy(update={"chosen": ("mtp", "pipespec")})
+    assert replan(settings, [node("a", 1, LARGE)]).context_drafts
     said = changes(settings.layout, replan(settings, [node("a", 1, 20)]))
-    assert "mtp from 2 to 0; pipespec from true to false" in said
+    assert "mtp from 2 to 0; pipespec from true to false; context_drafts from true to false" in said
 
 
 def test_a_layout_stays_on_the_hosts_that_it_names_while_they_hold_it(model):
