@@ -101,10 +101,10 @@ def _greedy(model: Path, count: int) -> list[list[int]]:
     return list(tokens.tolist())
 
 
-def _run_cases(model: Path, truths: list[list[int]], scale: float, ours: bool) -> dict[str, Run]:
+def _run_cases(model: Path, truths: list[list[int]], scale: float, ours: bool, deep: bool) -> dict[str, Run]:
     """Run every case on one engine, with our scheduler or with vLLM's."""
     stages = (Stage(gpu="cpu", layers=1),) * STAGES
-    layout = Layout(tp=1, stages=stages, context=256, max_seqs=STREAMS, mtp=DRAFTS, pipespec=ours)
+    layout = Layout(tp=1, stages=stages, context=256, max_seqs=STREAMS, mtp=DRAFTS, pipespec=ours, context_drafts=deep)
     flags = ["--worker-cls=rigserve.bench.paced_worker.PacedWorker", *([] if ours else [STOCK_SCHEDULER])]
     with CpuEngine(model, layout, *flags) as engine:
         scripts = {doubled: [_script(truth, doubled) for truth in truths] for doubled in (False, True)}
@@ -126,14 +126,14 @@ def _figures(run: Run) -> dict[str, float]:
     }
 
 
-def measure(scale: float) -> dict[str, Any]:
+def measure(scale: float, context_drafts: bool = False) -> dict[str, Any]:
     """Run both schedulers `scale` times slower than the rig, and return the report."""
     from rigserve.checkpoint.sample.model import write_sample
 
     with tempfile.TemporaryDirectory() as folder:
         write_sample(model := Path(folder, "model"), layers=STAGES, real_attention=False, seed=0)
         truths = _greedy(model, max(case.tokens for case in CASES.values()) + _SLACK)
-        stock, ours = (_run_cases(model, truths, scale, side) for side in (False, True))
+        stock, ours = (_run_cases(model, truths, scale, side, side and context_drafts) for side in (False, True))
     equal = all(
         side[name].tokens == [truth[1 : 1 + case.tokens] for truth in truths[: case.streams]]
         for side in (stock, ours)

@@ -3,12 +3,14 @@
 import json
 import sys
 from contextlib import redirect_stdout
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
 
 from rigserve.cli.common import AsJson, require_serve_extra
+from rigserve.cli.demo import MODEL
 from rigserve.common.errors import UserError
 from rigserve.placement.models.presets import PRESETS
 from rigserve.placement.plan import DraftWeights, Layout, Stage
@@ -111,17 +113,31 @@ def pool(
 @app.command()
 def pipeline(
     scale: Annotated[float, typer.Option(min=1, max=1000, help="How many times slower than the rig to run.")] = 25,
+    context_drafts: Annotated[
+        bool, typer.Option("--context-drafts", help="Turn context drafts on, as --trace always does.")
+    ] = False,
+    trace: Annotated[
+        Path | None, typer.Option(metavar="FILE", help='Replay real text: one {"prompt", "answer"} object a line.')
+    ] = None,
+    streams: Annotated[int, typer.Option(min=1, max=8, help="Replay this many traces at once.")] = 1,
+    tools: Annotated[bool, typer.Option("--tools", help="Replay with a grammar, as a request with tools has.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Time our scheduler beside vLLM's, on four CPU stages paced as the rig's are. It takes about six minutes."""
-    require_serve_extra()
-    from rigserve.bench.pipeline import as_table, measure
+    """Time our scheduler beside vLLM's, on four CPU stages paced as the rig's are.
 
-    report = measure(scale)
+    It takes about six minutes. With --trace it fetches the demo model for its tokenizer, and takes about ten minutes
+    for each 1,000 tokens of answers.
+    """
+    if not trace and (tools or streams > 1):
+        raise UserError("--streams and --tools need --trace FILE")
+    require_serve_extra()
+    from rigserve.bench import pipeline, replay
+
+    report = replay.measure(trace, MODEL, scale, streams, tools) if trace else pipeline.measure(scale, context_drafts)
     if as_json:
         print(json.dumps(report, indent=2))
     else:
-        Console().print(as_table(report))
+        Console().print((replay if trace else pipeline).as_table(report))
 
 
 def _require_card(need_gib: int, as_ampere: bool) -> None:
