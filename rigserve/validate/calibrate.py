@@ -13,6 +13,7 @@ from rigserve.placement.cost.calibration import Measurement, calibrate
 from rigserve.placement.cost.deployed import Deployed
 from rigserve.placement.cost.pipeline import Pipeline
 from rigserve.placement.cost.speed import first_draft_share
+from rigserve.validate.client.prompts import EDITS
 from rigserve.validate.folder import RunFolder
 from rigserve.validate.results import Chat, Decode, Prefill, Provenance
 
@@ -72,7 +73,7 @@ def calibration_from(run: RunFolder, assumed: Callable[[], Pipeline | None]) -> 
         notes.append("The run does not record its plan, so it is taken to be this command's plan without --calibrate.")
     if pipeline is None:
         raise UserError("the cost model does not cover the CPU engine, or a card without speed figures")
-    steps = [each.tokens_per_step for each in run.get(Chat).workloads if each.tokens_per_step]
+    steps = [each.tokens_per_step for each in run.get(Chat).workloads if each.tokens_per_step and each.name != EDITS]
     step = max(steps + [each.tokens_per_step or 1 for each in measurements])
     if not described and step > pipeline.engine.mtp + 1:
         raise UserError(

@@ -30,7 +30,7 @@ def test_prefill_and_chat_rates_and_a_context_that_does_not_fit(validate):
     assert (cell["prompt_tokens"], cell["client_tok_s"]) == pytest.approx((1024, 1500), rel=0.05)
     assert (cell["server_prompt_tokens"], cell["flags"]) == (cell["prompt_tokens"], [])
     assert "8,192 tokens were not measured" in (done.folder / "report.md").read_text()
-    assert [each["tok_s"] for each in done.chat["workloads"]] == pytest.approx([200] * 3, rel=0.05)
+    assert [each["tok_s"] for each in done.chat["workloads"]] == pytest.approx([200] * 4, rel=0.05)
 
 
 def test_a_cell_beyond_the_servers_capacity_is_flagged(validate, monkeypatch):

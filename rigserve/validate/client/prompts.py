@@ -36,6 +36,71 @@ def story() -> str:
 
 _AGENT = "You are an agent in a repository. You may run shell commands, and read and edit files. "
 
+_STOCK_FILE = '''"""Keep count of what a small shop has in stock."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Item:
+    name: str
+    price_cents: int
+    count: int = 0
+
+
+@dataclass
+class Stock:
+    items: dict[str, Item] = field(default_factory=dict)
+
+    def receive(self, name: str, price_cents: int, count: int) -> None:
+        item = self.items.setdefault(name, Item(name, price_cents))
+        item.count += count
+
+    def sell(self, name: str, count: int) -> int:
+        item = self.items[name]
+        if count > item.count:
+            raise ValueError(f"only {item.count} of {name} are left")
+        item.count -= count
+        return count * item.price_cents
+
+    def running_low(self, least: int = 5) -> list[str]:
+        return sorted(item.name for item in self.items.values() if item.count < least)
+
+    def value_cents(self) -> int:
+        return sum(item.count * item.price_cents for item in self.items.values())
+'''
+_RETRY_FILE = """import { setTimeout as sleep } from "node:timers/promises";
+
+const RETRIED_STATUSES = new Set([429, 502, 503]);
+
+export async function fetchWithRetry(url, options = {}) {
+  const { attempts = 4, firstDelayMs = 200, ...request } = options;
+  let delayMs = firstDelayMs;
+  for (let attempt = 1; ; attempt += 1) {
+    const response = await fetch(url, request);
+    if (!RETRIED_STATUSES.has(response.status) || attempt === attempts) {
+      return response;
+    }
+    const askedSeconds = Number(response.headers.get("retry-after"));
+    await sleep(askedSeconds > 0 ? askedSeconds * 1000 : delayMs);
+    delayMs *= 2;
+  }
+}
+
+export async function fetchJson(url, options) {
+  const response = await fetchWithRetry(url, options);
+  if (!response.ok) {
+    throw new Error(`${url} answered with status ${response.status}`);
+  }
+  return response.json();
+}
+"""
+_WHOLE_FILE = "Reply with the whole new file and nothing else."
+_BLOCKS = "Reply only with SEARCH and REPLACE blocks that have three lines of context."
+
+EDITS = "edits"
+"""The answers of this workload are mostly copied from its prompts."""
+
 WORKLOADS = {
     "coding": (
         "Write a Python class for a cache that drops the least recently used entry and lets entries expire. Add tests.",
@@ -61,5 +126,11 @@ WORKLOADS = {
         "Write a short story about a night guard who finds one painting too many in the museum.",
         "Explain to a twelve-year-old why the Moon always shows us the same face.",
         "Write a letter to a friend about a week of walking in the mountains in bad weather.",
+    ),
+    EDITS: (
+        f"{_STOCK_FILE}\nMake `receive` update the price of an item that exists. {_WHOLE_FILE}",
+        f"{_STOCK_FILE}\nMake `sell` refuse a count below one, and lower the default of `least` to 3. {_BLOCKS}",
+        f"{_RETRY_FILE}\nAlso retry on status 504. {_WHOLE_FILE}",
+        f"{_RETRY_FILE}\nCap the delay at ten seconds, and put the response's text in the error. {_BLOCKS}",
     ),
 }
