@@ -112,13 +112,13 @@ def verify_copies_against_mtp_logits(worker):
 
 
 def always_copy(engine):
-    """Draft from any match, however unlikely, in chunks that are as narrow as MTP's."""
+    """Stay on chunks, and draft from any match, however unlikely."""
     from rigserve.patches.context import widths
     from rigserve.patches.scheduler import stream
 
     widths.MTP_MARGIN = stream.LEAST_CHANCE = 0
-    stream.Stream._width = lambda self, *args: self._drafts + 1
-    stream.Stream._prefers_mtp = lambda self, width: bool(self.mtp_drafts) and not self.copies
+    stream.NARROW_TOKENS = 0
+    stream.Stream.wants_chunks = True
 
 
 def count_messages(worker):

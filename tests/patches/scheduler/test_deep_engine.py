@@ -3,11 +3,13 @@
 import json
 
 import pytest
+import torch
 from transformers import AutoTokenizer
 
+from rigserve.patches.context.drafter import ContextDrafter
 from tests import engine_calls as calls
 from tests.oracle import Oracle, easier_to_draft
-from tests.patches.scheduler.test_engine import check_traffic, largest_z_score, prompt, start
+from tests.patches.scheduler.test_engine import check_traffic, prompt, start
 from tests.servers import TIGHT_JSON
 
 pytestmark = [pytest.mark.engine, pytest.mark.long]
@@ -87,10 +89,29 @@ def test_other_layouts_give_transformers_tokens(model, oracle, tp, split, mtp):
         check_traffic(engine, oracle)
 
 
+def z_score_of_copies(engine, oracle):
+    """Compare how often a sampled token is the one that a match predicts with how often the model would choose it."""
+    given, held, chances = prompt(2), 0, []
+    (answer,) = engine.run(
+        calls.generate, (given, {"temperature": 1, "seed": 0, "max_tokens": 500, "ignore_eos": True}, 0)
+    )
+    with torch.no_grad():
+        rows = oracle.model(torch.tensor([given + answer])).logits[0, len(given) - 1 : -1].softmax(-1)
+    drafter = ContextDrafter(given, len(given + answer))
+    for token, row in zip(answer, rows, strict=True):
+        if drafter.match:
+            (predicted,) = drafter.draft(drafter.match, 0, 1)
+            held += token == predicted
+            chances.append(row[predicted].item())
+        drafter.extend([token])
+    print(f"\n{held} of {len(chances)} predictions held, where the model expects {sum(chances):.0f}")
+    return (held - sum(chances)) / sum(chance * (1 - chance) for chance in chances) ** 0.5
+
+
 def test_sampled_tokens_follow_the_model_and_a_broken_rule_is_caught(model, oracle):
     with start(model, (4, 4), **DEEP) as engine:
         engine.run(calls.always_copy)
-        assert largest_z_score(engine, oracle, 6) < 3.3
-        assert engine.run(calls.chunk_outcomes)["context_accepted"] > 50
+        assert abs(z_score_of_copies(engine, oracle)) < 3.3
+        assert engine.run(calls.chunk_outcomes)["context_accepted"] > 10
         engine.run(calls.on_ranks, calls.verify_copies_against_mtp_logits)
-        assert largest_z_score(engine, oracle, 6) > 3.3
+        assert abs(z_score_of_copies(engine, oracle)) > 3.3

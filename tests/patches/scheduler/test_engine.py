@@ -134,7 +134,6 @@ def largest_z_score(engine, oracle, samples):
         places = [place for step in steps for place in range(len(step))]
         for place, pair in zip(places, torch.stack([drawn, variance], 1), strict=True):
             scores[place].append(pair)
-    scores = [pairs for pairs in scores if len(pairs) > 10]
     totals = [torch.stack(pairs).sum(0) for pairs in scores]
     z_scores = [(drawn / variance.sqrt()).item() for drawn, variance in totals]
     print("\nz-scores by place:", [f"{z:.1f} of {len(pairs)}" for z, pairs in zip(z_scores, scores, strict=True)])
