@@ -41,9 +41,10 @@ class CpuEnginePlatform(CpuPlatform):
         from vllm.triton_utils.dispatcher import register_kernels
 
         from rigserve.patches.cpu.bookkeeping import BOOKKEEPING
+        from rigserve.patches.cpu.embedding import EMBEDDING
         from rigserve.patches.cpu.helpers import HELPERS
 
-        register_kernels(BOOKKEEPING | HELPERS)
+        register_kernels(BOOKKEEPING | EMBEDDING | HELPERS)
 
 
 def register_models() -> None:

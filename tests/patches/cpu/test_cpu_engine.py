@@ -147,9 +147,26 @@ def check_sampler():
     torch.testing.assert_close(logprob.compute_topk_scores(inputs[0], 5, want)[:3], scores[:3])
 
 
+def check_embedding():
+    from vllm.model_executor.layers.fused_embed_norm import fused_embed_eh_norm, fused_embed_norm
+
+    from rigserve.patches.cpu.embedding import EMBEDDING
+
+    ids, table, hidden, weights = ints(9, 5), torch.randn(9, WIDTH), torch.randn(5, WIDTH), torch.randn(2, WIDTH)
+
+    def results():
+        for_mtp = fused_embed_eh_norm(torch.arange(5), ids, table, hidden, *weights, 0.1)
+        return fused_embed_norm(ids, table), fused_embed_norm(ids, table, weights[0], 0.1), for_mtp
+
+    want = results()
+    resolve_name("vllm.triton_utils.dispatcher:register_kernels")(EMBEDDING)
+    torch.testing.assert_close(results(), want)
+
+
 if __name__ == "__main__":
     import vllm.v1.worker.cpu.shm  # noqa: F401
 
     rebind.check()
     check_bookkeeping()
     check_sampler()
+    check_embedding()
