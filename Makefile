@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+# These folders' tests start no Ray cluster and time nothing, so two can run at once.
+WITHOUT_RAY := tests/patches tests/placement
 
 .PHONY: install model demo check lint test test-long configs constraints overrides
 
@@ -29,8 +31,8 @@ check: lint
 	$(BIN)/pytest -q -ra -n 2 -m 'not engine and not alone and not interpreted and not long'
 
 test: check model
-	$(BIN)/pytest -q -ra -n 2 -m interpreted tests/patches
-	$(BIN)/pytest -q -ra --durations=8 -m '(engine or alone) and not long'
+	$(BIN)/pytest -q -ra -n 2 --dist loadfile -m '(interpreted or engine or alone) and not long' $(WITHOUT_RAY)
+	$(BIN)/pytest -q -ra --durations=8 -m '(engine or alone) and not long' $(addprefix --ignore=,$(WITHOUT_RAY))
 
 test-long: model
 	$(BIN)/pytest -q -ra --durations=8 -m long
