@@ -8,24 +8,12 @@ from transformers import AutoTokenizer
 
 from rigserve.patches.context.drafter import ContextDrafter
 from tests import engine_calls as calls
-from tests.oracle import Oracle, easier_to_draft
 from tests.patches.scheduler.test_engine import check_traffic, prompt, start
 from tests.servers import TIGHT_JSON
 
 pytestmark = [pytest.mark.engine, pytest.mark.long]
 
 DEEP = {"pipespec": True, "context_drafts": True}
-
-
-@pytest.fixture(scope="module")
-def model(tiny_glm, tmp_path_factory):
-    """This model mostly follows its last token, so it repeats itself until attention tips it into another loop."""
-    return easier_to_draft(tiny_glm, tmp_path_factory.mktemp("repeating") / "glm")
-
-
-@pytest.fixture(scope="module")
-def oracle(model):
-    return Oracle(model)
 
 
 def check_copying(engine, oracle, streams):

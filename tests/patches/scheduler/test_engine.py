@@ -13,7 +13,6 @@ from transformers import AutoTokenizer
 from rigserve.bench.cpu_engine import STOCK_SCHEDULER, CpuEngine
 from rigserve.placement.plan import Layout, Stage
 from tests import engine_calls as calls
-from tests.oracle import Oracle, easier_to_draft
 from tests.servers import TIGHT_JSON
 
 pytestmark = pytest.mark.engine
@@ -29,16 +28,6 @@ def start(model, split, *flags, tp=1, mtp=2, **features):
     stages = [Stage(gpu="cpu", layers=layers) for layers in split]
     layout = Layout(tp=tp, stages=stages, context=512, max_batched_tokens=96, mtp=mtp, **features)
     return CpuEngine(model, layout, f"--num-gpu-blocks-override={POOL_PAGES}", *flags)
-
-
-@pytest.fixture(scope="module")
-def model(tiny_glm, tmp_path_factory):
-    return easier_to_draft(tiny_glm, tmp_path_factory.mktemp("easy") / "glm")
-
-
-@pytest.fixture(scope="module")
-def oracle(model):
-    return Oracle(model)
 
 
 def check_traffic(engine, oracle):
