@@ -15,6 +15,13 @@ DEFAULT_BATCHED_TOKENS = 2048
 DEFAULT_PROMPT_TOKENS = 16_384
 
 
+class Sessions(Frozen):
+    """The work to plan for: some conversations of one length, which all run at once."""
+
+    conversations: int = Field(ge=1, le=1024)
+    tokens: Tokens
+
+
 class PlanOptions(Frozen):
     tp: int | None = Field(None, ge=1, le=64)
     dcp: int | None = Field(None, ge=1, le=8)
@@ -38,8 +45,25 @@ class PlanOptions(Frozen):
     replicas: int = Field(1, ge=1, le=256)
     """The rig must hold this many replicas of the layout at once."""
     prompt_tokens: Tokens | None = None
+    sessions: Sessions | None = None
     optimize: Goal | None = None
+    estimate: bool = False
+    """If true, the plan may use cards or a pipeline on which vLLM cannot run the model. It cannot be deployed."""
     constants: Constants = Field(FITTED, exclude=True)
+
+    @property
+    def goal(self) -> Goal:
+        return self.optimize or ("throughput" if self.sessions else "latency")
+
+    @property
+    def sequences(self) -> int:
+        """Return the number of requests that the engine decodes at once."""
+        return self.max_seqs or max(DEFAULT_MAX_SEQS, self.sessions.conversations if self.sessions else 0)
+
+    @property
+    def least_context(self) -> int:
+        """Return the length that the prompt and the sessions require of a context that the planner chooses."""
+        return max(self.prompt_tokens or 0, self.sessions.tokens if self.sessions else 0)
 
     @property
     def stages(self) -> int | None:

@@ -22,7 +22,8 @@ VLLM_CACHE_TYPES = {"bf16": "bfloat16", "int8": "fp8_ds_mla", "fp8": "fp8_ds_mla
 """vLLM has one cache type for an engine. Our int8 rows pass as its fp8 rows, whose size they share."""
 
 BLOCK_TOKENS = 64
-"""The number of tokens in a page of the KV cache. All stages must agree, and vLLM's indexer takes no other size."""
+"""The number of tokens in a page of the KV cache, unless the model's family needs another. All stages must agree, and
+GLM-5's indexer takes no other size."""
 
 
 class Frozen(BaseModel):
@@ -55,8 +56,8 @@ class Stage(Frozen):
 
     @model_validator(mode="after")
     def _cache_has_a_reader(self) -> Self:
-        if self.kv_cache in PORTABLE_CACHES and self.kernels == "stock":
-            raise ValueError(f"only the portable kernels read the {self.kv_cache} cache")
+        if self.kv_cache == "int8" and self.kernels == "stock":  # vLLM has an nvfp4 cache of its own for some models.
+            raise ValueError("only the portable kernels read the int8 cache")
         return self
 
 
@@ -64,6 +65,8 @@ class Layout(Frozen):
     """A pipeline described by card types and layers. It names no particular card, so it suits every replica."""
 
     version: int = Field(1, ge=1, le=1)
+    family: str | None = None
+    """The name of the model's family, which adds flags of its own. The first release's layouts name none."""
     tp: PositiveInt
     dcp: PositiveInt = 1
     """The number of a stage's ranks over which each request's KV cache is split."""

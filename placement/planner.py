@@ -6,10 +6,11 @@ from dataclasses import replace
 
 from rigserve.common.errors import UserError
 from rigserve.placement.cost.pipeline import Pipeline
-from rigserve.placement.cost.proposal import Prediction, Proposal, RunnerUp
+from rigserve.placement.cost.proposal import ModelFacts, Prediction, Proposal, RunnerUp, SessionSpeeds
 from rigserve.placement.cost.speed import Terms
 from rigserve.placement.cost.workloads import workload_speeds
-from rigserve.placement.explain.reasons import bottlenecks, caveats, reasons, warnings
+from rigserve.placement.explain.limits import bottlenecks, cannot_run, caveats, is_checked, warnings
+from rigserve.placement.explain.reasons import reasons
 from rigserve.placement.explain.shortfall import does_not_fit, quick_fit
 from rigserve.placement.hardware.assign import assign, replicas_that_fit
 from rigserve.placement.hardware.cards import CPU
@@ -21,10 +22,17 @@ from rigserve.placement.plan import Layout, Plan
 from rigserve.placement.search.choose import Chooser
 from rigserve.placement.search.cpu import plan_for_cpu
 from rigserve.placement.search.option_checks import check_options
-from rigserve.placement.search.pipelines import DRAFT_COUNTS, Candidate, Criteria
+from rigserve.placement.search.pipelines import Candidate, Criteria
 
 RUNNER_UP_EFFORT = 60_000
 GOALS: tuple[Goal, ...] = ("latency", "throughput", "prefill", "context")
+
+
+def _session_speeds(pipeline: Pipeline) -> SessionSpeeds | None:
+    if not (sessions := pipeline.engine.sessions):
+        return None
+    each = pipeline.decode_tok_s(sessions.conversations, sessions.tokens) / sessions.conversations
+    return SessionSpeeds(sessions, each, sessions.tokens / pipeline.prefill_tok_s(sessions.tokens))
 
 
 def predict(pipeline: Pipeline, prompt_tokens: int) -> Prediction | None:
@@ -45,7 +53,14 @@ def predict(pipeline: Pipeline, prompt_tokens: int) -> Prediction | None:
         step_terms_ms={name: 1e3 * seconds for name, seconds in Terms.total(step)._asdict().items()},
         stage_step_ms=tuple(1e3 * sum(terms) for terms in step),
         stage_chunk_ms=tuple(1e3 * sum(terms) for terms in pipeline.stage_terms(speed.prefill(prompt_tokens))),
+        sessions=_session_speeds(pipeline),
     )
+
+
+def _facts(shape: ModelShape, options: PlanOptions) -> ModelFacts:
+    """Describe the model. Unless the options name a KV cache format, take its own on sm_80, whatever the rig."""
+    cache = options.kv_cache or ("bf16" if shape.sparse else shape.family.cache_formats(80)[0])
+    return ModelFacts(shape.family.NAME, shape.parameters, cache, shape.kv_bytes_per_token(cache))
 
 
 def _alternatives(
@@ -55,9 +70,10 @@ def _alternatives(
     winner = ranking[0].pipeline
     for candidate in ranking[1:]:
         yield f"TP{candidate.pipeline.tp}", candidate
-    if options.mtp is None and winner.shape.mtp:
-        for drafts in DRAFT_COUNTS:
-            if abs(drafts - winner.engine.mtp) == 1:
+    if options.mtp is None:
+        counts = winner.shape.draft_counts
+        for index, drafts in enumerate(counts):
+            if abs(index - counts.index(winner.engine.mtp)) == 1:
                 search = chooser.search(winner.tp, winner.engine.dcp)
                 yield f"{drafts} draft(s)", search.best(criteria, [drafts], RUNNER_UP_EFFORT)
     for goal in GOALS:
@@ -98,11 +114,13 @@ def most_replicas(rig: Rig, shape: ModelShape, options: PlanOptions, limit: int)
     return bisect_left(counts, True, key=lambda n: not fits(rig, shape, options.model_copy(update={"replicas": n})))
 
 
-def plan(rig: Rig, shape: ModelShape, options: PlanOptions) -> Proposal:
+def plan(rig: Rig, shape: ModelShape, options: PlanOptions, runners_up: bool = True) -> Proposal:
     """Return the best plan that keeps every option that is set. Raise UserError if there is none."""
     options = _checked(rig, shape, options)
     try:
-        proposal = (plan_for_cpu if _on_cpu(rig) else _plan_for_cards)(rig, shape, options)
+        proposal = (
+            plan_for_cpu(rig, shape, options) if _on_cpu(rig) else _plan_for_cards(rig, shape, options, runners_up)
+        )
     except UserError as error:
         if options.replicas == 1:
             raise
@@ -118,13 +136,24 @@ def plan(rig: Rig, shape: ModelShape, options: PlanOptions) -> Proposal:
                 "choose a smaller layout with --tp and --layers"
             )
         assignment = assign(layout, rig.hosts)
-    return replace(proposal, plan=Plan(layout=layout, assignment=assignment))
+    return replace(proposal, plan=Plan(layout=layout, assignment=assignment), model=_facts(shape, options))
 
 
-def _plan_for_cards(rig: Rig, shape: ModelShape, options: PlanOptions) -> Proposal:
+def plan_or_estimate(rig: Rig, shape: ModelShape, options: PlanOptions, runners_up: bool = True) -> Proposal:
+    """Return the best plan, or else the one that would be best if vLLM ran the model on any card and as a pipeline."""
+    try:
+        return plan(rig, shape, options, runners_up)
+    except UserError:
+        problems = (shape.family.card_problem(card.sm) for host in rig.hosts for card in host.cards)
+        if _on_cpu(rig) or not (shape.family.pipeline_problem() or any(problems)):
+            raise
+    return plan(rig, shape, options.model_copy(update={"estimate": True}), runners_up)
+
+
+def _plan_for_cards(rig: Rig, shape: ModelShape, options: PlanOptions, with_runners_up: bool) -> Proposal:
     chooser = Chooser(rig, shape, options)
     for min_pool in chooser.min_pools():
-        criteria = chooser.criteria(options.optimize or "latency", min_pool)
+        criteria = chooser.criteria(options.goal, min_pool)
         if ranking := chooser.ranking(criteria):
             break
     else:
@@ -139,7 +168,7 @@ def _plan_for_cards(rig: Rig, shape: ModelShape, options: PlanOptions) -> Propos
         pipeline = replace(pipeline, groups=tuple(group_of(rig.host(each.host), each.gpus) for each in placements))
     chosen, prompt_tokens = pipeline.plan(context), min(criteria.prompt_tokens, context)
     runners_up: list[RunnerUp] = []
-    for label, candidate in _alternatives(chooser, criteria, ranking, options):
+    for label, candidate in _alternatives(chooser, criteria, ranking, options) if with_runners_up else ():
         if candidate is None:
             continue
         other = candidate.pipeline.plan(chooser.context(candidate))
@@ -157,4 +186,6 @@ def _plan_for_cards(rig: Rig, shape: ModelShape, options: PlanOptions) -> Propos
         caveats=tuple(caveats(pipeline, all(candidate.complete for candidate in ranking))),
         warnings=tuple(warnings(pipeline, context)),
         runners_up=tuple(runners_up),
+        checked=is_checked(pipeline),
+        cannot_run=tuple(cannot_run(pipeline)),
     )

@@ -73,7 +73,9 @@ def plan_again(old: Layout, rig: Rig, shape: ModelShape, fixed: PlanOptions, cho
             context = max(context, min(largest.plan.layout.context, old.context))
     kept = {"context": context, "context_drafts": old.context_drafts and bool(options.pipespec)}
     with suppress(UserError):
-        return planner.plan(rig, shape, options.model_copy(update=kept)).plan
+        new = planner.plan(rig, shape, options.model_copy(update=kept)).plan
+        # A layout that names no family must not gain the family's flags.
+        return new.model_copy(update={"layout": new.layout.model_copy(update={"family": old.family})})
     return None
 
 

@@ -21,7 +21,7 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
-from rigserve.placement.models.presets import GLM_5
+from rigserve.placement.models.families.glm5 import GLM_5
 
 SHARD_BYTES = 512 << 20
 """This is a third of a published shard's size, so that the 1 GiB source still has work for two threads."""

@@ -14,7 +14,7 @@ import torch
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p, flashinfer_sample
 from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
 
-from rigserve.placement.models.presets import GLM_5
+from rigserve.placement.models.families.glm5 import GLM_5
 
 TOP_P, REPEATS = 0.95, 200
 

@@ -49,15 +49,23 @@ NOISE = {
     "kv_pool_tokens": 0.003,
     "kv_gib": 0.003,
     "step_ms": 0.03,
+    "pipespec_tok_s": 0.05,
     "prefill_tok_s": 0.03,
     "streams_tok_s": 0.15,
     "stage_ms": 0.05,
     "kernel": 0.05,
 }
 DOUBT = 2
-"""Noise is multiplied by this for a derived step time, and by its square for another checkpoint on another engine."""
-TARGETS = {"kv_pool_tokens": 0.03, "step_ms": 0.1, "prefill_tok_s": 0.1, "streams_tok_s": None}
-TITLES = {"kv_pool_tokens": "KV pool", "step_ms": "Step, ms", "prefill_tok_s": "Prefill", "streams_tok_s": "Streams"}
+"""Noise is multiplied by this for a derived step time or another checkpoint, and by its square for another engine."""
+TITLES = {
+    "kv_pool_tokens": "KV pool",
+    "step_ms": "Step, ms",
+    "pipespec_tok_s": "PipeSpec",
+    "prefill_tok_s": "Prefill",
+    "streams_tok_s": "Streams",
+}
+TARGETS = dict.fromkeys(TITLES, 0.1) | {"kv_pool_tokens": 0.03}
+ERROR_BARS = ("kv_pool_tokens", "step_ms", "prefill_tok_s", "streams_tok_s")
 
 START = np.log([value for value, _ in PRIORS.values()])
 SPREAD = np.log([factor for _, factor in PRIORS.values()])
@@ -70,12 +78,15 @@ def _constants(logs: np.ndarray) -> Constants:
 def _noise(figure: Figure, alike: int) -> float:
     """Return a figure's relative noise. The `alike` figures of one layout are not independent, and count as one."""
     derived = figure.quantity == "step_ms" and figure.layout.get("derived")
-    return NOISE[figure.quantity] * (DOUBT**2 if not figure.hybrid else DOUBT if derived else 1) * math.sqrt(alike)
+    doubt = DOUBT**2 if not figure.comparable else DOUBT if derived or not figure.hybrid else 1
+    return NOISE[figure.quantity] * doubt * math.sqrt(alike)
 
 
 def fit(data: Sequence[Figure], logs: np.ndarray = START) -> np.ndarray:
     """Return the logarithms of the constants that minimise the log errors, starting from `logs`."""
     data = [figure for figure in data if figure.layout.get("score_only") != figure.quantity]
+    # Another checkpoint's weights are known too roughly to say anything of the buffers beside them.
+    data = [figure for figure in data if figure.hybrid or figure.quantity != "kv_pool_tokens"]
     alike = Counter((figure.layout["name"], figure.quantity) for figure in data)
     noise = np.array([_noise(figure, alike[figure.layout["name"], figure.quantity]) for figure in data])
 
@@ -102,7 +113,7 @@ def _table(scores: Sequence[tuple[Figure, float]], fitted: Constants) -> list[st
     for quantity, target in TARGETS.items():
         for figure, predicted in (score for score in scores if score[0].quantity == quantity):
             error, digits = predicted / figure.quoted - 1, 1 if figure.quoted < 200 else 0
-            shown = f"**{error:+.1%} (miss)**" if target and abs(error) > target else f"{error:+.1%}"
+            shown = f"**{error:+.1%} (miss)**" if abs(error) > target else f"{error:+.1%}"
             marks = "†" * ("assumed" in figure.layout)
             derived = "‡" * (quantity == "step_ms" and "derived" in figure.layout)
             lines.append(
@@ -125,11 +136,19 @@ def _summary(scores: Sequence[tuple[Figure, float]]) -> list[str]:
     lines = ["| Figure | Aim | Within it | Median error | RMS | Worst |", "|---|--:|--:|--:|--:|--:|"]
     for quantity, target in TARGETS.items():
         errors = _errors(scores, quantity)
-        met = f"{target:.0%} | {sum(error <= target for error in errors)} of {len(errors)}" if target else "none | "
+        met = f"{target:.0%} | {sum(error <= target for error in errors)} of {len(errors)}"
         lines.append(
             f"| {TITLES[quantity]} | {met} | {np.median(errors):.1%} | {_rms(errors):.1%} | {max(errors):.1%} |"
         )
     return lines
+
+
+def _differences(data: Sequence[Figure]) -> list[str]:
+    layouts: dict[str, dict[str, None]] = {}
+    for figure in (figure for figure in data if not figure.comparable):
+        layouts.setdefault(figure.layout["differs"], {})[figure.layout["name"]] = None
+    rows = (f"| {'; '.join(names)} | {reason} |" for reason, names in layouts.items())
+    return ["| Layouts | How the engine differs from ours |", "|---|---|", *rows]
 
 
 def main() -> None:
@@ -141,16 +160,18 @@ def main() -> None:
     logs = fit(data)
     fitted, scores = _constants(logs), left_out(data, logs)
     hybrid = [score for score in scores if score[0].hybrid]
+    comparable = [score for score in scores if score[0].comparable]
     values = {name: float(f"{value:.4g}") for name, value in asdict(fitted).items() if name in PRIORS}
     blocks = {
         "constants": ["| Constant | Fitted |", "|---|--:|", *(f"| `{name}` | {v:.3g} |" for name, v in values.items())],
-        "summary": _summary(hybrid),
-        "hybrid": _table(hybrid, fitted),
-        "others": _table([score for score in scores if not score[0].hybrid], fitted),
+        "summary": _summary(comparable),
+        "comparable": _table(comparable, fitted),
+        "differences": _differences(data),
+        "others": _table([score for score in scores if not score[0].comparable], fitted),
     }
     print("\n\n".join("\n".join(lines) for lines in blocks.values()))
     if write:
-        error = {quantity: math.ceil(100 * _rms(_errors(hybrid, quantity))) / 100 for quantity in TARGETS}
+        error = {quantity: math.ceil(100 * _rms(_errors(hybrid, quantity))) / 100 for quantity in ERROR_BARS}
         text = json.dumps({"constants": values, "error": error}, indent=2)
         (ROOT / "placement/fitted.json").write_text(text + "\n", encoding="utf-8")
         page = ROOT / "docs/cost-model.md"

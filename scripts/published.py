@@ -17,13 +17,15 @@ from rigserve.placement.cost.stage_config import stage_config_for
 from rigserve.placement.hardware.groups import groups_of
 from rigserve.placement.hardware.rig import Host, Network
 from rigserve.placement.models.config import shape_from_config
-from rigserve.placement.models.presets import GLM_5, HYBRID
+from rigserve.placement.models.families.glm5 import GLM_5, HYBRID
+from rigserve.placement.models.presets import PRESETS
 from rigserve.placement.models.shape import ModelShape
 from rigserve.placement.options import PlanOptions
 
 PUBLISHED = yaml.safe_load(Path(__file__).with_name("published.yaml").read_text(encoding="utf-8"))
 RECIPE_GATHERED_CONTEXTS = 4
 """The recipes' indexer gathers keys for four contexts. Ours gathers none."""
+_FLASH_NVFP4 = {"quant_algo": "NVFP4", "exclude_modules": ["self_attn", "shared_experts"]}
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,13 @@ class Figure:
 
     @property
     def hybrid(self) -> bool:
+        """Return whether this is a run of GLM-5.3's hybrid checkpoint, on which the error bars rest."""
         return "checkpoint" not in self.layout
+
+    @property
+    def comparable(self) -> bool:
+        """Return whether the run's engine is like the one that we would start. If not, `differs` says how."""
+        return "differs" not in self.layout
 
 
 @cache
@@ -59,7 +67,14 @@ def _shape(checkpoint: str) -> ModelShape:
             "quantization_config": {"config_groups": {"experts": HYBRID["config_groups"]["experts"]}},
         },
     }
-    return shape_from_config(GLM_5 | configs[checkpoint])
+    if checkpoint in configs:
+        return shape_from_config(GLM_5 | configs[checkpoint])
+    variants = {
+        "flash-nvfp4": ("glm-5.3-flash", {"quantization_config": _FLASH_NVFP4}),
+        "deepseek-v4-0731": ("deepseek-v4-flash", {"dspark_block_size": 5}),
+    }
+    preset, changes = variants.get(checkpoint, (checkpoint, {}))
+    return shape_from_config(PRESETS[preset] | changes)
 
 
 def _host(name: str, gpus: int, near: str, **keys: Any) -> Host:
@@ -72,22 +87,46 @@ def pipeline_of(layout: dict[str, Any]) -> Pipeline:
     p2p, blackwell_stages = layout.get("p2p", rig.get("p2p", False)), layout.get("bw_stages", 0)
     groups = []
     if blackwell_stages:
-        near = "PIX" if "cmp" in rig else "NODE"
-        groups += groups_of(_host("bw", rig["bw"], near, gpu="rtx-pro-6000", p2p=p2p, memory_utilization=0.95), tp)
+        near, utilization = ("PIX", 0.95) if "cmp" in rig else ("NODE", layout.get("utilization", 1))
+        groups += groups_of(
+            _host("bw", rig["bw"], near, gpu="rtx-pro-6000", p2p=p2p, memory_utilization=utilization), tp
+        )
     if "cmp" in rig:
         keys = {"pcie": rig["pcie"], "power_cap_w": rig.get("power_cap_w"), "p2p": p2p}
-        host = _host("cmp", rig["cmp"], "PIX", gpu="cmp-170hx", memory_utilization=layout.get("utilization", 1), **keys)
+        keys["gpu"] = rig.get("gpu", "cmp-170hx")
+        host = _host("cmp", rig["cmp"], "PIX", memory_utilization=layout.get("utilization", 1), **keys)
         groups += groups_of(host, tp)
     groups = groups[: len(layout["layers"])]
     shape = _shape(layout.get("checkpoint", "hybrid"))
-    options = PlanOptions(kv_cache=layout.get("kv_cache", "int8"), all_reduce=layout.get("all_reduce"))
+    cache = layout.get("kv_cache", "int8" if shape.sparse else None)
+    options = PlanOptions(kv_cache=cache, all_reduce=layout.get("all_reduce"), estimate=True)
+    engine = EngineSettings(
+        layout.get("mtp", 0),
+        layout.get("max_seqs", 8),
+        layout.get("batched_tokens", 2048),
+        gathered_contexts=RECIPE_GATHERED_CONTEXTS if shape.sparse else None,
+        kv_bytes=layout.get("fixed_gib", 0) * GIB or None,
+    )
     return Pipeline(
         shape,
         Network(gbit_s=100, rdma=True),
-        EngineSettings(layout.get("mtp", 0), layout.get("max_seqs", 8), gathered_contexts=RECIPE_GATHERED_CONTEXTS),
+        engine,
         tuple(groups),
         tuple(stage_config_for(group, shape, options, eight_bit=True) for group in groups),
         (0, *accumulate(layout["layers"])),
+    )
+
+
+def _pool(pipeline: Pipeline, layout: dict[str, Any]) -> float:
+    """Return the pool without flooring it to whole blocks, so that the fit has a slope to follow.
+
+    Where the source gives each stage's weights, they replace ours, which come from a guess at the checkpoint's format.
+    """
+    stages = pipeline.memory(layout["context"])
+    weights = [size * GIB for size in layout.get("weights_gib", ())] or [stage.weights for stage in stages]
+    rooms = (stage.room + stage.weights - size for stage, size in zip(stages, weights, strict=True))
+    return min(
+        (pipeline.engine.kv_bytes or room) / stage.token_bytes for stage, room in zip(stages, rooms, strict=True)
     )
 
 
@@ -98,17 +137,18 @@ def _figures(layout: dict[str, Any]) -> Iterator[Figure]:
         return Figure(layout, quantity, detail, quoted, lambda trial: predict(replace(pipeline, constants=trial)))
 
     if "pool" in layout:
-        # Not floored to whole blocks, so that the fit has a slope to follow.
-        yield figure(
-            "kv_pool_tokens",
-            "",
-            layout["pool"],
-            lambda p: min(stage.room / stage.token_bytes for stage in p.memory(layout["context"])),
-        )
+        yield figure("kv_pool_tokens", "", layout["pool"], lambda p: _pool(p, layout))
     for stage, gib in enumerate(layout.get("kv_gib", ())):
         yield figure("kv_gib", str(stage), gib, lambda p, stage=stage: p.memory(layout["context"])[stage].room / GIB)
     if "step_ms" in layout:
         yield figure("step_ms", "", layout["step_ms"], Pipeline.step_ms)
+    for context, ms in layout.get("long_step_ms", {}).items():
+        yield figure("step_ms", f"at {context:,}", ms, lambda p, context=context: p.step_ms(context))
+    if "pipespec_tok_s" in layout:
+        with_it = replace(pipeline.engine, pipespec=True)
+        yield figure(
+            "pipespec_tok_s", "", layout["pipespec_tok_s"], lambda p: replace(p, engine=with_it).decode_tok_s()
+        )
     one_stream = pipeline.speed.decode(1, len(pipeline.groups))
     for stage, ms in enumerate(layout.get("stage_ms", ())):
         yield figure("stage_ms", str(stage), ms, lambda p, stage=stage: 1e3 * sum(p.stage_terms(one_stream)[stage]))

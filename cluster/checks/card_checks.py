@@ -33,7 +33,7 @@ def _low_memory(host: Host, gpus: dict[int, Any]) -> Iterator[tuple[int, str]]:
     for index, gpu in gpus.items():
         card, found = host.cards[index], memory_mib(gpu)
         has = f"GPU {index} has {found:,} MiB"
-        if card.name == "cmp-170hx" and found < _LOCKED_CMP_MIB:
+        if card.name.startswith("cmp-170hx") and found < _LOCKED_CMP_MIB:
             yield index, f"{has}, so its unlock is lost. Power-cycle the host; a reboot is not enough"
         elif found < 0.97 * card.memory_mib:
             yield index, f"{has}, not {card.memory_mib:,}. Power-cycle the host, or correct the rig file"

@@ -17,8 +17,10 @@ from rigserve.cluster.host.installed import release
 from rigserve.cluster.host.readings import card_name
 from rigserve.cluster.host.toolkit import stock_problem
 from rigserve.common.errors import UserError
+from rigserve.placement.hardware.cards import GpuSpec
 from rigserve.placement.hardware.rig import Host
 from rigserve.placement.launch.settings import Launch
+from rigserve.placement.models.family import ModelFamily
 from rigserve.placement.tuning import tuning_file
 from rigserve.placement.tuning.workload import KernelShapes
 
@@ -34,6 +36,8 @@ class ModelNeeds(NamedTuple):
     sparse: bool
     exl3: bool
     marlin: bool
+    family: ModelFamily | None = None
+    """This is set for a family that only vLLM's own kernels run."""
 
 
 def problems(host: Host, launch: Launch, needs: ModelNeeds, announce: Announce) -> list[str]:
@@ -68,6 +72,12 @@ def _software_problems(host: Host, launch: Launch, needs: ModelNeeds, env: Mappi
                 f"GPU {', '.join(map(str, placement.gpus))} cannot run the `stock` kernels: {problem}. "
                 "To use ours, write the configs again with `--kernels auto`"
             )
+        if needs.family and (problem := _family_problem(needs.family, card, {**os.environ, **env})):
+            yield f"GPU {', '.join(map(str, placement.gpus))} cannot run vLLM's kernels for this model: {problem}"
+
+
+def _family_problem(family: ModelFamily, card: GpuSpec, env: Mapping[str, str]) -> str | None:
+    return family.card_problem(card.sm) or (stock_problem(card, env) if family.needs_nvcc(card.sm) else None)
 
 
 def tune(launch: Launch, workloads: list[KernelShapes], allowed: bool, announce: Announce) -> list[str | None]:

@@ -11,8 +11,8 @@ from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
-from rigserve.placement.cost.stage_config import stock_caches
 from rigserve.placement.hardware.cards import GpuSpec
+from rigserve.placement.models.families.glm5 import stock_sparse_caches
 
 STOCK_NVCC = (12, 9)
 """vLLM's indexer compiles through DeepGEMM on every card, and DeepGEMM stops the engine with an older nvcc."""
@@ -49,7 +49,7 @@ def _nvcc(env: Mapping[str, str]) -> str | None:
 
 def stock_problem(card: GpuSpec, env: Mapping[str, str]) -> str | None:
     """Return why vLLM's own sparse attention cannot start on this card with the environment `env`, or None."""
-    if not stock_caches(card):
+    if not stock_sparse_caches(card.sm):
         return f"vLLM has no sparse attention for sm_{card.sm}"
     wanted = "they need nvcc {}.{} or later".format(*STOCK_NVCC)
     if not (nvcc := _nvcc(env)):

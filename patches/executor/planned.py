@@ -80,7 +80,8 @@ class PlannedExecutor(RayExecutorV2):
         vLLM's own error names only the first stage that is short, and advises flags that the plan sets.
         """
         available: list[int] = super().determine_available_memory()
-        if self.model_config.get_sliding_window() is None:  # A sliding window keeps less than the whole context.
+        # A sliding window or a recurrent state keeps less than the whole context, so those models get vLLM's error.
+        if self.model_config.get_sliding_window() is None and not self.model_config.is_hybrid:
             layers = self.get_kv_cache_layer_configs()
             page_bytes = [sum(layer.spec.page_size_bytes for layer in own.values()) for own in layers]
             pages = [

@@ -73,7 +73,10 @@ class StageLoader(DefaultModelLoader):
             here = shards.in_drafter(tensor) if self._drafter else shards.in_stage(tensor, self._stage)
             return here and not unused(tensor) and is_for_rank(tensor, rank)
 
-        self._elsewhere = {tensor for tensor in shards.index if layer_of(tensor) is None and not wanted(tensor)}
+        outer = [tensor for tensor in shards.index if layer_of(shards.standard_name(tensor)) is None]
+        elsewhere = [tensor for tensor in outer if not wanted(tensor)]
+        renamer = getattr(model, "hf_to_vllm_mapper", None)
+        self._elsewhere = {*elsewhere, *(renamer.apply_list(elsewhere) if renamer else ())}
         return self._read(folder, shards.index, wanted)
 
     def _read(self, folder: Path, index: dict[str, str], wanted: Callable[[str], bool]) -> Weights:

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from rigserve.placement.constants import FITTED, Constants
 from rigserve.placement.cost.memory import EngineSettings, MemoryModel, StageMemory
-from rigserve.placement.cost.speed import PipelineLoad, SpeedModel, Terms
+from rigserve.placement.cost.speed import SHORT_CONTEXT, PipelineLoad, SpeedModel, Terms
 from rigserve.placement.cost.stage_config import StageConfig
 from rigserve.placement.hardware.groups import Group, hop_between
 from rigserve.placement.hardware.rig import Network
@@ -43,6 +43,7 @@ class Pipeline:
 
     def plan(self, context: int) -> Plan:
         layout = Layout(
+            family=self.shape.family.NAME,
             tp=self.tp,
             dcp=self.engine.dcp,
             stages=tuple(config.stage(layers) for config, layers in zip(self.stage_configs, self.split, strict=True)),
@@ -56,7 +57,10 @@ class Pipeline:
         return Plan(layout=layout, assignment=Assignment(placements=tuple(group.placement for group in self.groups)))
 
     def memory(self, context: int) -> tuple[StageMemory, ...]:
-        models = {each: MemoryModel(self.shape, each, self.engine, self.constants) for each in set(self.stage_configs)}
+        models = {
+            config: MemoryModel(self.shape, config, self.engine, self.constants, len(self.groups))
+            for config in set(self.stage_configs)
+        }
         return tuple(
             models[config].stage(start, end, context)
             for config, (start, end) in zip(self.stage_configs, pairwise(self.cuts), strict=True)
@@ -75,16 +79,17 @@ class Pipeline:
         return self.speed.stages(self.stage_configs, crossings, self.cuts, load.work)
 
     def seconds(self, load: PipelineLoad) -> float:
-        times = [sum(terms) for terms in self.stage_terms(load)]
-        return load.seconds(sum(times), max(times))
+        stages = self.stage_terms(load)
+        slowest = max(sum(terms) - load.work.drafts_once * terms.drafting for terms in stages)
+        return load.seconds(sum(map(sum, stages)), slowest)
 
-    def step_ms(self) -> float:
+    def step_ms(self, context: int = SHORT_CONTEXT) -> float:
         """Return the time of one decode step for one stream, without PipeSpec."""
-        return 1e3 * self.seconds(self.speed.in_batches(1, 1))
+        return 1e3 * self.seconds(self.speed.in_batches(1, 1, context))
 
-    def decode_tok_s(self, streams: int = 1) -> float:
-        """Return the tokens per second of all the streams together."""
-        load = self.speed.decode(streams, len(self.groups))
+    def decode_tok_s(self, streams: int = 1, context: int = SHORT_CONTEXT) -> float:
+        """Return the tokens per second of all the streams together, when each has this much context."""
+        load = self.speed.decode(streams, len(self.groups), context)
         return load.tokens / self.seconds(load)
 
     def spread_tok_s(self, streams: int) -> float:

@@ -18,15 +18,18 @@ from rigserve.placement.models.shape import Layer, ModelShape
 SHORT_CONTEXT = 2048
 
 # The number of kernels that each part of a layer launches.
-LAUNCHES = {"latent attention": 18, "plain attention": 7, "indexer": 8, "experts": 14, "mlp": 4, "head": 4}
+LAUNCHES = {"latent": 18, "plain": 7, "linear": 10, "indexer": 8, "experts": 14, "mlp": 4, "mixing": 8, "head": 4}
 EXCHANGE_LAUNCHES = {"attention": 5, "indexer": 3}
 
 TRELLIS_COST = 2
 """An EXL3 weight takes about twice the instructions to decode that Marlin spends on an NVFP4 one. Assumed."""
 
-# cebeuq's sweep gave 1.79 and 2.29 tokens a step, so once the first draft token is accepted, the second is accepted 0.8
-# times as often. Applying that factor again agrees with both recipes' finding that a third draft token does not help.
-ACCEPTANCE_DECAY = 0.8
+LATER_ACCEPTANCE = 0.82
+"""Once the first draft token is accepted, each later one is accepted this many times as often.
+
+The rate falls no further, since a text that has let several drafts through is an easy one. This gives what the recipes
+quote: 2.3 tokens a step with two drafts, and with PipeSpec a second chunk kept in 33% of steps and 3.0 tokens a step.
+"""
 
 NOMINAL_GB_S, NOMINAL_TFLOPS = 1000, 100
 """These stand in for a card without speed figures, so that layouts can be ranked. Such times are never shown."""
@@ -43,6 +46,8 @@ class Work(NamedTuple):
     prefill: bool = False
     heavy: bool = False
     """Whether the cards are busy enough to reach their power cap. One stream does not."""
+    drafts_once: bool = False
+    """Whether several batches share one round of drafting, as PipeSpec's two chunks do. None then waits behind it."""
 
     @property
     def tokens(self) -> float:
@@ -71,7 +76,7 @@ class Terms(NamedTuple):
 
 def tokens_per_step(drafts: int, first: float = FITTED.acceptance) -> float:
     """Return the mean number of tokens that a step yields, if its first draft token is accepted at the rate `first`."""
-    return 1 + sum(accumulate((min(1, first * ACCEPTANCE_DECAY**draft) for draft in range(drafts)), mul))
+    return 1 + sum(accumulate((min(1, first * (LATER_ACCEPTANCE if draft else 1)) for draft in range(drafts)), mul))
 
 
 def first_draft_share(drafts: int, tokens: float) -> float:
@@ -101,7 +106,7 @@ class SpeedModel:
     network: Network
     constants: Constants = FITTED
 
-    def decode(self, streams: int, stages: int) -> PipelineLoad:
+    def decode(self, streams: int, stages: int, context: int = SHORT_CONTEXT) -> PipelineLoad:
         """Return the load of one decode step.
 
         Several streams overlap as little as they were measured to under vLLM's own scheduler. With PipeSpec, one
@@ -110,14 +115,13 @@ class SpeedModel:
         if streams == 1 and self.engine.pipespec_on(stages):
             drafts, first = self.engine.mtp, self.constants.acceptance
             accepted = tokens_per_step(drafts + 1, first) - tokens_per_step(drafts, first)
-            return PipelineLoad(self.in_batches(1, 1).work, 1 + accepted, tokens_per_step(2 * drafts + 1, first))
-        return self.in_batches(streams, min(streams, 1 + self.constants.overlap * (stages - 1)))
+            work = self.in_batches(1, 1, context).work._replace(drafts_once=True)
+            return PipelineLoad(work, 1 + accepted, tokens_per_step(2 * drafts + 1, first))
+        return self.in_batches(streams, min(streams, 1 + self.constants.overlap * (stages - 1)), context)
 
-    def in_batches(self, streams: int, batches: float) -> PipelineLoad:
+    def in_batches(self, streams: int, batches: float, context: int = SHORT_CONTEXT) -> PipelineLoad:
         """Return the load of one decode step without PipeSpec, with the streams divided into this many batches."""
-        work = Work(
-            streams / batches, self.engine.mtp + 1, min(SHORT_CONTEXT, self.shape.max_context), heavy=streams > 1
-        )
+        work = Work(streams / batches, self.engine.mtp + 1, min(context, self.shape.max_context), heavy=streams > 1)
         return PipelineLoad(work, batches, streams * tokens_per_step(self.engine.mtp, self.constants.acceptance))
 
     def prefill(self, prompt_tokens: int) -> PipelineLoad:
@@ -136,17 +140,17 @@ class SpeedModel:
         )
 
     def _attention(self, layer: Layer, work: Work, tp: int) -> tuple[float, float]:
-        """Return the bytes of KV cache that attention reads, and its nominal operations.
-
-        A latent is read once for all heads, so its bytes are negligible.
-        """
-        shape = self.shape
-        keys = min(work.context, shape.index_topk) if shape.sparse else work.context
-        width = 2 * shape.latent_dim + shape.rope_dim if shape.latent_dim else 2 * shape.head_dim
-        scores = layer.indexer * work.context * shape.index_heads * shape.index_dim / self.engine.dcp
-        read = 0 if shape.latent_dim else work.streams * keys * shape.row_bytes("bf16", tp)
-        attending = keys * width * shape.heads / tp / self.constants.attention_share
-        return read, 2 * work.tokens * (attending + scores / self.constants.indexer_share)
+        """Return the bytes of cache that attention reads and writes, and its nominal operations."""
+        family, attention, constants = self.shape.family, layer.attention, self.constants
+        keys, state = attention.keys(work.context), attention.state_bytes / tp
+        moved = keys * attention.head_bytes * max(1, family.kv_heads // tp)
+        # A decode stores the state after each of its tokens, so that any of them can be rejected.
+        moved += state * (2 if work.prefill else 1 + work.queries)
+        # The delta rule multiplies each value of the state about four times, which is once for each byte in fp32.
+        products = keys * (attention.key_width + attention.value_width) * family.num_attention_heads / tp + state
+        scores = work.context * attention.index_products / self.engine.dcp
+        operations = products / constants.attention_share + scores / constants.indexer_share
+        return work.streams * moved, 2 * work.tokens * operations
 
     def _exchanges(self, config: StageConfig, layer: Layer, work: Work) -> float:
         """Return the time of one layer's DCP exchanges.
@@ -154,12 +158,12 @@ class SpeedModel:
         The ranks gather their queries and send back their partial results. On an indexer layer they also gather each
         rank's top-k candidates.
         """
-        shape, ranks = self.shape, self.engine.dcp
+        attention, ranks = layer.attention, self.engine.dcp
         if ranks == 1:
             return 0
-        vectors = work.tokens * shape.heads / config.tp * ranks
-        messages = [2 * vectors * (shape.latent_dim + shape.rope_dim), 2 * vectors * shape.latent_dim]
-        messages += [8 * work.tokens * shape.index_topk * ranks] * layer.indexer
+        vectors = work.tokens * self.shape.family.num_attention_heads / config.tp * ranks
+        messages = [2 * vectors * attention.key_width, 2 * vectors * attention.value_width]
+        messages += [8 * work.tokens * attention.top_k * ranks] * layer.indexer
         launches = EXCHANGE_LAUNCHES["attention"] + EXCHANGE_LAUNCHES["indexer"] * layer.indexer
         moving = sum(exchange_s(config, ranks, nbytes, self.constants) for nbytes in messages)
         return moving + launches * self.constants.launch_us * 1e-6
@@ -167,7 +171,7 @@ class SpeedModel:
     def layer(self, config: StageConfig, layer: Layer, work: Work) -> Terms:
         shape, constants, tp = self.shape, self.constants, config.tp
         bandwidth, operations = self._rates(config, work.heavy)
-        active_share = shape.active_experts / shape.experts if layer.params.experts else 0
+        active_share = layer.expert_share
         distinct = work.streams * (1 + (work.queries - 1) * (1 - constants.expert_reuse))
         touched = 1 - (1 - active_share) ** distinct
         products = 2 * work.tokens * (shape.per_rank(layer.params, tp) + active_share * layer.params.experts / tp)
@@ -176,9 +180,10 @@ class SpeedModel:
         packed += (layer.nbytes.split < 2 * layer.params.split) * shape.per_rank(layer.params, tp)
         cache_read, attending = self._attention(layer, work, tp)
         launches = (
-            LAUNCHES["latent attention" if shape.latent_dim else "plain attention"]
+            LAUNCHES[layer.attention.kind]
             + LAUNCHES["experts" if active_share else "mlp"]
             + LAUNCHES["indexer"] * layer.indexer
+            + LAUNCHES["mixing"] * (shape.family.residual_streams > 1)
         )
         return Terms(
             weights=shape.per_rank(layer.nbytes, tp) / bandwidth,
@@ -202,11 +207,16 @@ class SpeedModel:
     def tail(self, config: StageConfig, work: Work) -> Terms:
         """Return the time that the last stage takes after its layers, for the head, sampling and drafting.
 
-        Each draft token takes one pass through the MTP layer and the head.
+        With MTP, each draft token takes one pass through the drafter's layer and the head. A drafter that makes them
+        all at once takes one pass through each of its layers.
         """
         drafts, drafter = self.engine.mtp, self.shape.drafter(self.engine.draft_weights)
         drafting = 0.0
-        if drafts and drafter:
+        if drafts and drafter and self.shape.family.block_drafts:
+            if not work.prefill:
+                layers = self.shape.mtp_layers * sum(self.layer(config, drafter, work._replace(queries=drafts)))
+                drafting = layers + sum(self.head(config, work.tokens)) + self.constants.verify_ms * 1e-3
+        elif drafts and drafter:
             # The first pass also covers the tokens that the model has just read.
             drafting = sum(self.layer(config, drafter, work))
             if not work.prefill:
@@ -217,8 +227,8 @@ class SpeedModel:
         return head._replace(drafting=drafting, scheduling=self.constants.step_ms * 1e-3)
 
     def hop(self, a: StageConfig, b: StageConfig, crossing: str, work: Work, relay: bool) -> float:
-        """Return a hop's time. It carries hidden states and residuals in BF16, and with `relay` the top-k selection."""
-        nbytes = work.tokens * (2 * 2 * self.shape.hidden + relay * 4 * self.shape.index_topk)
+        """Return a hop's time. With `relay` it also carries the top-k selection."""
+        nbytes = work.tokens * (self.shape.family.hop_bytes + relay * 4 * self.shape.blocks[0].attention.top_k)
         return hop_s(a, b, crossing, self.network, nbytes, self.constants) + relay * RELAY_S
 
     def stages(

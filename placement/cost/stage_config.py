@@ -6,6 +6,7 @@ from rigserve.common.errors import UserError
 from rigserve.placement.hardware.cards import CPU, GpuSpec, pcie_gb_s
 from rigserve.placement.hardware.groups import Group
 from rigserve.placement.hardware.topology import distance, has_peer_access, is_nvlink
+from rigserve.placement.models.family import ModelFamily
 from rigserve.placement.models.shape import ModelShape
 from rigserve.placement.options import PlanOptions
 from rigserve.placement.plan import AllReduce, Kernels, KvCache, Stage
@@ -46,19 +47,34 @@ class StageConfig:
         )
 
 
-def stock_caches(card: GpuSpec) -> tuple[KvCache, ...]:
-    """Return the KV cache formats that vLLM's own sparse attention reads on this card."""
-    by_generation: dict[int, tuple[KvCache, ...]] = {9: ("bf16", "fp8"), 10: ("bf16", "fp8"), 12: ("fp8",)}
-    return by_generation.get(card.sm // 10, ())
+def cannot_run_on(card: GpuSpec, family: ModelFamily) -> str | None:
+    """Return why the model does not run on this card, or None if it does."""
+    if not (problem := family.card_problem(card.sm)):
+        return None
+    return f"{problem}, and {'this is the CPU engine' if card.name == CPU else f'{card.name} is sm_{card.sm}'}"
 
 
-def _cache_and_kernels(card: GpuSpec, options: PlanOptions, eight_bit: bool) -> tuple[KvCache, Kernels]:
+def _stock_cache(card: GpuSpec, family: ModelFamily, options: PlanOptions) -> KvCache:
+    """Return the KV cache format of a model that only vLLM's own kernels run."""
+    if not options.estimate and (problem := cannot_run_on(card, family)):
+        raise UserError(problem)
+    formats = family.cache_formats(card.sm)
+    if (cache := options.kv_cache or formats[0]) not in formats:
+        raise UserError(f"this model needs --kv-cache {' or '.join(formats)} on {card.name}, not {cache}")
+    return cache
+
+
+def _cache_and_kernels(
+    card: GpuSpec, family: ModelFamily, options: PlanOptions, eight_bit: bool
+) -> tuple[KvCache, Kernels]:
     """`auto` means our kernels on every card, because vLLM's own sparse attention compiles with nvcc at start-up."""
+    if not family.portable:
+        return _stock_cache(card, family, options), "stock"
     if options.kernels == "stock":
         cache = options.kv_cache or ("fp8" if eight_bit else "bf16")
-        if cache in stock_caches(card):
+        if cache in family.cache_formats(card.sm):
             return cache, "stock"
-        has = " or ".join(stock_caches(card))
+        has = " or ".join(family.cache_formats(card.sm))
         raise UserError(
             f"vLLM's own sparse attention {f'reads only {has}, not {cache},' if has else 'does not run'} "
             f"on {card.name}; use --kernels auto"
@@ -101,7 +117,7 @@ def stage_config_for(group: Group, shape: ModelShape, options: PlanOptions, eigh
         raise UserError(f"--dcp {options.dcp} must divide the TP size, and so cannot go with TP{tp}")
     if options.draft_weights not in (None, "bf16") and (problem := shape.draft_problem(tp)):
         raise UserError(f"--draft-weights {options.draft_weights} is impossible: {problem}; use bf16")
-    cache, kernels = _cache_and_kernels(card, options, eight_bit) if shape.sparse else ("bf16", "stock")
+    cache, kernels = _cache_and_kernels(card, shape.family, options, eight_bit)
     return StageConfig(
         card=card,
         tp=tp,

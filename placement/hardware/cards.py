@@ -50,6 +50,8 @@ def _entry(*values: object) -> dict[str, Any]:
 
 CATALOGUE: dict[str, dict[str, Any]] = {
     "cmp-170hx": _entry(64_910, 80, 1769, 187, 250, "gen2x16"),
+    "cmp-170hx-74sm": _entry(64_910, 80, 1769, 198, 250, "gen2x16"),
+    "cmp-170hx-40gb": _entry(40_483, 80, 1390, 187, 250, "gen2x16"),
     "rtx-pro-6000": _entry(97_251, 120, 1792, 504, 390, "gen5x16"),
     "rtx-3090": _entry(24_100, 86, 936, 71, 350, "gen4x16"),
     "rtx-4090": _entry(24_100, 89, 1010, 165, 450, "gen4x16"),

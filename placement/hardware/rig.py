@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,7 +16,7 @@ from rigserve.common.files import read_text
 from rigserve.common.yaml_file import load_yaml
 from rigserve.placement.hardware.cards import GpuSpec, Label, Pcie
 from rigserve.placement.hardware.topology import Topology
-from rigserve.placement.hardware.topology_text import parse_matrix
+from rigserve.placement.hardware.topology_text import MAX_GPUS, parse_matrix
 from rigserve.placement.plan import FileSection
 
 MAX_RIG_GPUS = 256
@@ -25,6 +26,10 @@ MIN_READ_MB_S = 0.1
 
 def _folder(info: ValidationInfo) -> Path | None:
     return (info.context or {}).get("folder")
+
+
+_made_up = lru_cache(Topology.behind_switches)
+"""Every host of a rig file may ask for the same large matrix."""
 
 
 def _repeated(values: Iterable[str]) -> str | None:
@@ -38,7 +43,10 @@ class Host(FileSection):
     """The network interface for NCCL and Gloo."""
     gpu: tuple[GpuSpec, ...] = Field(min_length=1)
     """This has one entry for all the cards, or one for each. The property `cards` always has one for each."""
-    topology: Topology
+    count: int | None = Field(None, ge=1, le=MAX_GPUS, exclude=True)
+    per_switch: int | None = Field(None, ge=1, le=MAX_GPUS, exclude=True)
+    """This and `count` stand in for a topology, which is then made from them."""
+    topology: Topology = Field(None, validate_default=True)
     uuids: tuple[str, ...] = ()
     pcie: Pcie | None = None
     """The link that every card runs at, where it is not the one in their specs."""
@@ -64,7 +72,13 @@ class Host(FileSection):
     @field_validator("topology", mode="before")
     @classmethod
     def _inline_or_file(cls, value: Any, info: ValidationInfo) -> Any:
-        folder = _folder(info)
+        folder, count, per_switch = _folder(info), info.data.get("count"), info.data.get("per_switch")
+        if value is None and count:
+            return _made_up(count, per_switch or 1)
+        if value is None:
+            raise ValueError("give this key, or else the number of cards as `count`")
+        if per_switch:
+            raise ValueError("it says which cards share a switch, so leave out either it or `per_switch`")
         if folder is None:
             return value
         if not isinstance(value, str):
@@ -100,6 +114,8 @@ class Host(FileSection):
 
     @model_validator(mode="after")
     def _counts_agree(self) -> Self:
+        if self.count not in (None, self.gpu_count):
+            raise ValueError(f"count is {self.count} but the topology has {self.gpu_count} cards; leave out `count`")
         for key, count, spare in (("gpu", len(self.gpu), 1), ("uuids", len(self.uuids), 0)):
             if count not in (spare, self.gpu_count):
                 raise ValueError(f"{key} lists {count} cards but the topology has {self.gpu_count}; list one for each")

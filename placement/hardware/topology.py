@@ -55,6 +55,15 @@ class Topology(Frozen):
     def uniform(cls, gpus: int, link: str = "PIX") -> Self:
         return cls.model_validate({"links": [["X" if a == b else link for b in range(gpus)] for a in range(gpus)]})
 
+    @classmethod
+    def behind_switches(cls, gpus: int, per_switch: int) -> Self:
+        """Return one socket's cards, of which each run of `per_switch` shares a PCIe switch."""
+
+        def link(a: int, b: int) -> str:
+            return "X" if a == b else "PIX" if a // per_switch == b // per_switch else "NODE"
+
+        return cls.model_validate({"links": [[link(a, b) for b in range(gpus)] for a in range(gpus)]})
+
     @property
     def gpu_count(self) -> int:
         return len(self.links)

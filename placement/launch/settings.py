@@ -8,7 +8,9 @@ from pydantic import Field
 
 from rigserve.placement.hardware.rig import Host
 from rigserve.placement.hardware.topology import has_peer_access
+from rigserve.placement.models.family import default_flags
 from rigserve.placement.models.quantization import has_integer_activations
+from rigserve.placement.models.recognise import planned_family
 from rigserve.placement.plan import BLOCK_TOKENS, VLLM_CACHE_TYPES, Assignment, Frozen, Plan
 
 EXECUTOR_CLASS = "rigserve.patches.executor.planned.PlannedExecutor"
@@ -110,6 +112,11 @@ class Launch(Frozen):
     def vllm_args(self, config: Mapping[str, Any]) -> list[str]:
         """Return vLLM's flags, given the model's config.json. The user's flags come after these, and so win."""
         layout = self.plan.layout
+        family = planned_family(config, layout)
+        # Marlin does not run checkpoints whose activations are integers.
+        marlin = (not family or family.USES_MARLIN) and not has_integer_activations(
+            config.get("quantization_config") or {}
+        )
         flags: dict[str, object] = {
             "tensor-parallel-size": layout.tp,
             "pipeline-parallel-size": len(layout.stages),
@@ -135,25 +142,14 @@ class Launch(Frozen):
         if self.on_cpu:
             pool_pages = max(layout.context, _CPU_POOL_TOKENS) // layout.page_tokens + 2
             flags |= {"dtype": "float32", "enforce-eager": None, "num-gpu-blocks-override": pool_pages}
-        elif not has_integer_activations(config.get("quantization_config") or {}):  # Marlin does not run those.
+        elif marlin:
             # vLLM would choose by the card and the installed packages, and some of its choices quantise activations.
             # Our tuned kernels read Marlin's layouts, and the planner's speeds assume them.
             flags |= {"moe-backend": "marlin", "linear-backend": "marlin"}
         if len({(stage.gpu, stage.kernels) for stage in layout.stages}) > 1:
             # vLLM's own attention may prefill a short prompt densely, and then selects no keys for the next stage.
             flags["attention-config.sparse_mla_force_mqa"] = "true"
-        drafts: dict[str, object] = {"method": "mtp", "num_speculative_tokens": layout.mtp}
-        if str(config.get("model_type")).startswith("glm"):
-            drafts["draft_sample_method"] = "probabilistic"
-            flags |= {
-                "reasoning-parser": "glm45",
-                "tool-call-parser": "glm47",
-                "enable-auto-tool-choice": None,
-                # GLM-5.3 checkpoints ask for 1.1, under which long answers degenerate.
-                "override-generation-config": json.dumps({"repetition_penalty": 1.0}),
-            }
-        if layout.mtp:
-            flags["speculative-config"] = json.dumps(drafts)
+        flags |= family.vllm_flags(layout) if family else default_flags(str(config.get("model_type")), layout)
         if layout.host_cache_tokens:
             flags["kv-transfer-config"] = json.dumps(self._host_cache())
         return [f"--{name}" if value is None else f"--{name}={value}" for name, value in flags.items()]

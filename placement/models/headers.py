@@ -18,7 +18,8 @@ ITEM_BYTES = {
     **dict.fromkeys(("F8_E4M3", "F8_E5M2", "I8", "U8", "BOOL"), 1),
 }
 
-_MODULE = re.compile(r"(.*?(?:_proj|_mqa|\.w[123k]|\.wq_b|\.gate|embed_tokens|lm_head))\.")
+_MODULE = re.compile(r"(.*?_proj)\.")
+"""A tensor's module is its name without the last part, except that an EXL3 projection has a further part, the rank."""
 _EXPERT = re.compile(r"(?<=\.experts\.)\d+")
 
 
@@ -99,10 +100,10 @@ def stored_sizes(folder: Path) -> dict[str, int]:
     modules: Counter[str] = Counter()
     whole = set()
     for name, size in tensors.items():
-        if match := _MODULE.match(name):
-            modules[match[1]] += size
-            if name.endswith((".weight", ".weight_packed", ".qweight", ".trellis")):
-                whole.add(match[1])
+        module = match[1] if (match := _MODULE.match(name)) else name.rpartition(".")[0]
+        modules[module] += size
+        if name.endswith((".weight", ".weight_packed", ".qweight", ".trellis")):
+            whole.add(module)
     alike = defaultdict(list)
     for module in whole:
         alike[_EXPERT.sub("0", module)].append(modules[module])

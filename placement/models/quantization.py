@@ -25,6 +25,12 @@ NVFP4 = Format(4, 16, 1)
 DRAFT_FORMATS = {"bf16": BF16, "int8": INT8, "nvfp4": NVFP4}
 
 
+def int4_block(target: str, ignore: Iterable[str]) -> dict[str, Any]:
+    """Return the quantisation block of a preset whose `target` modules are INT4 in groups of 128."""
+    groups = {"int4": {"targets": [target], "weights": {"type": "int", "num_bits": 4, "group_size": 128}}}
+    return {"quant_method": "compressed-tensors", "config_groups": groups, "ignore": list(ignore)}
+
+
 def _modules(patterns: Iterable[str]) -> re.Pattern[str]:
     """Return a pattern for the modules that a list names, by `re:` expression, by glob, or by part of a dotted name."""
 
@@ -40,8 +46,8 @@ def _modules(patterns: Iterable[str]) -> re.Pattern[str]:
 
 def _compressed_format(weights: Mapping[str, Any]) -> Format:
     bits, group = int(weights["num_bits"]), max(0, int(weights.get("group_size") or 0))
-    if weights.get("type") == "float" and bits == 4:
-        return Format(4, group or 16, 1)
+    if weights.get("type") == "float" and (bits == 4 or group == 32):  # NVFP4 and the MX formats have 8-bit scales.
+        return Format(bits, group or 16, 1)
     if block := weights.get("block_structure"):
         return Format(bits, int(block[0]) * int(block[1]), 4)
     return Format(bits, group, 2 if weights.get("symmetric", True) else 2 + bits / 8)
@@ -60,7 +66,11 @@ class Quantization:
         try:
             self._rules = self._read(block) if block else []
             keys = ("ignore", "exclude_modules", "modules_to_not_convert", "ignored_layers")
-            self._ignored = _modules(name for key in keys for name in block.get(key) or ())
+            ignored = [name for key in keys for name in block.get(key) or ()]
+            # GPTQ and AutoRound list their exceptions in their own ways.
+            ignored += [f"re:{rule[2:]}" for rule in block.get("dynamic") or () if rule.startswith("-:")]
+            ignored += [name for name, own in (block.get("extra_config") or {}).items() if own.get("bits") == 16]
+            self._ignored = _modules(ignored)
         except (KeyError, IndexError, TypeError, AttributeError, OverflowError, re.error) as error:
             raise ValueError(f"its quantization_config is malformed ({error!r})") from None
         if any(not 1 <= form.bits <= 16 for _, form in self._rules):
@@ -80,14 +90,15 @@ class Quantization:
         elif method.startswith("fp8"):
             rows, columns = block.get("weight_block_size") or (0, 0)
             form = Format(8, int(rows) * int(columns), 4)
-        elif method in ("awq", "gptq"):
+        elif method in ("awq", "gptq", "auto-round"):
             bits = int(block["bits"])
             form = Format(bits, max(0, int(block.get("group_size", 128))), 2 + bits / 8)
         else:
             raise ValueError(f"the size of {method[:40]!r} weights is not known; give a folder that holds them")
         return [(_modules(["Linear"]), form)]
 
-    def format_of(self, module: str) -> Format:
-        if self._ignored.match(module) or (module == "lm_head" and not self._head):
+    def format_of(self, *names: str) -> Format:
+        """Return the format of the module that the block may know by any of these names."""
+        if any(map(self._ignored.match, names)) or (names == ("lm_head",) and not self._head):
             return BF16
-        return next((form for targets, form in self._rules if targets.match(module)), BF16)
+        return next((form for targets, form in self._rules if any(map(targets.match, names))), BF16)

@@ -1,13 +1,14 @@
 """Works out which files of a checkpoint each stage needs."""
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 
 from rigserve.common.errors import UserError, file_errors
 from rigserve.common.files import parse_json, read_bytes
 from rigserve.placement.models.config import MAX_CONFIG_BYTES
 from rigserve.placement.models.headers import read_entries
+from rigserve.placement.models.recognise import planned_family
 from rigserve.placement.plan import Assignment, Layout
 
 CONFIG = "config.json"
@@ -77,14 +78,16 @@ class Shards:
     def __init__(self, folder: Path, layout: Layout) -> None:
         self.index, self._layout = read_index(folder), layout
         config = parse_json(read_bytes(folder / CONFIG, MAX_CONFIG_BYTES), folder / CONFIG)
-        self._tied = bool(config.get("tie_word_embeddings")) or not any(
-            tensor.startswith("lm_head.") for tensor in self.index
-        )
+        family = planned_family(config, layout, folder / CONFIG)
+        self.standard_name: Callable[[str], str] = family.standard_name if family else str
+        tied = family.tie_word_embeddings if family else config.get("tie_word_embeddings")
+        self._tied = tied or not any(self.standard_name(tensor).startswith("lm_head.") for tensor in self.index)
         self._stage_of_layer = [stage for stage, count in enumerate(layout.split) for _ in range(count)]
         self._last = len(layout.stages) - 1
 
     def in_stage(self, tensor: str, stage: int) -> bool:
         """Return whether the target model needs the tensor on this stage."""
+        tensor = self.standard_name(tensor)
         if (layer := layer_of(tensor)) is not None:
             return layer < len(self._stage_of_layer) and self._stage_of_layer[layer] == stage
         if tensor.startswith("model.embed_tokens."):
@@ -93,7 +96,7 @@ class Shards:
 
     def in_drafter(self, tensor: str) -> bool:
         """Return whether the tensor is in the MTP layer or outside all layers: the drafter has its own embedding."""
-        layer = layer_of(tensor)
+        layer = layer_of(self.standard_name(tensor))
         return layer is None or layer >= len(self._stage_of_layer)
 
     def of_stages(self, stages: Collection[int]) -> list[str]:

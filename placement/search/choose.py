@@ -40,22 +40,23 @@ class Chooser:
     def _searches(self, tp: int) -> Iterator[Search]:
         """Return a Search for each DCP size that the options allow, smallest first."""
         options = self._options
-        any_dcp = options.context and options.dcp is None and self._shape.sparse and options.kernels != "stock"
+        demanding = options.context or options.sessions
+        any_dcp = demanding and options.dcp is None and self._shape.sparse and options.kernels != "stock"
         sizes = [dcp for dcp in DCP_SIZES if tp % dcp == 0] if any_dcp else [options.dcp or 1]
         return (self.search(tp, dcp) for dcp in sizes)
 
     def criteria(self, goal: Goal, min_pool: float) -> Criteria:
         options, limit = self._options, self._shape.max_context
         pool_cap = math.inf if goal == "context" else options.context or math.ceil(limit / CONTEXT_SHARE)
-        prompt = options.prompt_tokens or min(DEFAULT_PROMPT_TOKENS, options.context or limit)
+        prompt = options.prompt_tokens or options.least_context or min(DEFAULT_PROMPT_TOKENS, options.context or limit)
         return Criteria(goal, min_pool, pool_cap, prompt)
 
     def min_pools(self) -> list[int]:
         """Return the pool sizes to demand, largest first. The caller takes the first that some pipeline holds."""
         if self._options.context:
             return [self._options.context]
-        limit, prompt = self._shape.max_context, self._options.prompt_tokens or 0
-        return list(dict.fromkeys(min(limit, max(prompt, context)) for context in MIN_CONTEXTS))
+        limit, least = self._shape.max_context, self._options.least_context
+        return list(dict.fromkeys(min(limit, max(least, context)) for context in MIN_CONTEXTS))
 
     def best_at(self, tp: int, criteria: Criteria, effort: int = EFFORT) -> Candidate | None:
         """Return the best pipeline of this TP size, or None if none fits.
@@ -109,4 +110,4 @@ class Chooser:
         safe = int(candidate.pool * CONTEXT_SHARE)
         if safe >= longest:
             return longest
-        return min(longest, max(safe // 1024 * 1024 or safe, self._options.prompt_tokens or 0))
+        return min(longest, max(safe // 1024 * 1024 or safe, self._options.least_context))

@@ -11,7 +11,7 @@ from rigserve.placement.hardware.groups import Route, group_of, groups_of
 from rigserve.placement.hardware.rig import Rig
 from rigserve.placement.hardware.topology import distance
 from rigserve.placement.models.shape import ModelShape
-from rigserve.placement.options import DEFAULT_MAX_SEQS, PlanOptions
+from rigserve.placement.options import PlanOptions
 from rigserve.placement.plan import BLOCK_TOKENS, Layout, Stage
 from rigserve.placement.search.option_checks import too_few_groups
 from rigserve.placement.search.routes import route_through
@@ -47,7 +47,7 @@ def plan_for_cpu(rig: Rig, shape: ModelShape, options: PlanOptions) -> Proposal:
     drafts = (CPU_DRAFTS if shape.mtp else 0) if options.mtp is None else options.mtp
     engine = EngineSettings(
         drafts,
-        options.max_seqs or DEFAULT_MAX_SEQS,
+        options.sequences,
         options.max_batched_tokens or CPU_BATCHED_TOKENS,
         pipespec=bool(options.pipespec),  # Stages share the cores, so none is idle for PipeSpec to fill.
         dcp=options.dcp or 1,

@@ -1,13 +1,14 @@
 """Refuses options that no placement could satisfy, before any search."""
 
 from collections import Counter
+from itertools import accumulate, pairwise
 
 from rigserve.common.errors import PlacementError, UserError
 from rigserve.common.yaml_file import suggest
 from rigserve.placement.hardware.cards import CPU
 from rigserve.placement.hardware.rig import Rig
 from rigserve.placement.models.shape import ModelShape
-from rigserve.placement.options import DEFAULT_MAX_SEQS, PlanOptions
+from rigserve.placement.options import PlanOptions
 from rigserve.placement.plan import PORTABLE_CACHES
 
 
@@ -20,8 +21,6 @@ def _check_model(shape: ModelShape, options: PlanOptions) -> None:
             f"--layers {','.join(map(str, options.layers))} adds up to {sum(options.layers)}, "
             f"but the model has {shape.layers} layers" + (", not counting its MTP layer" if shape.mtp else "")
         )
-    if (options.stages or 1) > shape.layers:
-        raise UserError(f"{options.stages} stages are more than the model's {shape.layers} layers")
     if options.mtp and not shape.mtp:
         raise UserError(f"--mtp {options.mtp} needs an MTP layer, and this model has none; use --mtp 0")
     if (options.pipespec or options.context_drafts) and (options.mtp == 0 or not shape.mtp):
@@ -29,23 +28,21 @@ def _check_model(shape: ModelShape, options: PlanOptions) -> None:
         raise UserError(f"{flag} needs drafts: a model with an MTP layer, and --mtp 1 or more")
     if options.context_drafts and options.pipespec is False:
         raise UserError("--context-drafts needs PipeSpec; leave out --no-pipespec")
-    if not shape.sparse and options.kv_cache not in (None, "bf16"):
-        raise UserError(f"--kv-cache {options.kv_cache} is for sparse (DSA) models only; this model needs bf16")
     if not shape.sparse and options.kernels == "portable":
-        raise UserError("--kernels portable is for sparse (DSA) models only; this model runs on the stock kernels")
-    if options.kv_cache in PORTABLE_CACHES and options.kernels == "stock":
+        raise UserError("--kernels portable is only for GLM-5 and DeepSeek-V3.2; this model runs on the stock kernels")
+    if shape.sparse and options.kv_cache in PORTABLE_CACHES and options.kernels == "stock":
         raise UserError(
             f"only the portable kernels read the {options.kv_cache} cache; use --kernels auto or --kv-cache fp8"
         )
     if (options.dcp or 1) > 1 and not shape.sparse:
-        raise UserError(f"--dcp {options.dcp} is for sparse (DSA) models only")
+        raise UserError(f"--dcp {options.dcp} is only for GLM-5 and DeepSeek-V3.2")
     if options.dcp and not options.tp and all(map(shape.tp_problem, range(options.dcp, 65, options.dcp))):
         raise UserError(f"--dcp {options.dcp} must divide the TP size, and {shape.tp_problem(options.dcp)}")
     if (options.dcp or 1) > 1 and options.kernels == "stock":
         raise UserError(f"--dcp {options.dcp} needs the portable kernels; use --kernels auto")
     if options.context and options.context > shape.max_context:
         raise UserError(f"--context {options.context} is beyond the model's limit of {shape.max_context}")
-    least = max(options.max_seqs or DEFAULT_MAX_SEQS, (options.mtp or 0) + 1)
+    least = max(options.sequences, (options.mtp or 0) + 1)
     if options.max_batched_tokens and options.max_batched_tokens < least:
         raise UserError(
             f"a step of {options.max_batched_tokens} tokens cannot hold --max-seqs requests, or one with its draft "
@@ -54,6 +51,39 @@ def _check_model(shape: ModelShape, options: PlanOptions) -> None:
     longest = options.context or shape.max_context
     if options.prompt_tokens and options.prompt_tokens > longest:
         raise UserError(f"--prompt-tokens {options.prompt_tokens} is longer than the context of {longest}")
+
+
+def _check_stages(shape: ModelShape, options: PlanOptions) -> None:
+    family, stages = shape.family, options.stages or 1
+    if stages > shape.layers:
+        raise UserError(f"{stages} stages are more than the model's {shape.layers} layers")
+    if stages > 1 and not options.estimate and (problem := family.pipeline_problem()):
+        raise UserError(f"{problem}; leave out --layers and --hosts")
+    for start, end in pairwise(accumulate(options.layers or (), initial=0)):
+        if problem := family.stage_problem(start, end):
+            raise UserError(f"--layers gives a stage the layers {start} to {end - 1}, but {problem}")
+    if stages > shape.most_stages:
+        raise UserError(f"vLLM can split this model into at most {shape.most_stages} stages, not {stages}")
+
+
+def _check_paged_features(shape: ModelShape, options: PlanOptions) -> None:
+    asked = {
+        "--pipespec": options.pipespec,
+        "--context-drafts": options.context_drafts,
+        "--host-cache": options.host_cache,
+    }
+    if not shape.family.PAGED_ONLY and (flag := next(filter(asked.get, asked), None)):
+        raise UserError(f"{flag} does not work with {shape.family.TITLE}, whose layers keep states or sliding windows")
+
+
+def _check_sessions(shape: ModelShape, options: PlanOptions) -> None:
+    if not (sessions := options.sessions):
+        return
+    if sessions.tokens > (longest := options.context or shape.max_context):
+        limit = "--context" if options.context else "the model's limit"
+        raise UserError(f"--sessions asks for {sessions.tokens:,} tokens each, and {limit} is {longest:,}")
+    if sessions.conversations > options.sequences:
+        raise UserError(f"--sessions asks for {sessions.conversations} at once, and --max-seqs is {options.max_seqs}")
 
 
 def _check_rig(rig: Rig, options: PlanOptions) -> None:
@@ -76,7 +106,8 @@ def _check_rig(rig: Rig, options: PlanOptions) -> None:
 
 
 def check_options(rig: Rig, shape: ModelShape, options: PlanOptions) -> None:
-    _check_model(shape, options)
+    for check in (_check_model, _check_stages, _check_paged_features, _check_sessions):
+        check(shape, options)
     _check_rig(rig, options)
 
 

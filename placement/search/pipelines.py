@@ -8,19 +8,19 @@ from typing import NamedTuple
 
 from rigserve.common.errors import UserError
 from rigserve.placement.cost.pipeline import Pipeline
-from rigserve.placement.cost.speed import PipelineLoad
+from rigserve.placement.cost.speed import SHORT_CONTEXT, PipelineLoad
 from rigserve.placement.cost.stage_config import StageConfig, stage_config_for
 from rigserve.placement.hardware.groups import Group, Route, groups_of, hop_between
 from rigserve.placement.hardware.rig import Rig
 from rigserve.placement.hardware.topology import distance
 from rigserve.placement.models.shape import ModelShape
 from rigserve.placement.options import Goal, PlanOptions
+from rigserve.placement.plan import VLLM_CACHE_TYPES
 from rigserve.placement.search.routes import routes_to_try
 from rigserve.placement.search.shares import shares
 from rigserve.placement.search.split import LowerBounds, Objective, StageCosts, best_split, end_ranges, least_peak
 from rigserve.placement.search.tables import CostTables, RouteKey
 
-DRAFT_COUNTS = (0, 1, 2, 3)
 EFFORT = 250_000
 """The search stops after trying this many partial splits. It counts them instead of timing, so that results repeat."""
 
@@ -70,15 +70,16 @@ class Search:
         self.refusals: list[UserError] = []
         """The errors that say why some groups cannot run what the options ask for."""
         indices: dict[StageConfig, int] = {}
-        self._config_of: dict[bool, dict[Group, int]] = {}
-        """For each choice of KV cache, this maps each usable group to the index of its StageConfig."""
-        for eight_bit in _eight_bit_choices(shape, options):
-            usable = self._config_of[eight_bit] = {}
-            for group in groups:
-                try:
-                    usable[group] = indices.setdefault(stage_config_for(group, shape, options, eight_bit), len(indices))
-                except UserError as refusal:
-                    self.refusals.append(refusal)
+        self._config_of: dict[str, dict[Group, int]] = {}
+        """For each of vLLM's cache types, this maps each usable group to the index of its StageConfig."""
+        for eight_bit, group in product(_eight_bit_choices(shape, options), groups):
+            try:
+                config = stage_config_for(group, shape, options, eight_bit)
+            except UserError as refusal:
+                self.refusals.append(refusal)
+            else:
+                usable = self._config_of.setdefault(VLLM_CACHE_TYPES[config.kv_cache], {})
+                usable[group] = indices.setdefault(config, len(indices))
         self._tables = CostTables(shape, rig.network, options, list(indices))
         self._host_order = {host.name: index for index, host in enumerate(rig.hosts)}
         self._card_order = {name: index for index, name in enumerate(sorted({g.card.name for g in groups}))}
@@ -87,9 +88,11 @@ class Search:
     def _distinct_routes(self) -> dict[RouteKey, Route]:
         """Return the routes to try. Of those that cost the same it keeps the first, which follows the rig file."""
         speed, stages = self._tables.speed(0), self._options.stages
-        lengths = range(stages or 1, (stages or self._shape.layers) + 1)
+        one_stage = self._shape.family.pipeline_problem() and not self._options.estimate
+        lengths = range(stages or 1, (stages or (1 if one_stage else self._shape.most_stages)) + 1)
         routes: dict[RouteKey, Route] = {}
-        for (eight_bit, configs), share in product(self._config_of.items(), self._shares):
+        for (cache_type, configs), share in product(self._config_of.items(), self._shares):
+            eight_bit = cache_type != VLLM_CACHE_TYPES["bf16"]
             usable = {group: configs[group] for group in share if group in configs}
             # Groups are ranked by decode time, by prefill time, by memory, and by the size of their host alone.
             scores = [
@@ -110,17 +113,22 @@ class Search:
             return None
         if criteria.goal == "prefill":
             return speed.prefill(criteria.prompt_tokens)
-        return speed.decode(speed.engine.max_seqs if criteria.goal == "throughput" else 1, stages)
+        sessions = self._options.sessions
+        streams, context = (
+            (sessions.conversations, sessions.tokens) if sessions else (speed.engine.max_seqs, SHORT_CONTEXT)
+        )
+        return speed.decode(streams if criteria.goal == "throughput" else 1, stages, context)
 
     def _bound(self, key: RouteKey, drafts: int, criteria: Criteria, ends: Sequence[range]) -> float:
         """Return a lower bound on the value of any split of this route, by assuming perfectly even stages."""
         load = self._load(criteria, drafts, len(ends))
         if load is None:
-            models = [self._tables.capacity(config, drafts, criteria.min_pool).memory for config in key.configs]
+            models = [capacity.memory for capacity in self._tables.capacities(key, drafts, criteria.min_pool)]
             weights, token_bytes = map(min, zip(*(model.whole_model() for model in models), strict=True))
             return -max(0, sum(model.budget for model in models) - weights) / token_bytes
         total = self._tables.least_total(key, drafts, load.work, ends)
-        return load.seconds(total, total / len(ends)) / load.tokens
+        drafting = self._tables.shared_drafting(key.configs[-1], drafts, load.work)
+        return load.seconds(total + drafting, total / len(ends)) / load.tokens
 
     def _cut_choices(self, ends: Sequence[range]) -> Iterator[tuple[list[list[int]], bool]]:
         """Yield the layers at which each stage may end, and whether the hops must then relay the top-k selection.
@@ -136,8 +144,7 @@ class Search:
             yield anywhere, True
 
     def _ends(self, key: RouteKey, drafts: int, criteria: Criteria) -> list[range] | None:
-        capacities = [self._tables.capacity(config, drafts, criteria.min_pool) for config in key.configs]
-        return end_ranges(capacities, self._shape.layers)
+        return end_ranges(self._tables.capacities(key, drafts, criteria.min_pool), self._shape.layers)
 
     def _split(self, key: RouteKey, drafts: int, criteria: Criteria, to_beat: float) -> tuple[list[Candidate], int]:
         """Return the route's best split for each choice of cuts, if it is no worse than `to_beat`, and the effort."""
@@ -147,27 +154,22 @@ class Search:
         speed, load = tables.speed(drafts), self._load(criteria, drafts, len(ends))
         work, prefill = load.work if load else None, speed.prefill(criteria.prompt_tokens).work
         objective = Objective(load.batches - 1 if load else 1, load is None, criteria.pool_cap)
-        tokens = load.tokens if load else 1
+        tokens, drafting = load.tokens if load else 1, tables.shared_drafting(key.configs[-1], drafts, work)
         least_total, least_rest = tables.least_total(key, drafts, work, ends), tables.least_rest(key, drafts, work)
         configs = tuple(tables.stage_configs[config] for config in key.configs)
-        candidates, effort = [], 0
+        capacities, candidates, effort = tables.capacities(key, drafts, criteria.min_pool), [], 0
         for cuts, relay in self._cut_choices(ends):
             stages = [
-                StageCosts(
-                    tables.capacity(config, drafts, criteria.min_pool),
-                    tables.times(config, drafts, work),
-                    tables.times(config, drafts, prefill),
-                    hop,
-                )
-                for config, hop in zip(key.configs, tables.hops(key, work, relay), strict=True)
+                StageCosts(capacity, tables.times(config, drafts, work), tables.times(config, drafts, prefill), hop)
+                for config, capacity, hop in zip(key.configs, capacities, tables.hops(key, work, relay), strict=True)
             ]
             peak = -math.inf if objective.by_pool else least_peak(stages) if objective.weight else 0
             bounds = LowerBounds(least_total, peak, least_rest)
             # The extra half nanosecond keeps ties, which rounding would otherwise lose.
-            split, spent = best_split(stages, cuts, objective, bounds, to_beat * tokens + 0.5)
+            split, spent = best_split(stages, cuts, objective, bounds, to_beat * tokens - drafting + 0.5)
             effort += spent + 20 * len(stages)
             if split:
-                to_beat = (split.total + objective.weight * split.peak) / tokens
+                to_beat = (split.total + drafting + objective.weight * split.peak) / tokens
                 sort_key = (
                     *(to_beat, split.negated_pool, key.eight_bit, relay),
                     *(key.crossings.count("network"), key.crossings.count("socket"), len(route)),
@@ -189,8 +191,7 @@ class Search:
     def best(self, criteria: Criteria, drafts: Sequence[int] | None = None, effort: int = EFFORT) -> Candidate | None:
         """Return the best pipeline, or None if none fits. `drafts` lists the numbers of draft tokens to try."""
         if drafts is None:
-            drafts = DRAFT_COUNTS if self._shape.mtp else (0,)
-            drafts = drafts if self._options.mtp is None else (self._options.mtp,)
+            drafts = self._shape.draft_counts if self._options.mtp is None else (self._options.mtp,)
         drafts = [count for count in drafts if count or not self._options.pipespec]
         queue = [
             (self._bound(key, count, criteria, ends), index, count, key)

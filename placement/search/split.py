@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rigserve.placement.cost.memory import MemoryModel
+from rigserve.placement.models.shape import ModelShape
 
 AllowedEnds = Sequence[Collection[int]]
 """For each stage, the layers at which it may end."""
@@ -19,8 +20,9 @@ AllowedEnds = Sequence[Collection[int]]
 class Capacity:
     """Says which runs of layers a stage can hold while it keeps a pool of at least `min_pool` tokens."""
 
-    def __init__(self, memory: MemoryModel, layers: int, context: int | None, min_pool: float) -> None:
-        self.memory, self._context = memory, context
+    def __init__(self, memory: MemoryModel, shape: ModelShape, context: int | None, min_pool: float) -> None:
+        self.memory, self._context, layers = memory, context, shape.layers
+        self.forbidden_ends = shape.forbidden_ends
         self.max_end = []
         """`max_end[start]` is the end of the longest run from `start` that fits, or `start` if none does."""
         end = 0
@@ -145,12 +147,13 @@ def _best_under(
         hops_left -= hop
         reached: dict[int, list[_Partial]] = {end: [] for end in allowed}
         for start, front in fronts.items():
+            forbidden = capacity.forbidden_ends[start]
             for end, pool in enumerate(capacity.pools(start), start + 1):
                 own_time = time[end] - time[start] + hop
                 own_peak = -pool if by_pool else own_time if weight else 0
                 if own_peak > max_peak:
                     break
-                if end not in reached:
+                if end not in reached or end in forbidden:
                     continue
                 budget, squared = limit - bounds.rest[end] - hops_left, (prefill[end] - prefill[start]) ** 2
                 effort += len(front)

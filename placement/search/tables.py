@@ -15,7 +15,7 @@ from rigserve.placement.cost.speed import SpeedModel, Work
 from rigserve.placement.cost.stage_config import StageConfig
 from rigserve.placement.hardware.rig import Network
 from rigserve.placement.models.shape import ModelShape
-from rigserve.placement.options import DEFAULT_BATCHED_TOKENS, DEFAULT_MAX_SEQS, PlanOptions
+from rigserve.placement.options import DEFAULT_BATCHED_TOKENS, PlanOptions
 from rigserve.placement.search.split import Capacity
 
 
@@ -50,9 +50,11 @@ class CostTables:
         self._shape, self._network, self._options, self.stage_configs = shape, network, options, stage_configs
         self._kinds = [layer for layer, _ in Counter(shape.blocks).most_common()]
         self._kind_of = [self._kinds.index(layer) for layer in shape.blocks]
+        self._has_windows = any(layer.attention.window for layer in self._kinds)
         self.speed = cache(self._speed)
-        self.capacity = cache(self._capacity)
+        self._capacity = cache(self._make_capacity)
         self.times = cache(self._times)
+        self.shared_drafting = cache(self._shared_drafting)
         self._layer_times = cache(self._make_layer_times)
         self._hop = cache(self._make_hop)
         self._bounds = cache(self._make_bounds)
@@ -62,30 +64,42 @@ class CostTables:
         draft_weights = options.draft_weights or self._shape.default_draft_weights(tp)
         engine = EngineSettings(
             drafts,
-            options.max_seqs or DEFAULT_MAX_SEQS,
+            options.sequences,
             options.max_batched_tokens or DEFAULT_BATCHED_TOKENS,
             kv_bytes=options.kv_bytes,
             kv_pages=options.kv_pages,
-            pipespec=options.pipespec,
+            sessions=options.sessions,
+            pipespec=options.pipespec if self._shape.family.PAGED_ONLY else False,
             dcp=options.dcp or 1,
             draft_weights=draft_weights if drafts else "bf16",
         )
         return SpeedModel(self._shape, engine, self._network, self._options.constants)
 
-    def _capacity(self, config: int, drafts: int, min_pool: float) -> Capacity:
+    def _make_capacity(self, config: int, drafts: int, min_pool: float, stages: int) -> Capacity:
         speed = self.speed(drafts)
-        memory = MemoryModel(self._shape, self.stage_configs[config], speed.engine, speed.constants)
-        return Capacity(memory, self._shape.layers, self._options.context, min_pool)
+        memory = MemoryModel(self._shape, self.stage_configs[config], speed.engine, speed.constants, stages)
+        return Capacity(memory, self._shape, self._options.context, min_pool)
+
+    def capacities(self, key: RouteKey, drafts: int, min_pool: float) -> list[Capacity]:
+        """Return what each stage can hold. The number of stages matters only to a model with sliding windows."""
+        stages = len(key.configs) if self._has_windows else 1
+        return [self._capacity(config, drafts, min_pool, stages) for config in key.configs]
 
     def _make_layer_times(self, config: int, drafts: int, work: Work | None) -> list[int]:
-        """Return each layer's time. The last layer's includes the head and drafting."""
+        """Return each layer's time. The last layer's includes the head, and any drafting that every batch does."""
         if work is None:
             return [0] * self._shape.layers
         speed, stage_config = self.speed(drafts), self.stage_configs[config]
         by_kind = [round(1e9 * sum(speed.layer(stage_config, layer, work))) for layer in self._kinds]
         times = [by_kind[kind] for kind in self._kind_of]
-        times[-1] += round(1e9 * sum(speed.tail(stage_config, work)))
+        times[-1] += round(1e9 * sum(speed.tail(stage_config, work))) - self.shared_drafting(config, drafts, work)
         return times
+
+    def _shared_drafting(self, config: int, drafts: int, work: Work | None) -> int:
+        """Return the time of the drafting that belongs to no one batch, and so to no stage's time."""
+        if not (work and work.drafts_once):
+            return 0
+        return round(1e9 * self.speed(drafts).tail(self.stage_configs[config], work).drafting)
 
     def _times(self, config: int, drafts: int, work: Work | None) -> list[int]:
         """Return the running totals of the layers' times, starting at 0."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from pydantic import Field
 
-from rigserve.placement.models.config import linears_by_layer, shape_from_config
+from rigserve.placement.models.config import shape_from_config
 from rigserve.placement.models.quantization import INT8, NVFP4, Quantization
 from rigserve.placement.plan import Frozen, KvCache, Layout, Stage
 
@@ -74,18 +74,20 @@ def kernel_shapes_of(config: Mapping[str, Any], layout: Layout, stage: Stage) ->
     UserError if the planner cannot read `config`.
     """
     shape, tp = shape_from_config(config), layout.tp
+    family = shape.family
     if not shape.sparse:
         return KernelShapes()
     quantization = Quantization({} if shape.exl3 else config.get("quantization_config") or {})
     drafter = layout.draft_weights if layout.mtp and shape.mtp else None
     projections, has_nvfp4 = {}, drafter == "nvfp4"
-    for layer, weights in enumerate(linears_by_layer(config, "config.json")[:-1]):
+    for layer in range(shape.layers):
+        weights = {each.name: each for each in family.linears(layer)}
         formats = {name: quantization.format_of(f"model.layers.{layer}.{name}") for name in weights}
         has_nvfp4 |= formats.get("mlp.experts.0.down_proj") == NVFP4
         for name, (fused, split) in _PROJECTIONS.items():
             in_drafter = drafter == "int8" and name in ("queries", "output")
             if fused[0] in weights and (in_drafter or formats[fused[0]] == INT8):
-                inputs, outputs = weights[fused[0]][1], sum(weights[each][0] for each in fused)
+                inputs, outputs = weights[fused[0]].columns, sum(weights[each].rows for each in fused)
                 projections[name] = (
                     inputs // (tp if split == "inputs" else 1),
                     outputs // (tp if split == "outputs" else 1),
@@ -93,16 +95,17 @@ def kernel_shapes_of(config: Mapping[str, Any], layout: Layout, stage: Stage) ->
     if drafter == "int8":
         projections |= {
             "draft input": (2 * shape.hidden, shape.hidden),
-            "draft head": (shape.hidden, shape.vocab // tp),
+            "draft head": (shape.hidden, family.vocab_size // tp),
         }
 
+    per_token = min(family.experts, family.num_experts_per_tok)
     experts = ExpertShape(
-        experts=shape.experts, per_token=shape.active_experts, hidden=shape.hidden, width=shape.expert_width // tp
+        experts=family.experts, per_token=per_token, hidden=shape.hidden, width=family.expert_width // tp
     )
     attention = AttentionShape(
         kv_cache=stage.kv_cache,
-        heads=shape.heads // tp * layout.dcp,
-        top_k=shape.index_topk,
+        heads=family.num_attention_heads // tp * layout.dcp,
+        top_k=shape.blocks[0].attention.top_k,
         dcp=layout.dcp,
         token_counts=tuple(sorted({streams * tokens for streams in _STREAMS for tokens in (1, 1 + layout.mtp)})),
     )

@@ -14,6 +14,7 @@ applications:
     model_paths: {}
     layout:
       version: 1
+      family: glm-5
       tp: 2
       dcp: 1
       stages:

@@ -86,9 +86,9 @@ class _Conversion:
     def _config(self) -> bytes:
         from rigserve.checkpoint.hybrid import quantization_config
 
-        shape = self.schema.shape
-        changes: dict[str, Any] = {"quantization_config": quantization_config(shape.layers, shape.mtp_layers)}
-        if shape.mtp_layers and not self.schema.has_mtp:
+        layers, mtp_layers = self.schema.family.num_hidden_layers, self.schema.family.drafter_layers
+        changes: dict[str, Any] = {"quantization_config": quantization_config(layers, mtp_layers)}
+        if mtp_layers and not self.schema.has_mtp:
             changes["num_nextn_predict_layers"] = 0  # Otherwise vLLM would build an MTP layer with no weights.
         return _json(self.folder.config | changes)
 

@@ -6,9 +6,8 @@ from typing import Literal, NamedTuple
 
 from rigserve.checkpoint.folder import CheckpointFolder
 from rigserve.common.errors import UserError
-from rigserve.placement.models.config import linears_by_layer, shape_from_config
 from rigserve.placement.models.quantization import INT8, NVFP4
-from rigserve.placement.models.shape import ModelShape
+from rigserve.placement.models.recognise import family_of
 from rigserve.placement.models.shards import CONFIG, layer_of
 
 INT8_GROUP, NVFP4_GROUP = INT8.group, NVFP4.group
@@ -68,22 +67,6 @@ def parts_of(module: Module, storage: Storage) -> dict[str, TensorSpec]:
     }
 
 
-def layer_vectors(shape: ModelShape, layer: int, linears: dict[str, tuple[int, int]]) -> dict[str, int]:
-    """Return the length of each norm and bias in a layer, given its linear weights from `linears_by_layer`."""
-    norms = {"input_layernorm": shape.hidden, "post_attention_layernorm": shape.hidden}
-    norms["self_attn.kv_a_layernorm"] = shape.latent_dim
-    if query := linears.get("self_attn.q_a_proj"):
-        norms["self_attn.q_a_layernorm"] = query[0]
-    if layer == shape.layers:
-        norms |= dict.fromkeys(("enorm", "hnorm", "shared_head.norm"), shape.hidden)
-    sizes = {f"{name}.weight": size for name, size in norms.items()}
-    if "self_attn.indexer.wk" in linears:
-        sizes |= {f"self_attn.indexer.k_norm.{part}": shape.index_dim for part in ("weight", "bias")}
-    if "mlp.gate" in linears:
-        sizes["mlp.gate.e_score_correction_bias"] = shape.experts
-    return sizes
-
-
 class Schema:
     """Derive the expected tensors from a folder's config. Raise UserError if the model is not a GLM-5."""
 
@@ -91,23 +74,23 @@ class Schema:
         self._folder, where = folder, folder.path / CONFIG
         if (kind := folder.config.get("model_type")) != "glm_moe_dsa":
             raise UserError(f"{where} describes a {str(kind)[:40]!r} model; only GLM-5 (glm_moe_dsa) is supported")
-        self.shape = shape_from_config(folder.config | {"quantization_config": {}}, where=where)
-        self._layers = linears_by_layer(folder.config, where)
-        if 12 * self.shape.experts * self.shape.layers > MAX_TENSORS:
+        self.family = family_of(folder.config, where)
+        layers = self.family.num_hidden_layers
+        if 12 * self.family.experts * layers > MAX_TENSORS:
             raise UserError(f"{where} calls for more than the limit of {MAX_TENSORS:,} tensors")
-        self.has_mtp = self.shape.mtp_layers > 0 and any(layer_of(name) == self.shape.layers for name in folder.index)
-        if not self.has_mtp:
-            self._layers.pop()
+        self.has_mtp = self.family.drafter_layers > 0 and any(layer_of(name) == layers for name in folder.index)
+        self._layers = range(layers + self.has_mtp)
         self.modules = {module.name: module for module in self._modules()}
 
     def _modules(self) -> Iterator[Module]:
-        for name in ("model.embed_tokens", "lm_head")[: 1 if self.shape.tied_head else 2]:
-            yield Module(name, self.shape.vocab, self.shape.hidden, "plain")
-        for layer, linears in enumerate(self._layers):
-            prefix, mtp = f"model.layers.{layer}.", layer == self.shape.layers
-            for name, (rows, columns) in linears.items():
-                if ".experts." in name:
-                    for expert in range(self.shape.experts):
+        family = self.family
+        for name in ("model.embed_tokens", "lm_head")[: 1 if family.tie_word_embeddings else 2]:
+            yield Module(name, family.vocab_size, family.hidden_size, "plain")
+        for layer in self._layers:
+            prefix, mtp = f"model.layers.{layer}.", layer == family.num_hidden_layers
+            for name, rows, columns, role, *_ in family.linears(layer):
+                if role == "experts":
+                    for expert in range(family.experts):
                         each = prefix + name.replace(".0.", f".{expert}.")
                         yield Module(each, rows, columns, "plain" if mtp else "nvfp4")
                 elif rows and columns:
@@ -115,10 +98,9 @@ class Schema:
 
     def vectors(self) -> Iterator[tuple[str, int]]:
         """Yield the name and length of every norm and bias."""
-        yield "model.norm.weight", self.shape.hidden
-        for layer, linears in enumerate(self._layers):
-            sizes = layer_vectors(self.shape, layer, linears)
-            yield from ((f"model.layers.{layer}.{name}", size) for name, size in sizes.items())
+        yield "model.norm.weight", self.family.hidden_size
+        for layer in self._layers:
+            yield from ((f"model.layers.{layer}.{name}", size) for name, size in self.family.vectors(layer).items())
 
     def _fault(self, tensor: str, part: TensorSpec, storage: Storage) -> str | None:
         if tensor not in self._folder.index:

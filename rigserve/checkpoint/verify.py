@@ -148,7 +148,7 @@ def verify(
         len(folder.shards), len(folder.tensors), len(digests), folder.faults + schema.faults(storage_of)
     )
     comparable = not report.faults
-    if schema.shape.mtp_layers and not schema.has_mtp:
+    if schema.family.drafter_layers and not schema.has_mtp:
         console.print("The config names an MTP layer that the checkpoint lacks, so it cannot propose draft tokens.")
     if manifest:
         report.faults += [f"{path / shard} is not in the manifest" for shard in folder.shards if shard not in digests]

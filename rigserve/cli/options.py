@@ -17,6 +17,7 @@ from rigserve.placement.options import (
     DEFAULT_PROMPT_TOKENS,
     Goal,
     PlanOptions,
+    Sessions,
 )
 from rigserve.placement.plan import DraftWeights, KvCache
 
@@ -24,6 +25,7 @@ Command = Callable[..., None]
 ReplicaCount = Annotated[int, typer.Option(min=1, max=256, help="Plan so that the rig holds this many replicas.")]
 
 _DCP_HELP = "Decode context parallelism (DCP): the cards that split each KV cache. Default: as many as --context needs."
+_SESSIONS_HELP = "Plan for this many conversations of this length at once, like 5x200K."
 _PIPESPEC_HELP = (
     "PipeSpec sends a lone request's next draft tokens into idle stages before earlier ones are verified. "
     "Default: on where it helps."
@@ -46,6 +48,19 @@ def tokens(flag: str, text: str | None) -> int | None:
     if not match:
         raise UserError(f"{flag} takes a number of tokens, like 131072 or 128K, not {text[:40]!r}")
     return int(match[1].replace(",", "")) * {"": 1, "k": 1024, "m": 1024**2}[match[2]]
+
+
+def _sessions(text: str | None) -> Sessions | None:
+    """Parse a load such as `5x200K`."""
+    if text is None:
+        return None
+    if not (match := re.fullmatch(r"\s*([0-9]{1,9})\s*[xX*\u00d7](.+)", text)):
+        raise UserError(f"--sessions takes a count and a length in tokens, like 5x200K, not {text[:40]!r}")
+    try:
+        return Sessions(conversations=int(match[1]), tokens=tokens("--sessions, after its x,", match[2]))
+    except ValidationError as invalid:
+        value = InvalidValue(invalid)
+        raise UserError(f"in --sessions, the number of {value.key} {value.problem}") from None
 
 
 def items(text: str | None) -> list[str] | None:
@@ -79,9 +94,16 @@ def _parse(
     prompt_tokens: Annotated[
         str | None, _option(f"The prompt length to predict prefill for. Default: {DEFAULT_PROMPT_TOKENS}.", "N")
     ] = None,
-    optimize: Annotated[Goal | None, _option("What the search optimises. Default: latency.")] = None,
+    sessions: Annotated[str | None, _option(_SESSIONS_HELP, "NxTOKENS")] = None,
+    optimize: Annotated[
+        Goal | None, _option("What the search optimises. Default: latency, or with --sessions throughput.")
+    ] = None,
 ) -> PlanOptions:
-    values: dict[str, Any] = locals() | {"layers": items(layers), "hosts": items(hosts)}
+    values: dict[str, Any] = locals() | {
+        "layers": items(layers),
+        "hosts": items(hosts),
+        "sessions": _sessions(sessions),
+    }
     for name in ("host_cache", "context", "max_batched_tokens", "prompt_tokens"):
         values[name] = tokens(f"--{name.replace('_', '-')}", values[name])
     try:

@@ -12,6 +12,10 @@ class PlacementError(UserError):
     """The available GPUs cannot hold a layout. The message names what is missing."""
 
 
+class UnknownModelError(UserError):
+    """The planner cannot predict this model. vLLM may still serve it under a layout that was made earlier."""
+
+
 class HostError(UserError):
     """Some hosts cannot run their stages, and other hosts might. `reasons` has a sentence for each, by host name."""
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field, ValidationError, field_validator, model_validator
 
-from rigserve.common.errors import PlacementError, UserError
+from rigserve.common.errors import PlacementError, UnknownModelError, UserError
 from rigserve.common.invalid import InvalidValue
 from rigserve.common.yaml_file import load_yaml
 from rigserve.configs.write import HOSTS_FOLDER, IMPORT_PATH
@@ -121,7 +121,11 @@ def _check_model(model: Model, rig: Rig | None, given: str | None, hint: str) ->
     here = (each for each in (model.model, *model.model_paths.values()) if Path(each, "config.json").is_file())
     known = given or next(here, None)
     guess = model.served_name if not known and is_preset(model.served_name) else None
-    shape = read_shape(source) if (source := known or guess) else None
+    shape, unchecked = None, f"{model.served_name} is not here{hint}"
+    try:
+        shape = read_shape(source) if (source := known or guess) else None
+    except UnknownModelError as error:
+        unchecked = str(error)
     try:
         _check_layout(model, rig, shape)
     except ValidationError as invalid:
@@ -132,7 +136,7 @@ def _check_model(model: Model, rig: Rig | None, given: str | None, hint: str) ->
         raise UserError(f"{error}{doubt if guess and hint else ''}") from None
     notes = [*check_stored_args(model.vllm_args, model.layout), *memory_warnings(model.vllm_args)]
     if shape is None:
-        notes.append(f"Layers and memory were not checked, as {model.served_name} is not here{hint}.")
+        notes.append(f"Layers and memory were not checked, as {unchecked}.")
     return notes
 
 
@@ -141,6 +145,8 @@ def _check_layout(model: Model, rig: Rig | None, shape: ModelShape | None) -> No
     layout = model.layout.model_copy(
         update={"max_batched_tokens": fixed.max_batched_tokens or model.layout.max_batched_tokens}
     )
+    if shape and layout.family not in (None, shape.family.NAME):
+        raise UserError(f"the layout is for the family {layout.family!r}, and the model is of {shape.family.NAME!r}")
     if shape and shape.exl3:
         check_args_for_exl3(model.vllm_args)
     if shape and sum(layout.split) != shape.layers:

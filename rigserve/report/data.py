@@ -4,8 +4,24 @@ from typing import Any
 
 from rigserve.placement.constants import ERROR
 from rigserve.placement.cost.memory import GIB
-from rigserve.placement.cost.proposal import Prediction, Proposal
+from rigserve.placement.cost.proposal import ModelFacts, Prediction, Proposal, SessionSpeeds
 from rigserve.placement.plan import Plan
+
+
+def _sessions(speeds: SessionSpeeds | None) -> dict[str, Any] | None:
+    if speeds is None:
+        return None
+    return {
+        "count": speeds.sessions.conversations,
+        "context": speeds.sessions.tokens,
+        "decode_tok_s": round(speeds.decode_tok_s, 1),
+        "first_token_s": round(speeds.first_token_s, 2),
+    }
+
+
+def _model(facts: ModelFacts) -> dict[str, Any]:
+    size = facts.kv_bytes_per_token
+    return facts._asdict() | {"kv_bytes_per_token": int(size) if size == int(size) else size}
 
 
 def _predicted(predicted: Prediction | None, context_drafts: bool) -> dict[str, Any] | None:
@@ -20,6 +36,7 @@ def _predicted(predicted: Prediction | None, context_drafts: bool) -> dict[str, 
         "spread_tok_s": {str(count): round(rate, 1) for count, rate in predicted.spread_tok_s.items()},
         "prefill_tok_s": round(predicted.prefill_tok_s),
         "prompt_tokens": predicted.prompt_tokens,
+        "sessions": _sessions(predicted.sessions),
     }
 
 
@@ -56,10 +73,12 @@ def proposal_data(proposal: Proposal) -> dict[str, Any]:
         stage["memory_gib"] = {name: round(size / GIB, 2) for name, size in sizes.items()}
         stage["kv_tokens"] = memory.tokens
     return data | {
-        "error": ERROR,
+        "model": proposal.model and _model(proposal.model),
+        "runnable": not proposal.cannot_run,
+        "error": ERROR if proposal.checked else dict.fromkeys(ERROR),
         "bottlenecks": dict(proposal.bottlenecks),
         "reasons": [f"{choice}: {why}" for choice, why in proposal.reasons],
-        "notes": [*proposal.warnings, *proposal.caveats],
+        "notes": list(proposal.notes),
         "runners_up": [
             {"label": other.label, **_summary(other.plan, other.kv_pool_tokens, other.predicted)}
             for other in proposal.runners_up

@@ -211,6 +211,7 @@ def draw(rig: Rig, proposal: Proposal, model: str) -> str:
             f"prefill {predicted.prefill_tok_s:,.0f} tok/s",
         ]
     subtitle = f"Predicted: {', '.join(figures)}" if figures else "CPU engine"
+    subtitle += "; an estimate, which cannot run" * bool(proposal.cannot_run)
     drawing.parts += [_text(MARGIN, 30, title, 17, weight=700), _text(MARGIN, 50, subtitle, 13, FAINT)]
     for index, (name, fill) in enumerate(MEMORY_COLOURS.items() if proposal.memory else ()):
         x = MARGIN + 90 * index

@@ -83,10 +83,11 @@ def _by_streams(rates: Mapping[int, float]) -> str:
 
 
 def _predictions(proposal: Proposal) -> Iterable[tuple[str, str]]:
-    yield "KV pool", f"{proposal.kv_pool_tokens:,} tokens (±{ERROR['kv_pool_tokens']:.0%})"
+    error = {name: f"±{share:.0%}" if proposal.checked else "not checked" for name, share in ERROR.items()}
+    yield "KV pool", f"{proposal.kv_pool_tokens:,} tokens ({error['kv_pool_tokens']})"
     if predicted := proposal.predicted:
         layout, rates, spread = proposal.plan.layout, predicted.decode_tok_s, predicted.spread_tok_s
-        step = f"{predicted.step_ms:.1f} ms per step (±{ERROR['step_ms']:.0%})"
+        step = f"{predicted.step_ms:.1f} ms per step ({error['step_ms']})"
         yield "One stream", f"{predicted.plain_tok_s:,.1f} tok/s, at {step}"
         if layout.pipespec:
             yield "  With PipeSpec", f"{rates[1]:,.1f} tok/s (unmeasured)"
@@ -95,11 +96,17 @@ def _predictions(proposal: Proposal) -> Iterable[tuple[str, str]]:
             edits = f"{speeds.edits_with_context_drafts:,.0f} for edits"
             yield "  With context drafts", f"{speeds.code:,.0f} tok/s for new code, {edits} (unmeasured)"
         if spread:
-            yield "Several streams, in total", f"{_by_streams(rates)} (±{ERROR['streams_tok_s']:.0%})"
+            yield "Several streams, in total", f"{_by_streams(rates)} ({error['streams_tok_s']})"
         if spread and len(layout.stages) > 1:
             yield "  With decodes spread over the stages", f"up to {_by_streams(spread)} (unmeasured)"
         prefill = f"{predicted.prefill_tok_s:,.0f} tok/s for a prompt of {predicted.prompt_tokens:,} tokens"
-        yield "Prefill", f"{prefill} (±{ERROR['prefill_tok_s']:.0%})"
+        yield "Prefill", f"{prefill} ({error['prefill_tok_s']})"
+        if each := predicted.sessions:
+            first = f"{each.first_token_s:,.1f} s to the first token if nothing is cached"
+            yield (
+                f"{each.sessions.conversations} session(s) of {each.sessions.tokens:,} tokens",
+                f"{each.decode_tok_s:,.1f} tok/s for each, and {first} (not checked)",
+            )
 
 
 def _runners_up(proposal: Proposal) -> Table:
@@ -135,19 +142,23 @@ def headline(plan: Plan) -> str:
 
 
 def proposal_report(proposal: Proposal) -> RenderableType:
-    parts: list[RenderableType] = [Text(headline(proposal.plan), "bold"), Text(), placement_table(proposal.plan)]
+    parts: list[RenderableType] = [Text(headline(proposal.plan), "bold")]
+    if proposal.cannot_run:
+        parts.append(Text("It cannot run on this rig; see the notes.", "bold red"))
+    parts += [Text(), placement_table(proposal.plan)]
 
     def section(title: str, body: RenderableType) -> None:
         parts.extend((Text(), Text(title, "bold"), body))
 
     if proposal.memory:
         parts += [Text(), _memory(proposal)]
-        section("Predicted (± is the typical error on published layouts)", _pairs(_predictions(proposal)))
+        title = "Predicted (± is the typical error on published layouts)" if proposal.checked else "Predicted"
+        section(title, _pairs(_predictions(proposal)))
         section("Bottlenecks", _pairs((what.capitalize(), text) for what, text in proposal.bottlenecks))
         section("Why this plan", _pairs(proposal.reasons))
     if proposal.runners_up:
         section("Runners-up (KV pool in tokens, speeds in tok/s)", _runners_up(proposal))
-    if notes := (*proposal.warnings, *proposal.caveats):
-        section("Notes", Text("\n".join(notes)))
+    if proposal.notes:
+        section("Notes", Text("\n".join(proposal.notes)))
     section("Terms", _legend(proposal))
     return Group(*parts)

@@ -11,10 +11,16 @@ from rigserve.serve_apps.replica.meter import Meter
 _POLL_S = 0.1
 
 
+def has_mixed_caches(model_config: Any) -> bool:
+    """Return whether the model keeps recurrent states or sliding windows, which take blocks but hold no prefix."""
+    return bool(model_config.is_hybrid or model_config.get_sliding_window())
+
+
 def spans_of(config: Any, prompt: Any, params: Any, adapter: Any) -> Spans:
     """Return the prompt's spans, or none unless vLLM finds one sequence's blocks by its tokens and salt alone."""
     cache = config.cache_config
     plain = isinstance(prompt, dict) and prompt.get("type") == "token" and not adapter
+    plain &= not has_mixed_caches(config.model_config)
     if plain and cache.enable_prefix_caching and params.n == 1 and not params.skip_reading_prefix_cache:
         block_tokens = cache.block_size * config.parallel_config.decode_context_parallel_size
         sizes = block_tokens, cache.num_gpu_blocks, config.num_hash_lookahead_tokens

@@ -14,6 +14,7 @@ from rigserve.common.errors import HostError, UserError, file_errors
 from rigserve.placement.launch.settings import Launch
 from rigserve.placement.models.config import config_from_folder
 from rigserve.placement.models.exl3 import KEY
+from rigserve.placement.models.recognise import planned_family
 from rigserve.placement.models.shards import INDEX, companions
 from rigserve.placement.plan import Layout
 from rigserve.placement.tuning.workload import KernelShapes, kernel_shapes_of
@@ -53,7 +54,9 @@ def needs_of(config: Mapping[str, Any], layout: Layout) -> ModelNeeds:
     """Return the kinds of kernel that the model needs, so that the hosts can check them."""
     quantised = bool(config.get("quantization_config")) and KEY not in config
     quantised_drafter = bool(layout.mtp) and layout.draft_weights != "bf16"
-    return ModelNeeds(sparse="index_topk" in config, exl3=KEY in config, marlin=quantised or quantised_drafter)
+    needs = ModelNeeds(sparse="index_topk" in config, exl3=KEY in config, marlin=quantised or quantised_drafter)
+    family = planned_family(config, layout)
+    return needs._replace(sparse=False, family=family) if family and not family.portable else needs
 
 
 def require_ready_hosts(

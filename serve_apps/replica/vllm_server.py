@@ -30,6 +30,7 @@ from rigserve.serve_apps.replica.checks.app_grammars import leave_grammars_unpar
 from rigserve.serve_apps.replica.checks.sandbox import Sandbox
 from rigserve.serve_apps.replica.metered_llm import MeteredLLM
 from rigserve.serve_apps.replica.pipeline_metrics import PipelineCollector
+from rigserve.serve_apps.replica.prefixes import has_mixed_caches
 
 
 class _Parser(FlexibleArgumentParser):
@@ -134,6 +135,8 @@ class VllmServer:
     def pool_tokens(self) -> int:
         """Return how many tokens the KV cache holds."""
         cache, ranks = self.llm.vllm_config.cache_config, self.args.decode_context_parallel_size
+        if has_mixed_caches(self.llm.model_config):
+            return int(cache.kv_cache_size_tokens)
         return int((cache.num_gpu_blocks - 1) * cache.block_size * ranks)  # vLLM keeps one page back.
 
     def load(self) -> ReplicaLoad:

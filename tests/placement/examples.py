@@ -5,7 +5,8 @@ from pathlib import Path
 
 from rigserve.placement.hardware.rig import Host
 from rigserve.placement.models.config import shape_from_config
-from rigserve.placement.models.presets import GLM_5, PRESETS
+from rigserve.placement.models.families.glm5 import GLM_5
+from rigserve.placement.models.presets import PRESETS
 
 RIGS = Path(__file__).parents[2] / "ray_configs/rigs"
 

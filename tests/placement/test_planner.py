@@ -6,7 +6,8 @@ from rigserve.common.errors import UserError
 from rigserve.placement.hardware.logical import gpus_wanted, logical_host
 from rigserve.placement.hardware.rig import Rig, load_rig
 from rigserve.placement.models.config import shape_from_config
-from rigserve.placement.models.presets import HYBRID, PRESETS
+from rigserve.placement.models.families.glm5 import HYBRID
+from rigserve.placement.models.presets import PRESETS
 from rigserve.placement.options import PlanOptions
 from rigserve.placement.planner import plan
 from tests.placement.examples import GLM, LLAMA, RIGS, meshed, short_glm, wired
@@ -235,10 +236,10 @@ def test_an_unknown_kind_of_exl3_is_refused_by_name(change):
         (EIGHT, GLM, {"dcp": 2, "kernels": "stock"}, "needs the portable kernels"),
         (EIGHT, GLM, {"kv_cache": "nvfp4", "kernels": "stock"}, "only the portable kernels read the nvfp4"),
         (EIGHT, EXL3, {"tp": 2}, "cut for TP4, not TP2; use 4"),
-        (EIGHT, LLAMA, {"dcp": 2}, "sparse"),
-        (EIGHT, LLAMA, {"draft_weights": "int8"}, "only a sparse"),
+        (EIGHT, LLAMA, {"dcp": 2}, "only for GLM-5"),
+        (EIGHT, LLAMA, {"draft_weights": "int8"}, "only the MTP layer of GLM-5"),
         (EIGHT, LLAMA, {"mtp": 1}, "has none"),
-        (EIGHT, LLAMA, {"kv_cache": "fp8"}, "sparse"),
+        (EIGHT, LLAMA, {"kv_cache": "fp8"}, "needs --kv-cache bf16"),
         (one_host(["a0"] * 4), GLM, {}, "does not fit .* Add at least 3 more cmp-170hx"),
         (one_host(["a0"] * 2), LLAMA, {"tp": 2, "all_reduce": "custom"}, "needs P2P"),
         (one_host(["a0"] * 2, ["h100", "a100"]), LLAMA, {"tp": 2}, "of one type"),

@@ -8,7 +8,7 @@ from rigserve.placement.cost.stage_config import stage_config_for
 from rigserve.placement.hardware.groups import group_of
 from rigserve.placement.hardware.rig import Host
 from rigserve.placement.models.config import shape_from_config
-from rigserve.placement.models.presets import GLM_5
+from rigserve.placement.models.families.glm5 import GLM_5
 from rigserve.placement.options import PlanOptions
 from rigserve.placement.plan import Layout
 
@@ -56,6 +56,6 @@ def bytes_read(config: dict[str, Any], layout: Layout, streams: int, queries: in
     drafter, drafts = shape.drafter(layout.draft_weights), layout.mtp if queries <= layout.mtp + 1 else 1
     assert drafter is not None
     passes = [*((layer, queries) for layer in (*shape.blocks, drafter)), *[(drafter, 1)] * (drafts - 1)]
-    missed = 1 - shape.active_experts / shape.experts
+    missed = 1 - drafter.expert_share
     layers = sum(layer.nbytes.total - layer.nbytes.experts * missed ** (streams * each) for layer, each in passes)
     return layers + shape.head_bytes + drafts * (shape.draft_head_bytes(layout.draft_weights) or shape.head_bytes)

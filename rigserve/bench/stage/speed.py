@@ -116,7 +116,7 @@ def _measure_one(layout: Layout, ours: bool, memory: bool, profile: bool, as_amp
                 prompt_tokens=_LONG_PROMPT,
                 prompt_s=seconds,
                 peak_gib=(outside_torch + torch.cuda.max_memory_reserved()) / GIB,
-                planned_gib=planned.need(layout.context) / GIB,
+                planned_gib=planned.need / GIB,
                 loading_overhead_gib=RandomLoader.overhead_bytes / GIB,
             )
         if profile:  # Profile last, because kernel launches stay slower once the profiler has run.

@@ -21,11 +21,10 @@ from safetensors.torch import save_file
 from rigserve.checkpoint.sample import trellises
 from rigserve.checkpoint.sample.nvfp4 import modelopt_config, quantise_experts
 from rigserve.checkpoint.sample.tokenizer import VOCABULARY, write_tokenizer
-from rigserve.checkpoint.schema import layer_vectors
 from rigserve.common.errors import UserError, file_errors
 from rigserve.common.unicode import well_formed
-from rigserve.placement.models.config import linears_by_layer, shape_from_config
 from rigserve.placement.models.exl3 import Exl3
+from rigserve.placement.models.recognise import family_of
 from rigserve.placement.models.shards import CONFIG, INDEX, layer_of
 
 _TINY = {
@@ -96,7 +95,7 @@ def sample_config(layers: int, real_attention: bool) -> dict[str, Any]:
 
 def _layer_tensors(config: dict[str, Any]) -> Iterator[RandomTensor]:
     """Yield every layer's random tensors, in the shapes that the planner and the schema give them."""
-    gain, model = 0.5 / config["num_hidden_layers"] ** 0.5, shape_from_config(config)
+    gain, family = 0.5 / config["num_hidden_layers"] ** 0.5, family_of(config)
     # Weights are drawn in this order, so changing it changes the sample that a seed gives.
     gains = {
         "input_layernorm.weight": 1,
@@ -113,12 +112,12 @@ def _layer_tensors(config: dict[str, Any]) -> Iterator[RandomTensor]:
         "mlp.gate.weight": 1,
         "mlp.gate.e_score_correction_bias": 0.01,
     }
-    experts = {f"mlp.experts.{expert}": gain / 4 for expert in range(model.experts)}
+    experts = {f"mlp.experts.{expert}": gain / 4 for expert in range(family.experts)}
     for mlp, down in {"mlp": gain, "mlp.shared_experts": gain, **experts}.items():
         gains |= {f"{mlp}.gate_proj.weight": 1, f"{mlp}.up_proj.weight": 1, f"{mlp}.down_proj.weight": down}
-    for layer, linears in enumerate(linears_by_layer(config, CONFIG)):
-        shapes: dict[str, tuple[int, ...]] = {f"{name}.weight": shape for name, shape in linears.items()}
-        shapes |= {name: (length,) for name, length in layer_vectors(model, layer, linears).items()}
+    for layer in range(family.num_hidden_layers + 1):
+        shapes: dict[str, tuple[int, ...]] = {name: (length,) for name, length in family.vectors(layer).items()}
+        shapes |= {f"{each.name}.weight": (each.rows, each.columns) for each in family.linears(layer)}
         for name in gains:
             if shape := shapes.get(re.sub(r"\d+", "0", name)):  # Expert 0 stands for all the experts.
                 yield f"model.layers.{layer}.{name}", shape, gains[name]

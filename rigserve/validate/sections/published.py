@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from rigserve.placement.explain.reasons import MEASURED_MODEL
+from rigserve.placement.explain.limits import is_measured_model
 from rigserve.validate.results import Quoted
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ def quoted(job: "Job", section: Literal["decode", "prefill"]) -> list[Quoted]:
     name = job.settings.published
     if not name and (pipeline := job.pipeline):
         shape, cards = pipeline.shape, Counter(group.card.name for group in pipeline.groups for _ in group.gpus)
-        if (shape.model_type, shape.layers, shape.hidden) == MEASURED_MODEL:
+        if is_measured_model(shape):
             name = next((name for name, (rig_cards, _) in RIGS.items() if rig_cards == cards), None)
     return [
         Quoted(source=run.source, setting=run.setting, size=size, tok_s=rate)

@@ -4,7 +4,7 @@ import pytest
 
 from rigserve.common.errors import UserError
 from rigserve.placement.models.config import shape_from_config, shape_from_folder
-from rigserve.placement.models.presets import GLM_5
+from rigserve.placement.models.families.glm5 import GLM_5
 from tests.placement.examples import GLM, LLAMA, LLAMA_CONFIG
 
 DEEPSEEK = GLM_5 | {
@@ -25,7 +25,7 @@ DEEPSEEK = GLM_5 | {
 def test_the_hybrid_checkpoint_has_its_published_size():
     assert GLM.checkpoint_bytes == pytest.approx(448_740_929_607, rel=5e-4)
     assert [index for index, layer in enumerate(GLM.blocks) if layer.indexer] == [0, 1, 2, *range(6, 78, 4)]
-    assert (GLM.row_bytes("bf16", 2), GLM.row_bytes("int8", 2), GLM.index_key_bytes) == (1152, 656, 132)
+    assert [GLM.kv_bytes_per_token(cache) for cache in ("bf16", "int8")] == [78 * row + 21 * 132 for row in (1152, 656)]
 
 
 @pytest.mark.parametrize("sidecar", [False, True])
@@ -41,7 +41,7 @@ def test_the_nvfp4_checkpoint_has_its_published_size(tmp_path, sidecar):
 def test_parameter_counts():
     assert shape_from_config(GLM_5).checkpoint_bytes / 2 == pytest.approx(753.3e9, rel=1e-3)
     assert LLAMA.checkpoint_bytes / 2 == pytest.approx(8.03e9, rel=1e-3)
-    assert [LLAMA.row_bytes("bf16", tp) for tp in (1, 8, 16)] == [4096, 512, 512]
+    assert [LLAMA.family.row_bytes(tp) for tp in (1, 8, 16)] == [4096, 512, 512]
 
 
 def test_deepseek_in_fp8_takes_about_a_byte_a_parameter():
@@ -89,7 +89,8 @@ def test_headers_win_for_the_modules_that_a_folder_holds(tmp_path):
         ("{", "not valid JSON"),
         ("[" * 100_000, "not valid JSON"),
         ("[]", "JSON object"),
-        ('{"model_type": "gpt2", "n_layer": 12}', "has no 'num_hidden_layers'"),
+        ('{"model_type": "gpt2", "n_layer": 12}', "architecture 'gpt2'"),
+        ('{"model_type": "llama", "n_layer": 12}', "has no 'num_hidden_layers'"),
         (json.dumps(LLAMA_CONFIG | {"num_hidden_layers": 10**9}), "less than or equal to 256"),
         (json.dumps(LLAMA_CONFIG | {"quantization_config": {"quant_method": "exl9"}}), "'exl9' weights is not known"),
         (json.dumps(LLAMA_CONFIG | {"quantization_config": {"config_groups": {"a": 1}}}), "malformed"),

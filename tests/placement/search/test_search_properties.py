@@ -72,7 +72,7 @@ def test_plans_are_sound_and_ignore_the_numbering_of_cards(specs, goal, context,
         host = rig.host(placement.host)
         assert {host.gpu_types[gpu] for gpu in placement.gpus} == {stage.gpu}
         assert host.topology.worst(placement.gpus) == placement.link == stage.link
-        assert memory.need(layout.context) <= host.cards[placement.gpus[0]].memory_mib * 2**20 * host.memory_utilization
+        assert memory.need <= host.cards[placement.gpus[0]].memory_mib * 2**20 * host.memory_utilization
     assert len(assign(layout, rig.hosts).placements) == len(placements)
     assert renumbered.plan.layout == layout
     assert (renumbered.predicted, renumbered.memory) == (proposal.predicted, proposal.memory)

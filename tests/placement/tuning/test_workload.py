@@ -1,6 +1,7 @@
 """What is tuned for a model and a plan."""
 
-from rigserve.placement.models.presets import GLM_5, PRESETS
+from rigserve.placement.models.families.glm5 import GLM_5
+from rigserve.placement.models.presets import PRESETS
 from rigserve.placement.plan import Layout, Stage
 from rigserve.placement.tuning import tuning_file
 from rigserve.placement.tuning.workload import ExpertShape, kernel_shapes_of

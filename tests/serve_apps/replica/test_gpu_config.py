@@ -6,37 +6,18 @@ Run as a program, this file is the replica's process.
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from rigserve.placement.launch.settings import HostSettings, Launch
 from rigserve.placement.plan import Assignment, Layout, Plan, Stage, StagePlacement
 from rigserve.serve_apps.protocol.service import Model
+from tests.fake_driver import fake_driver_env
+from tests.fake_nvml import FakeGpu
 from tests.servers import users_env
 
 pytestmark = [pytest.mark.engine, pytest.mark.long]
 
-FAKE_DRIVER = """
-import sys, types
-import wrapt
-
-def install_nvml(bindings):
-    from pytest import MonkeyPatch
-    from tests.fake_nvml import FakeGpu, install
-
-    install(MonkeyPatch(), [FakeGpu(1, lost=True), FakeGpu(2), FakeGpu(3)], bindings=bindings)
-
-def install_operators(torch):
-    for name in ("cutlass_scaled_mm_supports_fp8", "cutlass_scaled_mm_supports_block_fp8"):
-        setattr(torch.ops._C, name, lambda capability: False)
-
-wrapt.register_post_import_hook(install_nvml, "vllm.third_party.pynvml")
-wrapt.register_post_import_hook(install_operators, "torch")
-# These link against the driver's library.
-for name in ("vllm._C_stable_libtorch", "vllm.vllm_flash_attn._vllm_fa2_C"):
-    sys.modules[name] = types.ModuleType(name)
-"""
 LLAMA = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -67,12 +48,10 @@ def launch_of(model):
 def built(tmp_path_factory):
     folder = tmp_path_factory.mktemp("llama")
     (folder / "config.json").write_text(json.dumps(LLAMA))
-    (folder / "sitecustomize.py").write_text(FAKE_DRIVER)
     env = users_env(
         **launch_of(str(folder)).engine_env({}),
+        **fake_driver_env(folder, [FakeGpu(1, lost=True), FakeGpu(2), FakeGpu(3)]),
         CUDA_VISIBLE_DEVICES="GPU-00000002",
-        PYTHONPATH=f"{folder}:{Path(__file__).parents[3]}",
-        VLLM_CACHE_ROOT=str(folder),
     )
     done = subprocess.run([sys.executable, __file__, folder], env=env, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr[-4000:]

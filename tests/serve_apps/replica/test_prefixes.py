@@ -15,10 +15,11 @@ from rigserve.serve_apps.replica.prefixes import report_prefill, spans_of
 TOKENS = list(range(300))
 
 
-def spans(caching=True, n=1, skips=False, adapter=None, **prompt):
+def spans(caching=True, n=1, skips=False, adapter=None, hybrid=False, window=None, **prompt):
     config = SimpleNamespace(
         cache_config=SimpleNamespace(enable_prefix_caching=caching, block_size=64, num_gpu_blocks=100),
         parallel_config=SimpleNamespace(decode_context_parallel_size=2),
+        model_config=SimpleNamespace(is_hybrid=hybrid, get_sliding_window=lambda: window),
         num_hash_lookahead_tokens=1,
     )
     params = SimpleNamespace(n=n, skip_reading_prefix_cache=skips)
@@ -39,6 +40,8 @@ def test_spans_are_whole_pages_and_depend_on_the_salt_and_on_the_token_that_the_
     [
         {"caching": False},
         {"n": 2},
+        {"hybrid": True},
+        {"window": 128},
         {"skips": True},
         {"adapter": "lora"},
         {"type": "multimodal"},

@@ -6,7 +6,7 @@ import pytest
 
 from rigserve.cluster.host.node import RECORD_VARIABLE, Node
 from rigserve.placement.hardware.assign import assign
-from rigserve.placement.models.presets import GLM_5
+from rigserve.placement.models.families.glm5 import GLM_5
 from rigserve.placement.models.shards import INDEX
 from rigserve.placement.plan import Layout, Stage
 from rigserve.placement.replanner import changes
