@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 VLLM_VERSION = "0.35.0"
 
-Use = Literal["portable", "marlin", "cpu", "cpu queues"]
+Use = Literal["portable", "marlin", "cpu", "cpu hybrid", "cpu queues"]
 
 
 class Rebinding(NamedTuple):
@@ -51,7 +51,14 @@ REBINDINGS = (
         "w13_bias w2_bias",
         "rigserve.patches.weights.repack:repack_integers",
     ),
-    # The CUDA wheel lacks the CPU extension that these two call.
+    # The CUDA wheel lacks the CPU extension that these three call.
+    Rebinding(
+        "cpu hybrid",
+        "vllm.model_executor.layers.mamba.ops.cpu.gdn_attention",
+        "cpu_gdn_attention_core",
+        "mixed_qkv b a core_attn_out layer_name",
+        "rigserve.patches.cpu.delta_rule:run_delta_rule",
+    ),
     Rebinding(
         "cpu",
         "vllm.model_executor.layers.fused_moe.experts.cpu_moe",

@@ -5,9 +5,18 @@ from typing import Any
 
 from triton.backends import backends
 
+
+class _InterpreterDriver:
+    """A Triton driver that is active and has no device, which vLLM's linear attention takes to mean a CPU."""
+
+    @staticmethod
+    def is_active() -> bool:
+        return True
+
+
 # vLLM turns Triton off unless exactly one driver is active, and the interpreter has none. This must precede vLLM.
 backends.clear()
-backends["interpreter"] = SimpleNamespace(compiler=None, driver=SimpleNamespace(is_active=lambda: True))
+backends["interpreter"] = SimpleNamespace(compiler=None, driver=_InterpreterDriver)
 
 from vllm.platforms.cpu import CpuPlatform  # noqa: E402
 

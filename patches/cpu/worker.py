@@ -7,6 +7,7 @@ import psutil
 import torch
 from vllm.v1.worker.cpu_worker import CPUWorker
 
+from rigserve.patches import rebind
 from rigserve.patches.cpu.linear import pack_linear_layers
 from rigserve.patches.cpu.loader import DequantizingLoader
 from rigserve.patches.worker.planned import PlannedWorker
@@ -18,6 +19,8 @@ class CpuWorker(PlannedWorker, CPUWorker):
 
     def init_device(self) -> None:
         self.parallel_config.disable_custom_all_reduce = True
+        if self.model_config.is_hybrid:  # Other models need not pay for importing vLLM's linear attention.
+            rebind.apply("cpu hybrid")
         # Stages take turns, so only a stage's own ranks share the cores. One is left spare: threads that synchronise
         # after every matmul slow down several times over when anything else runs.
         cores = len(os.sched_getaffinity(0)) - 1

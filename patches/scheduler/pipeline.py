@@ -106,6 +106,14 @@ class PipelineScheduler(AsyncScheduler):
         allowed = min(num_new_tokens, self._prompt_budgets.get(request, num_new_tokens))
         return int(super()._reserve_prefill_lookahead(request, num_computed_tokens, allowed))
 
+    def _mamba_block_aligned_split(self, request: Request, num_new_tokens: int, *computed: int) -> int:
+        """Undo the placeholder drafts with which vLLM pads a prompt of one token, to match the decodes beside it.
+
+        Such a request runs as a prefill, so the placeholders would stay in its recurrent state.
+        """
+        unpadded = 1 if request.num_tokens == 1 else num_new_tokens
+        return int(super()._mamba_block_aligned_split(request, unpadded, *computed))
+
     def _may_double(self, request: Request) -> bool:
         """Return whether the request is alone and suits PipeSpec, and both chunks would fit whole in its next step."""
         end = min(request.num_prompt_tokens + request.max_tokens, self.max_model_len)

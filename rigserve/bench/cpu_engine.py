@@ -15,6 +15,7 @@ from typing import Any, Self, TypeVar
 import psutil
 
 from rigserve.placement.launch.settings import HostSettings, Launch
+from rigserve.placement.models.config import config_from_folder
 from rigserve.placement.plan import Assignment, Layout, Plan, StagePlacement
 
 STOCK_SCHEDULER = "--scheduler-cls=vllm.v1.core.sched.async_scheduler.AsyncScheduler"
@@ -46,8 +47,9 @@ def engine_config(launch: Launch, vllm_args: Sequence[str]) -> Any:
     from vllm.engine.arg_utils import EngineArgs
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    planned = launch.vllm_args({"model_type": "glm"})
-    flags = [f"--model={launch.host_settings_of(0).model_path}", *planned, "--distributed-executor-backend=mp"]
+    model = launch.host_settings_of(0).model_path
+    planned = launch.vllm_args(config_from_folder(Path(model)) if launch.plan.layout.family else {"model_type": "glm"})
+    flags = [f"--model={model}", *planned, "--distributed-executor-backend=mp"]
     # The flags that this parser does not know are for the HTTP server.
     args, _ = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_known_args([*flags, *vllm_args])
     args.additional_config = launch.additional_config()

@@ -68,6 +68,9 @@ class QwenFlashNext(QwenHybrid):
     def residual_streams(self) -> int:
         return self.hc_count
 
+    def card_problem(self, sm: int) -> str | None:
+        return None if sm >= 80 else "vLLM's kernels for Qwen3.8-Flash-Next need a card of sm_80 or later"
+
     def _has_ngrams(self, layer: int) -> bool:
         return layer < self.num_hidden_layers and layer + 1 in self.ple_layer_ids
 

@@ -164,7 +164,7 @@ class QwenHybrid(GroupedQuery):
         return super().stored_names(layer, name) + (f"mtp.layers.{drafter}.{name}",) * (drafter >= 0)
 
     def card_problem(self, sm: int) -> str | None:
-        return None if sm >= 80 else "vLLM's kernels for linear attention need a card of sm_80 or later"
+        return None if sm >= 80 or sm == 0 else "vLLM's kernels for linear attention need a card of sm_80 or later"
 
     def stage_problem(self, start: int, end: int) -> str | None:
         all_linear = all(map(self.is_linear, range(start, end)))
