@@ -77,8 +77,9 @@ class DeepScheduler(PipelineScheduler):
             return None
         pays, depth = self._chunks_pay(), self._depth()
         for stream in held:
+            # Results that came while another request was prefilled or waiting have not reached the drafter yet.
+            stream.catch_up(self._times_for(stream), depth)
             if not stream.request.num_output_placeholders:
-                stream.catch_up(self._times_for(stream), depth)
                 return stream.first_chunk(self._times_for(stream), depth, resumes_broadcast=not pays)
         if not pays or sum(max(len(stream.in_flight), 1) for stream in held) >= self.stages:
             return None

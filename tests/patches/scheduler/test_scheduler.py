@@ -35,6 +35,10 @@ def test_whatever_comes_at_full_depth_tokens_and_masks_are_right_and_no_page_lea
     assert set(seen) >= events | {"masks ahead", "mtp", "context", "broadcasts resumed"}
 
 
+def test_a_chunk_continues_those_in_flight_after_a_neighbour_was_preempted_and_admitted_again(run):
+    assert run(scenarios.random_life, 4, 2, 28, True)["preemptions"] > 0
+
+
 @pytest.mark.parametrize(("streams", "most_each"), [(1, 4), (2, 2), (3, 2)])
 def test_requests_that_copy_share_all_the_stages_and_widen_their_chunks(run, streams, most_each):
     most, widths = run(scenarios.chunks_in_flight, streams)
