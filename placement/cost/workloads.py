@@ -7,7 +7,7 @@ from rigserve.placement.cost.pipeline import Pipeline
 from rigserve.placement.cost.speed import PipelineLoad, first_draft_share
 
 CODE_ACCEPTANCE = first_draft_share(3, 2.77)
-"""Owners report 2.77 tokens a step with three draft tokens, where prose is taken to give 2.54."""
+"""Owners report 2.77 tokens a step with three draft tokens, where prose is taken to give 2.63."""
 COPIED_SHARE, COPY_TOKENS, CHUNK_TOKENS = 0.8, 16, 8
 """Context drafts yield this share of an edit, in runs of this many tokens, through chunks of this width."""
 

@@ -56,6 +56,7 @@ _SIZES = {
 _UNMODELLED = (
     *("--enable-lora", "--enable-eplb", "--enable-dbo", "--quantization", "--cpu-offload-gb", "--offload-group-size"),
     *("--cudagraph-capture-sizes", "--max-cudagraph-capture-size"),
+    *("--mamba-cache-dtype", "--mamba-ssm-cache-dtype", "--no-language-model-only", "--engram-config"),
 )
 """These flags change memory by an amount that the cost model does not know."""
 _NO_HOST_CACHE = ("--kv-transfer-config", "--no-enable-prefix-caching", "--disable-prefix-caching")
@@ -66,7 +67,10 @@ _FLAGS = (
     *("--disable-custom-all-reduce", "--enable-expert-parallel"),
     *("--no-async-scheduling", "--scheduler-cls"),
 )
-_SHAPE_KEYS = r"num_\w*(layers|heads|experts\w*)|n_\w+_experts|\w+_(size|rank)|\w*head_dim|quantization_config"
+_SHAPE_KEYS = (
+    r"num_\w*(layers|heads|experts\w*)|n_\w+_experts|\w+_(size|rank)|\w*head_dim|quantization_config"
+    r"|linear_\w+|layer_types|sliding_window|compress_ratios|mamba_ssm_dtype"
+)
 _RANK_SETTINGS = (
     *("tensor_parallel_size", "pipeline_parallel_size", "decode_context_parallel_size", "data_parallel_size"),
     *("prefill_context_parallel_size", "worker_cls"),

@@ -165,3 +165,27 @@ def test_check_counts_the_buffers_of_a_stock_stage_among_portable_ones(tmp_path)
     stored = Path(__file__).with_name("stored") / "serve-v1.yaml"
     with pytest.raises(UserError, match="the KV cache would hold"):
         configs("--check", edited(stored, tmp_path / "long.yaml", "524288", "800000"), TWO_HOSTS, "--model", "glm-5.3")
+
+
+def test_a_family_is_written_and_checked_and_one_that_cannot_run_is_not_written(tmp_path):
+    rig = edited(
+        TWO_HOSTS.with_name("cmp8.yaml"),
+        tmp_path / "rig.yaml",
+        "two-switches",
+        str(TWO_HOSTS.with_name("two-switches")),
+    )
+    configs(rig, "--model", "deepseek-v4.1-flash", "--out", tmp_path / "out", "--sessions", "12x100K")
+    (path,) = (each for each in (tmp_path / "out").glob("*.yaml") if "applications" in each.read_text())
+    assert all(words in path.read_text() for words in ("family: deepseek-v4.1", "kv_cache: nvfp4", "max_seqs: 12"))
+    assert "is valid" in configs(rig, "--check", path)
+    with pytest.raises(UserError, match=r"for the family 'deepseek-v4\.1', and the model is of 'glm-5'"):
+        configs("--check", path, "--model", "glm-5.3")
+    with pytest.raises(UserError, match="need a Hopper or Blackwell card"):
+        configs(rig, "--model", "deepseek-v4-flash", "--out", tmp_path / "none")
+    assert not (tmp_path / "none").exists()
+
+
+def test_a_stored_config_stays_valid_for_a_model_that_the_planner_refuses(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "gemma3_text"}')
+    notes = configs("--check", ROOT / "ray_configs/glm53.yaml", "--model", tmp_path)
+    assert all(words in notes for words in ("is valid", "were not checked", "'gemma3_text'"))

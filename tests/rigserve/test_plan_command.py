@@ -124,3 +124,47 @@ def test_launch_gives_vllms_flags_and_each_hosts_environment(tmp_path):
     flags, first_host, _ = invoke(plan, *asked, "--launch").partition("vLLM's flags")[2].split("\n\n")
     assert shlex.split(flags) == launch["vllm_args"]
     assert dict(word.split("=", 1) for word in shlex.split(first_host.partition("\n")[2])) == launch["env"]["bw"]
+
+
+def write_rig(path, gpu, count):
+    path.write_text(yaml.safe_dump({"hosts": [{"name": "a", "gpu": gpu, "count": count}]}))
+    return str(path)
+
+
+def test_sessions_and_the_models_sizes_are_in_the_json():
+    data = json.loads(invoke(plan, EIGHT[0], "--model", "deepseek-v4-flash", "--sessions", "5 x 200K", "--json"))
+    assert (data["model"]["kv_bytes_per_token"], data["model"]["kv_cache"], data["runnable"]) == (3850.25, "fp8", False)
+    assert list(data["predicted"]["sessions"].items())[:2] == [("count", 5), ("context", 204_800)]
+    assert data["predicted"]["sessions"].keys() == {"count", "context", "decode_tok_s", "first_token_s"}
+    assert set(data["error"].values()) == {None}
+
+
+@pytest.mark.parametrize(
+    ("value", "message"), [("5", "like 5x200K"), ("0x1K", "conversations should be greater"), ("5xlots", "'lots'")]
+)
+def test_bad_sessions(value, message):
+    with pytest.raises(UserError, match=message):
+        invoke(plan, *EIGHT, "--sessions", value)
+
+
+def test_a_figure_that_no_published_run_backs_has_no_error_bar():
+    text = invoke(plan, EIGHT[0], "--model", "glm-5.3-flash")
+    assert ("±" in text, text.count("(not checked)"), "It cannot run on this rig" in text) == (False, 4, True)
+
+
+def test_without_a_model_the_presets_that_fit_are_listed(tmp_path):
+    table, _, notes = invoke(plan, write_rig(tmp_path / "one.yaml", "cmp-170hx-74sm", 1)).partition("\n\n")
+    assert [row.split()[:5] for row in table.splitlines()[3:]] == [
+        [name, "TP1", "x", "PP1", "262,144"] for name in ("qwen3-next-80b", "qwen3.8-27b")
+    ]
+    assert "glm-5.3," in notes
+
+
+def test_rigs_are_set_side_by_side_with_the_reason_where_one_is_too_small(tmp_path):
+    small = write_rig(tmp_path / "[bold]small.yaml", "cmp-170hx-40gb", 8)
+    first, second = json.loads(invoke(plan, small, *EIGHT, "--json"))["plans"]
+    assert (first["rig"], first["plan"], "does not fit" in first["refusal"]) == (small, None, True)
+    assert second["plan"] == json.loads(invoke(plan, *EIGHT, "--json")) | {"runners_up": []}
+    assert "[bold]small.yaml has no plan" in invoke(plan, small, *EIGHT).replace("\n", "")
+    with pytest.raises(UserError, match="need one rig file and --model"):
+        invoke(plan, small, *EIGHT, "--launch")

@@ -202,7 +202,7 @@ class DeepseekV4(CompressedAttention):
     layer_types: tuple[
         Literal["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"], ...
     ] = ()
-    compress_rates: dict[str, int] = {}
+    compress_rates: dict[str, int] | None = None
 
     @model_validator(mode="before")
     @classmethod

@@ -15,9 +15,11 @@ from rigserve.cluster.checks.readiness import ModelNeeds
 from rigserve.cluster.host.probe import probe_host
 from rigserve.placement.launch.settings import HostSettings, Launch
 from rigserve.placement.models.presets import PRESETS
+from rigserve.placement.models.recognise import family_of
 from rigserve.placement.plan import Assignment, Layout, Plan, Stage, StagePlacement
 from rigserve.placement.tuning import tuning_file
 from rigserve.placement.tuning.workload import KernelShapes, kernel_shapes_of
+from rigserve.serve_apps.replica.preparing import needs_of
 from tests import fake_nvml
 from tests.fake_nvml import FakeGpu
 from tests.servers import running, wait_for
@@ -210,3 +212,22 @@ def test_a_plugin_process_that_hangs_is_ended_with_its_children(tmp_path):
         run_plugin("hangs", [], [], {"PYTHONPATH": str(tmp_path)}, 2)
     pid = int((tmp_path / "pid").read_text())
     wait_for(lambda: not psutil.pid_exists(pid) or not running([psutil.Process(pid)]), 5, "the child to end")
+
+
+@pytest.mark.parametrize(
+    ("preset", "on_ampere", "on_blackwell"),
+    [
+        ("qwen3.8-27b", None, None),
+        ("deepseek-v4.1-flash", None, "need nvcc"),
+        ("deepseek-v4-flash", "Hopper", "need nvcc"),
+    ],
+)
+def test_a_family_on_vllms_kernels_is_refused_where_they_would_not_start(
+    machine, tmp_path, preset, on_ampere, on_blackwell
+):
+    family = family_of(PRESETS[preset])
+    layout = Layout(family=family.NAME, tp=1, stages=[Stage(gpu="any", layers=1)], context=64)
+    for card, words in (({}, on_ampere), (BLACKWELL, on_blackwell)):
+        machine.fit([FakeGpu(bus, **card) for bus in (1, 2)], cuda=13020)
+        found = machine.problems(needs_of(PRESETS[preset], layout), kernels="stock", env={"CUDA_HOME": str(tmp_path)})
+        assert [words in problem for problem in found] == [True] * bool(words)

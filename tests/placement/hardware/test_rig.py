@@ -133,3 +133,28 @@ def test_a_broken_topology_that_every_host_names_is_parsed_once(load, monkeypatc
     with pytest.raises(UserError, match=r"hosts\[0\].topology: .*no GPU matrix"):
         load("hosts:\n" + "".join(f"- {{name: h{n}, gpu: h100, topology: rig.yaml}}\n" for n in range(9)))
     assert len(parsed) == 1
+
+
+def test_a_count_stands_in_for_a_topology(load):
+    counted = RIG.replace("topology: topo.txt", "count: 4")
+    (apart,), (paired,) = load(counted).hosts, load(counted + "    per_switch: 2\n").hosts
+    assert apart.topology.links[0] == ("X", "NODE", "NODE", "NODE")
+    assert (paired.gpu_types, paired.topology.islands("PIX")) == (("rtx-4090",) * 4, [(0, 1), (2, 3)])
+    assert load(dump_rig(Rig(hosts=[paired]))).hosts[0].topology == paired.topology
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("p2p: true", "number of cards as `count`"),
+        ("per_switch: 2", "number of cards as `count`"),
+        ("count: 0", "count: should be greater"),
+        ("count: 65", "count: should be less than or equal to 64"),
+        ("count: eight", "count: should be a valid integer"),
+        ("count: 3\n    topology: topo.txt", "count is 3 but the topology has 2"),
+        ("per_switch: 2\n    topology: topo.txt", "leave out either it or `per_switch`"),
+    ],
+)
+def test_a_bad_count_is_named(load, keys, message):
+    with pytest.raises(UserError, match=message):
+        load(RIG.replace("topology: topo.txt", keys))
