@@ -45,6 +45,13 @@ with serving(service, on_loopback(host, False), free_port(0), Console(), True) a
 _SETTINGS = ("TRITON_INTERPRET", "RAY_USAGE", "RAY_ENABLE", "RAY_AUTH", "VLLM_NO_USAGE", "VLLM_HOST", "DO_NOT", "GLOO_")
 
 
+def as_ampere_env(folder):
+    """Return the variables under which every Python process takes a Hopper card for an sm_80 one."""
+    (site := folder / "site").mkdir(exist_ok=True)
+    (site / "sitecustomize.py").write_text("from rigserve.bench.ampere import run_as_ampere\nrun_as_ampere()\n")
+    return {"PYTHONPATH": os.pathsep.join([str(site), users_env().get("PYTHONPATH", "")])}
+
+
 def users_env(**changes):
     return {name: value for name, value in os.environ.items() if not name.startswith(_SETTINGS)} | changes
 

@@ -22,7 +22,7 @@ import yaml
 
 from rigserve.cluster.host.node import RECORD_VARIABLE
 from tests.namespaces import checked
-from tests.servers import RIGSERVE, START_S, Api, users_env, wait_for
+from tests.servers import RIGSERVE, START_S, Api, as_ampere_env, users_env, wait_for
 
 pytestmark = [
     pytest.mark.gpu,
@@ -31,7 +31,6 @@ pytestmark = [
 ]
 
 SERVE = [sys.executable, "-c", "from ray.serve.scripts import cli; cli()"]
-AS_AMPERE = "from rigserve.bench.ampere import run_as_ampere\nrun_as_ampere()\n"
 PLAN = ("--tp", 1, "--layers", "2,2", "--pipespec", "--kv-cache", "int8", "--context", 131072)
 CACHES = (".triton", ".nv", ".cache/flashinfer", ".cache/vllm/torch_compile_cache", "inductor")
 _SET_BY_HAND = ("VLLM_", "FLASHINFER_", "TRITON_", "NCCL_", "RIGSERVE_", "XDG_CACHE_HOME", "CUDA_PATH")
@@ -53,9 +52,7 @@ class Owner:
             "PATH": os.pathsep.join(each for each in os.get_exec_path() if not shutil.which("nvcc", path=each)),
         }
         if as_ampere:
-            (home / "site").mkdir()
-            (home / "site/sitecustomize.py").write_text(AS_AMPERE)
-            self.env["PYTHONPATH"] = os.pathsep.join([str(home / "site"), self.env.get("PYTHONPATH", "")])
+            self.env |= as_ampere_env(home)
 
     def rigserve(self, *args):
         done = subprocess.run([*RIGSERVE, *map(str, args)], capture_output=True, text=True, timeout=300, env=self.env)

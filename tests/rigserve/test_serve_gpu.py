@@ -16,7 +16,7 @@ import yaml
 from rigserve.bench.cpu_engine import STOCK_SCHEDULER
 from rigserve.placement.plan import Layout, Stage
 from tests.oracle import easier_to_draft
-from tests.servers import SERVE_LAYOUT, TIGHT_JSON, Server, rigserve, wait_for
+from tests.servers import SERVE_LAYOUT, TIGHT_JSON, Server, as_ampere_env, rigserve, wait_for
 
 pytestmark = [
     pytest.mark.gpu,
@@ -43,10 +43,14 @@ PIPELINES = {
     "pipespec": "--kernels portable --kv-cache int8 --share-gpu --layers 3,5 --pipespec --host-cache 64K",
 }
 """These run a model that is easier to draft."""
+AS_AMPERE = {"plain as Ampere": PIPELINES["plain"], "context drafts": f"{PIPELINES['plain']} --context-drafts"}
+"""So do these, with the code that an sm_80 card would run."""
 # By default, vLLM prefills up to the top-k from fresh latents, so its logits there say nothing of its cache.
 FURTHER = {
     "stock fp8": ["--attention-config.sparse_mla_force_mqa=true"],
     "plain": [STOCK_SCHEDULER],
+    "plain as Ampere": [STOCK_SCHEDULER],
+    "context drafts": ["--jit-monitor-verbose"],
     "pipespec": [TIGHT_JSON, "--num-gpu-blocks-override=200"],  # So that a few prompts overflow the pool.
 }
 
@@ -71,7 +75,7 @@ def servers(request, tmp_path_factory):
     rig["hosts"][0]["memory_utilization"] = 0.12
     (folder / "rig.yaml").write_text(yaml.safe_dump(rig))
     models = dict.fromkeys(ENGINES, folder / "glm") | dict.fromkeys(
-        PIPELINES, easier_to_draft(folder / "glm", folder / "easy")
+        PIPELINES | AS_AMPERE, easier_to_draft(folder / "glm", folder / "easy")
     )
     common = ["--rig", folder / "rig.yaml", "--tp", 1, "--context", 8192, "--mtp", 2, "--verbose"]
     hopper = torch.cuda.get_device_capability()[0] == 9
@@ -83,9 +87,14 @@ def servers(request, tmp_path_factory):
             if hopper and "mixed" in wanted
             else {}
         )
+
+        def start(name, flags):
+            env = as_ampere_env(folder) if name in AS_AMPERE else {}
+            return Server(models[name], *common, *flags.split(), "--", pool, *FURTHER.get(name, ()), **env)
+
         yield mixed | {
-            name: stack.enter_context(Server(models[name], *common, *flags.split(), "--", pool, *FURTHER.get(name, ())))
-            for name, flags in (ENGINES | PIPELINES).items()
+            name: stack.enter_context(start(name, flags))
+            for name, flags in (ENGINES | PIPELINES | AS_AMPERE).items()
             if name in wanted and (hopper or "stock" not in name)
         }
 
@@ -209,3 +218,26 @@ def test_schema_requests_validate_at_eight_streams_with_drafts_and_thinking(serv
 
     with ThreadPoolExecutor(8) as pool:
         assert all(each in ({"ok": True}, {"ok": False}) for each in pool.map(answer, range(64)))
+
+
+@pytest.mark.skipif(needs_stock.args[0], reason="only a Hopper card can pass for an sm_80 one")
+@uses(*AS_AMPERE)
+def test_context_drafts_under_graphs_give_the_tokens_of_plain_drafting_and_compile_nothing(servers):
+    deep, plain = servers["context drafts"], servers["plain as Ampere"].api
+    for lengths in ((40,), (2030,), (3000,), (50, 2100)):
+        with ThreadPoolExecutor() as pool:
+            answers = list(pool.map(lambda length: deep.api.greedy(prompt(length), 300)[0], lengths))
+        for length, answer in zip(lengths, answers, strict=True):
+            gaps = plain.shortfalls(prompt(length), answer)
+            print(f"\n{length}-token prompt: {gaps.count(0)} of 300 first choices, worst gap {max(gaps):.3f}")
+            assert max(gaps) <= TIE
+    sampled = {"model": deep.api.model, "prompt": prompt(40) * 3, "max_tokens": 200, "temperature": 0.3, "top_p": 0.95}
+    assert deep.api.client.completions.create(**sampled).usage.completion_tokens > 0
+
+    def accepted():
+        page = deep.api.http.get("/metrics").text
+        return sum(map(float, re.findall(r'^rigserve_context_draft_tokens_total\{.*"accepted".*\} (\S+)$', page, re.M)))
+
+    wait_for(lambda: accepted() > 100, 20, "context drafts to be accepted")
+    assert deep.output.count("Kernel JIT monitor activated") >= 1
+    assert re.findall(r"during inference: (.*)", deep.output) == []
