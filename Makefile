@@ -35,7 +35,8 @@ test: check model
 	$(BIN)/pytest -q -ra --durations=8 -m '(engine or alone) and not long' $(addprefix --ignore=,$(WITHOUT_RAY))
 
 test-long: model
-	$(BIN)/pytest -q -ra --durations=8 -m long
+	$(BIN)/pytest -q -ra --durations=8 -n 2 --dist loadfile -m 'long and not alone'
+	$(BIN)/pytest -q -ra --durations=8 -m 'long and alone'
 
 configs: install
 	$(BIN)/python -m scripts.write_ray_configs

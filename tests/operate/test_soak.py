@@ -39,7 +39,7 @@ RETURN_S, SETTLE_S = 600, 240
 RANK, HEAD = "ray::Rank", "/gcs_server |ray::ServeController"
 KINDS = (RANK, ENGINE_CORE, "ServeReplica:rigserve:Engine", "ServeReplica:rigserve:Router")
 
-pytestmark = [pytest.mark.engine, pytest.mark.long, pytest.mark.timeout(SOAK_S + 1800)]
+pytestmark = [pytest.mark.engine, pytest.mark.alone, pytest.mark.long, pytest.mark.timeout(SOAK_S + 1800)]
 
 
 class Soak:

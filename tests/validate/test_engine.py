@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 from rigserve.models import fetch_model
 from tests.servers import SMOLLM, Server, users_env, wait_for
 
-pytestmark = [pytest.mark.engine, pytest.mark.long]
+pytestmark = [pytest.mark.engine, pytest.mark.alone, pytest.mark.long]
 
 
 @pytest.fixture(scope="module")

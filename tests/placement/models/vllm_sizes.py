@@ -45,10 +45,13 @@ def stand_in_for_cuda(sm):
     for name in ("_moe_C_stable_libtorch", "_flashkda_C", "_flashmla_C", "_flashmla_extension_C"):
         sys.modules[f"vllm.{name}"] = ModuleType(name)
 
+    from vllm.distributed.device_communicators import nvlink_fabric
     from vllm.model_executor.models import registry
     from vllm.models.deepseek_v41.nvidia.specialized_decode.ampere import mhc
 
     torch.cuda.Stream = torch.cuda.Event = Idle
+    nvlink_fabric.in_the_same_node_as = lambda *args, **kwargs: [False]  # Then no layer shares memory between cards.
+    nvlink_fabric.has_cross_node_nvlink = lambda group: False
     mhc.prepare = Idle  # It compiles a kernel.
     registry._run_in_subprocess = lambda function: function()  # That process would lack these stand-ins.
 

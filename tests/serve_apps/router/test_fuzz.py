@@ -139,6 +139,7 @@ def test_a_short_fuzz(site):
 
 
 @pytest.mark.long
+@pytest.mark.alone
 @pytest.mark.timeout(3600)
 def test_a_long_fuzz_on_two_stages_with_pipespec(tmp_path):
     from rigserve.checkpoint.sample.model import write_sample
