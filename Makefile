@@ -4,7 +4,7 @@ DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 # These folders' tests start no Ray cluster and time nothing, so two can run at once.
 WITHOUT_RAY := tests/patches tests/placement
 
-.PHONY: install model demo check lint test test-long configs constraints overrides
+.PHONY: install model clients demo check lint test test-long configs constraints overrides
 
 install: .venv/.installed
 
@@ -17,6 +17,15 @@ install: .venv/.installed
 
 model: install
 	$(BIN)/python -c 'from rigserve.models import fetch_model; fetch_model("$(DEMO_MODEL)")'
+
+# The coding agents that the long tests run, from their makers' packages. This needs npm.
+clients: .clients/.installed
+
+.clients/.installed: | install
+	npm install --silent --prefix .clients @anthropic-ai/claude-code@2.1.358 @openai/codex@0.177.3 opencode-ai@1.19.5
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .clients/aider
+	$(BIN)/uv pip install --quiet --python .clients/aider aider-chat==0.86.2
+	touch $@
 
 demo: install
 	@$(BIN)/rigserve demo --once
@@ -34,7 +43,7 @@ test: check model
 	$(BIN)/pytest -q -ra -n 2 --dist loadfile -m '(interpreted or engine or alone) and not long' $(WITHOUT_RAY)
 	$(BIN)/pytest -q -ra --durations=8 -m '(engine or alone) and not long' $(addprefix --ignore=,$(WITHOUT_RAY))
 
-test-long: model
+test-long: model clients
 	$(BIN)/pytest -q -ra --durations=8 -n 2 --dist loadfile -m 'long and not alone'
 	$(BIN)/pytest -q -ra --durations=8 -m 'long and alone'
 

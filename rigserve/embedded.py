@@ -64,7 +64,8 @@ def serving(
             signal.signal(number, signal.default_int_handler)
     service = service.model_copy(update={"router": service.router.model_copy(update={"port": port})})
     host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(service.router.host, service.router.host)
-    phases, url = _Phases(console), str(httpx.URL(scheme="http", host=host, port=port))
+    url = str(httpx.URL(scheme="https" if service.router.tls_cert else "http", host=host, port=port))
+    phases = _Phases(console)
     phases.show("starting Ray")
     with local_cluster([node], verbose) as logs:
         # This module imports Ray, which must first be set to loopback.
@@ -157,7 +158,8 @@ def _wait_until_healthy(url: str, phases: _Phases, limit_s: float) -> None:
     from rigserve.cluster.state.replicas import read_records
 
     deadline, ask_at, shown = time.monotonic() + limit_s, 0.0, set()
-    with httpx.Client(trust_env=False, timeout=15) as client:
+    # This asks our own router for its health, at an address that its certificate need not name.
+    with httpx.Client(trust_env=False, timeout=15, verify=False) as client:
         while time.monotonic() < deadline:
             starting = list(read_progress().values())
             for progress in starting:

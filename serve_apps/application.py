@@ -49,4 +49,4 @@ def application(service: Service, engine_class: type[Engine] = Engine) -> serve.
         ray_actor_options={"num_cpus": 0, "resources": {_HEAD_RESOURCE: 0.001}},
         graceful_shutdown_timeout_s=max(model.drain_s for model in service.models),
     )
-    return router.bind(service.router, engines)
+    return router.bind(service.router, [(model, engines[model.served_name]) for model in service.models])

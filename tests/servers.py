@@ -133,7 +133,7 @@ class Server:
     def api(self):
         def announced():
             assert self.process.poll() is None, self.output[-6000:]
-            return re.search(r"^Serving .* at (http://\S+)/v1", self.output, re.MULTILINE)
+            return re.search(r"^Serving .* at (https?://\S+)/v1", self.output, re.MULTILINE)
 
         self._api = self._api or Api(wait_for(announced, START_S, "the server")[1])
         return self._api

@@ -7,12 +7,13 @@ import json
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from ray.experimental import internal_kv
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu.async_utils import StepTimingCollector
 
 _REPORT_S = 1
@@ -38,6 +39,8 @@ class Activity(StepTimingCollector):
         super().__init__()
         self.on_card = device.type == "cuda"
         self.totals = {"busy_s": 0.0, "stood": 0, "dropped": 0, "context_drafted": 0, "context_accepted": 0}
+        self._prefills: dict[str, tuple[int, int]] = {}
+        """This holds the cached and the computed tokens of each prompt in its prefill. It is replaced, not changed."""
         self.times_forward = False
         self.forward_began: Any = None
         """While `times_forward` is set, this is the event at which the latest step's inputs had arrived."""
@@ -75,6 +78,19 @@ class Activity(StepTimingCollector):
         self.totals["context_drafted"] += drafted
         self.totals["context_accepted"] += accepted
 
+    def follow_prefills(self, step: SchedulerOutput, running: Container[str]) -> None:
+        """Note how far each prompt had come before this step. `running` has the ids of the step before."""
+        if not (self._prefills or step.scheduled_new_reqs):
+            return
+        prefills = {name: tokens for name, tokens in self._prefills.items() if name in running}
+        known = step.scheduled_cached_reqs
+        for name, computed, outputs in zip(
+            known.req_ids, known.num_computed_tokens, known.num_output_tokens, strict=True
+        ):
+            if (tokens := prefills.pop(name, None)) and not outputs:
+                prefills[name] = tokens[0], computed
+        self._prefills = prefills | {new.req_id: (new.num_computed_tokens,) * 2 for new in step.scheduled_new_reqs}
+
     def report_to(self, key: str) -> None:
         """Start a thread that publishes the totals under `key`.
 
@@ -92,6 +108,6 @@ class Activity(StepTimingCollector):
             while self._intervals and self._intervals[0][1].query():
                 began, ended = self._intervals.popleft()
                 self.totals["busy_s"] += began.elapsed_time(ended) / 1e3
-            if (totals := json.dumps(self.totals)) != reported:
+            if (totals := json.dumps({**self.totals, "prefills": self._prefills})) != reported:
                 internal_kv._internal_kv_put(key, reported := totals)
             time.sleep(_REPORT_S)

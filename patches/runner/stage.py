@@ -41,6 +41,8 @@ class StageRunner(GPUModelRunner):
 
     def run_step(self, step: SchedulerOutput, execute: Callable[[SchedulerOutput], Any]) -> Any:
         """Run one step through `execute`, the worker's function that receives, calls `execute_model` and sends."""
+        if self.is_last_pp_rank:
+            self.activity.follow_prefills(step, self.req_states.req_id_to_index)
         return execute(step)
 
     def execute_model(self, *args: Any, **kwargs: Any) -> Any:

@@ -25,6 +25,8 @@ DEFAULT_ENV = {
     # vLLM prefers these two wherever it finds nvcc, and then compiles them for minutes after the load.
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
     "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
+    # vLLM takes only OpenAI's four, and Anthropic's clients send more.
+    "VLLM_MAX_STOP_STRINGS": "256",
 }
 """Every process that imports vLLM gets these variables. A host's `env` overrides them."""
 

@@ -39,6 +39,11 @@ groups:
         for: 1m
         labels: {severity: warning}
         annotations: {summary: "The key file cannot be read, so the earlier keys are still in force."}
+      - alert: UsageNotRecorded
+        expr: rigserve_usage_recorded == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "The record of use cannot be written. Is the head's disk full?"}
       - alert: GpuHot
         expr: rigserve_gpu_temperature_celsius >= 85
         for: 2m

@@ -1,10 +1,12 @@
 """Define the options, the output and the install check that several commands share."""
 
 from importlib.util import find_spec
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 
 from rigserve.common.errors import UserError
 from rigserve.placement.cost.proposal import Proposal
@@ -20,6 +22,27 @@ VllmArgs = Annotated[list[str] | None, typer.Argument(metavar="[-- VLLM_ARGS]", 
 def require_serve_extra() -> None:
     if missing := [name for name in ("ray", "torch", "vllm") if find_spec(name) is None]:
         raise UserError(f"this command needs {', '.join(missing)}; install rigserve with its `serve` extra")
+
+
+def print_table(rows: list[dict[str, Any]], if_empty: str) -> None:
+    """Print rows under their keys. A value is never cut, and is never read as markup or by the terminal."""
+    if not rows:
+        print(if_empty)
+        return
+    table = Table(box=None, pad_edge=False)
+    for name, value in rows[0].items():
+        table.add_column(name.replace("_", " "), justify="left" if isinstance(value, str) else "right")
+    for row in rows:
+        table.add_row(*(Text(_cell(value)) for value in row.values()))
+    Console(width=1000).print(table)
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, int | float):
+        return f"{value:,}" if isinstance(value, int) else f"{value:,.1f}"
+    return "-" if value is None else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(value))
 
 
 def show_proposal(proposal: Proposal, console: Console) -> None:

@@ -4,14 +4,14 @@ import getpass
 import re
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
 
 from rigserve.cli.common import ServedName, Tune, VllmArgs, show_proposal
 from rigserve.cli.options import with_plan_options
-from rigserve.cli.router_options import with_router_options
+from rigserve.cli.router.options import FILE_SETTINGS, with_model_options, with_router_options
 from rigserve.common.errors import UserError
 from rigserve.configs.check import check_config
 from rigserve.configs.write import HostAccess, write_configs
@@ -26,9 +26,11 @@ from rigserve.serve_apps.protocol.service import Replicas, RouterSettings, Servi
 
 @with_plan_options
 @with_router_options
+@with_model_options
 def configs(
     options: PlanOptions,
     router: RouterSettings,
+    routing: dict[str, Any],
     rig_file: Annotated[Path | None, typer.Argument(metavar="RIG", help="The first host is the head.")] = None,
     vllm_args: VllmArgs = None,
     model: Annotated[
@@ -61,8 +63,9 @@ def configs(
         raise UserError("--max-replicas is below --min-replicas")
     options = options_for_vllm_args(vllm_args or (), options)
     router.require_keys(bool(router.key_file))
-    if router.key_file and not router.key_file.startswith(("/", "~")):
-        raise UserError("--key-file is a path on the head, so start it with / or ~")
+    for name in FILE_SETTINGS:
+        if not (getattr(router, name) or "/").startswith(("/", "~")):
+            raise UserError(f"--{name.replace('_', '-')} is a path on the head, so start it with / or ~")
     rig, shape = load_rig(rig_file), read_shape(model)
     if shape.exl3:
         check_args_for_exl3(vllm_args or ())
@@ -85,6 +88,7 @@ def configs(
         chosen=chosen_in(options),
         optimize=options.optimize,
         tune=tune,
+        **routing,
         router=router.model_copy(update={"port": port}),
     )
     access = HostAccess(ssh_user or getpass.getuser(), ssh_key, python)

@@ -10,6 +10,7 @@ import typer
 
 from rigserve import __version__
 from rigserve.cli import bench, checkpoint, configs, demo, dry_run, node, operate, plan, probe, serve, validate
+from rigserve.cli.router import connect, keys, usage
 from rigserve.cluster.runtime.privacy import QUIET_ENV
 from rigserve.common.errors import StartError, UserError
 
@@ -24,6 +25,9 @@ for command in (demo.demo, serve.serve, probe.probe, plan.plan, dry_run.dry_run,
     app.command()(command)
 for operation in (operate.doctor, operate.status, operate.logs, operate.resume):
     app.command()(operation)
+app.command()(connect.connect)
+app.command()(usage.usage)
+app.add_typer(keys.app, name="keys")
 app.add_typer(node.app, name="node")
 app.add_typer(bench.app, name="bench")
 app.add_typer(checkpoint.app, name="checkpoint")

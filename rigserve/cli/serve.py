@@ -3,14 +3,14 @@
 import signal
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
 
 from rigserve.cli.common import ServedName, Tune, Verbose, VllmArgs, require_serve_extra, show_proposal
 from rigserve.cli.options import with_plan_options
-from rigserve.cli.router_options import with_router_options
+from rigserve.cli.router.options import FILE_SETTINGS, with_model_options, with_router_options
 from rigserve.common.errors import UserError
 from rigserve.models import fetch_model, is_preset, read_shape
 from rigserve.placement import planner
@@ -28,10 +28,12 @@ if TYPE_CHECKING:
 
 @with_plan_options
 @with_router_options
+@with_model_options
 def serve(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A folder, a Hugging Face id, or a preset.")],
     options: PlanOptions,
     router: RouterSettings,
+    routing: dict[str, Any],
     vllm_args: VllmArgs = None,
     rig: Annotated[Path | None, typer.Option(help="A rig file with this host's settings.")] = None,
     port: Annotated[int, typer.Option(min=0, max=65535, help="The API's port; 0 picks a free one.")] = 8000,
@@ -45,10 +47,12 @@ def serve(
     """Serve a model on this host, until Ctrl-C."""
     require_serve_extra()
     from rigserve.embedded import free_port, serving
+    from rigserve.serve_apps.router.server.tls import Certificate
 
     options = options_for_vllm_args(vllm_args or (), options)
-    if router.key_file:
-        router = router.model_copy(update={"key_file": str(Path(router.key_file).expanduser().absolute())})
+    files = {name: str(Path(path).expanduser().absolute()) for name in FILE_SETTINGS if (path := getattr(router, name))}
+    router = router.model_copy(update=files)
+    Certificate.of(router.tls_cert, router.tls_key)
     router.require_keys((keyring := Keyring(router.key_file)).required)
     port, console = free_port(port, router.host), Console(stderr=True, highlight=False)
     for warning in keyring.warnings:
@@ -64,6 +68,7 @@ def serve(
         layout=proposal.plan.layout,
         vllm_args=tuple(vllm_args or ()),
         tune=tune,
+        **routing,
         router=router,
     )
     show_plan(proposal, node, console)

@@ -117,13 +117,17 @@ def _syntax_hint(line: str) -> str:
     return ". Indent with spaces, not tabs" if "\t" in line else ""
 
 
+def read_yaml_text(path: Path) -> str:
+    # Text pasted from a web page or a chat can be indented with no-break spaces.
+    return read_text(path, MAX_BYTES).replace("\N{NO-BREAK SPACE}", " ")
+
+
 def load_yaml(path: Path, model: type[Model]) -> Model:
     """Load a file into `model`, or raise a UserError that names the line at fault.
 
     The model's validators find the file's folder in their context, under `folder`.
     """
-    # Text pasted from a web page or a chat can be indented with no-break spaces.
-    text = read_text(path, MAX_BYTES).replace("\N{NO-BREAK SPACE}", " ")
+    text = read_yaml_text(path)
     if re.match(r"\W*(\[4m)?GPU0\s", text):
         raise UserError(f"{path} is a topology; name it under 'topology:' in a rig file, and give that file")
     try:

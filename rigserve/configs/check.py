@@ -25,6 +25,7 @@ from rigserve.placement.options import PlanOptions
 from rigserve.placement.plan import Assignment, FileSection, Plan
 from rigserve.serve_apps.protocol.service import Model, RouterSettings, Service, is_loopback
 from rigserve.serve_apps.router.requests.keys import KEYS_VARIABLE, key_file_warnings, load_key_file
+from rigserve.serve_apps.router.server.tls import Certificate
 
 
 class _Application(FileSection):
@@ -92,6 +93,11 @@ def _check_router(router: RouterSettings, config: _ServeConfig) -> list[str]:
     if config.proxy_location != "Disabled":
         raise UserError("the router has a port of its own, so set `proxy_location: Disabled`")
     notes = []
+    if router.tls_cert and router.tls_key:
+        if all(Path(name).expanduser().exists() for name in (router.tls_cert, router.tls_key)):
+            Certificate(router.tls_cert, router.tls_key)
+        else:
+            notes.append("The TLS certificate and key were not checked, as they are not here. The head needs them.")
     if router.key_file:
         if (path := Path(router.key_file).expanduser()).exists():
             notes += key_file_warnings(path, load_key_file(path))

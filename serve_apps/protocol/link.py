@@ -1,7 +1,7 @@
 """Defines the link from the router to a replica: each call is one TCP connection, opened with the replica's secret.
 
-The router sends the secret, a frame with the path and a frame with the body. The replica answers with PROMPT and BODY
-frames, and then END or ERROR. Closing the connection aborts the call.
+The router sends the secret, a frame with the path and the request's id, and a frame with the body. The replica answers
+with PROMPT and BODY frames, and then END or ERROR. Closing the connection aborts the call.
 
 Serve's handles are not used because they cost a millisecond or more per chunk and cannot address a given replica. An
 HTTP port is not used because it would let clients bypass the router.
@@ -11,7 +11,7 @@ import asyncio
 import json
 import socket
 import struct
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from rigserve.serve_apps.protocol.spans import Spans
 
 SECRET_BYTES = 32
 OPEN_S = 10
-REPORT, METRICS, PROVENANCE = "report", "metrics", "provenance"
+REPORT, METRICS, PROVENANCE, ACTIVITY = "report", "metrics", "provenance", "activity"
 """The replica answers these paths itself, and passes every other to vLLM's app."""
 
 _HEADER = struct.Struct("!BIIII")
@@ -58,7 +58,7 @@ class Kind(IntEnum):
     ERROR = 4
     """This frame holds an `APIError`'s status, message and param as a JSON list."""
     PROMPT = 5
-    """This frame holds the prompt's `Spans`. It is sent once the tokens are counted."""
+    """This frame holds the prompt's `Spans`. It is sent once they are counted, and as an unstreamed answer grows."""
 
 
 class Frame(NamedTuple):
@@ -68,6 +68,17 @@ class Frame(NamedTuple):
 
     def packed(self) -> bytes:
         return _HEADER.pack(self.kind, len(self.data), *self.usage[:3]) + self.data
+
+
+class ModelTraits(NamedTuple):
+    """Says what a replica's model can take."""
+
+    media: Sequence[str] = ()
+    """It reads these of `image`, `audio` and `video`."""
+    reasons: bool = False
+    """vLLM can tell its reasoning from its answer, and so can limit it."""
+    takes_late_system: bool = True
+    """Its template takes a system message after the first turn."""
 
 
 class ReplicaReport(NamedTuple):
@@ -84,6 +95,12 @@ class ReplicaReport(NamedTuple):
     stages: list[dict[str, Any]]
     """Each entry has the keys `host`, `gpu`, `gpus` and `layers`."""
     block_tokens: int = 1
+    traits: ModelTraits = ModelTraits()
+
+    @classmethod
+    def from_json(cls, data: bytes) -> "ReplicaReport":
+        report = cls(*json.loads(data))
+        return report._replace(traits=ModelTraits(*report.traits))
 
 
 class LinkError(Exception):
@@ -105,7 +122,9 @@ def _keep_alive(sock: socket.socket) -> None:
         sock.setsockopt(socket.IPPROTO_TCP, option, value)
 
 
-async def call(address: Address, path: str, body: bytes = b"", kind: Kind = Kind.CALL) -> AsyncGenerator[Frame]:
+async def call(
+    address: Address, path: str, body: bytes = b"", kind: Kind = Kind.CALL, request_id: str = ""
+) -> AsyncGenerator[Frame]:
     """Yield the frames of a successful answer. Frames before the first token carry usage but no data.
 
     Raises `APIError` if the replica answers with an error, and `LinkError` if the connection fails.
@@ -115,7 +134,8 @@ async def call(address: Address, path: str, body: bytes = b"", kind: Kind = Kind
             reader, writer = await asyncio.open_connection(address.host, address.port)
         try:
             _keep_alive(writer.get_extra_info("socket"))
-            writer.write(address.secret + Frame(kind, path.encode()).packed() + Frame(Kind.BODY, body).packed())
+            head = Frame(kind, f"{path} {request_id}".encode())
+            writer.write(address.secret + head.packed() + Frame(Kind.BODY, body).packed())
             spans = Spans()
             while (frame := await read_frame(reader)).kind in (Kind.PROMPT, Kind.BODY):
                 data = frame.data

@@ -1,17 +1,25 @@
 """Defines the `args` of a Serve config. Users store these, so a field may be added with a default but never renamed."""
 
+import re
 import shlex
 from contextlib import suppress
 from ipaddress import ip_address
-from typing import Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
+from pydantic import ByteSize, Field, PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from rigserve.common.errors import UserError
 from rigserve.placement.launch.passed_args import check_stored_args
 from rigserve.placement.options import Goal
 from rigserve.placement.plan import Frozen, Layout
 from rigserve.placement.replanner import Choice
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+MAX_NAME_CHARACTERS = 256
+"""No longer name matches an alias."""
+
+_ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.\-]*://[a-z0-9_.\-:\[\]]+")
+_DEFAULT_PORT = re.compile(r"^(http://.*):80$|^(https://.*):443$")
 
 
 class Replicas(Frozen):
@@ -49,6 +57,34 @@ class RouterSettings(Frozen):
     power_limit_w: float | None = Field(None, ge=1, le=1e6)
     power_meter: str | None = None
     """This command prints the draw in watts on the head node. Without one, the limit applies to the cards' total."""
+    tls_cert: str | None = Field(None, min_length=1)
+    tls_key: str | None = Field(None, min_length=1, validate_default=True)
+    """These are PEM files on the head node."""
+    allow_origin: tuple[str, ...] = Field((), max_length=100)
+    store_responses: ByteSize | None = None
+    """Stored responses may take this much disk. Without it, no prompt is written to disk."""
+
+    @field_validator("tls_key")
+    @classmethod
+    def _comes_with_its_certificate(cls, key: str | None, info: ValidationInfo) -> str | None:
+        if bool(key) != bool(info.data.get("tls_cert")):
+            raise ValueError("give a certificate and its key, or neither")
+        return key
+
+    @field_validator("allow_origin")
+    @classmethod
+    def _as_browsers_send_them(cls, given: tuple[str, ...]) -> tuple[str, ...]:
+        origins = tuple(_DEFAULT_PORT.sub(r"\1\2", each.strip().rstrip("/").lower()) for each in given)
+        if wrong := [origin for origin in origins if not _ORIGIN.fullmatch(origin)]:
+            raise ValueError(f"give a scheme and a host, as in https://chat.example.com, not {wrong[0][:100]!r}")
+        return origins
+
+    @field_validator("store_responses")
+    @classmethod
+    def _holds_something(cls, size: ByteSize | None) -> ByteSize | None:
+        if size is not None and size < 10**6:
+            raise ValueError("give at least 1MB, with its unit")
+        return size
 
     @field_validator("power_meter")
     @classmethod
@@ -59,6 +95,8 @@ class RouterSettings(Frozen):
 
     def require_keys(self, has_keys: bool) -> None:
         """Raise `UserError` if the router would listen beyond loopback without keys, unless `allow_no_keys` is set."""
+        if "*" in self.allow_origin and not (has_keys or self.allow_no_keys):
+            raise UserError("with the origin *, any web page could use the model; give --key-file, or --allow-no-keys")
         if not (has_keys or self.allow_no_keys or is_loopback(self.host)):
             raise UserError(
                 f"anyone who reaches {self.host} could use the model; give --key-file, or else --allow-no-keys "
@@ -66,10 +104,19 @@ class RouterSettings(Frozen):
             )
 
 
-class Model(Frozen):
-    """Holds the settings of one model's engine deployment."""
+class RoutedModel(Frozen):
+    """Holds the settings of one model that the router acts on."""
 
     served_name: str = Field(min_length=1)
+    aliases: tuple[Annotated[str, Field(min_length=1, max_length=MAX_NAME_CHARACTERS)], ...] = Field((), max_length=100)
+    """The model also answers to the names that match these shell-style patterns."""
+    reasoning_effort: Effort | None = None
+    """A request that names no effort gets this one."""
+
+
+class Model(RoutedModel):
+    """Holds the settings of one model's engine deployment."""
+
     model: str = Field(min_length=1)
     """Every host that `model_paths` does not name loads this folder or Hugging Face id."""
     model_paths: dict[str, str] = Field(default_factory=dict)

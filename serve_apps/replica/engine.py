@@ -25,6 +25,7 @@ from rigserve.placement.replanner import changes
 from rigserve.serve_apps.protocol import link
 from rigserve.serve_apps.protocol.ports import bind_to_node_address
 from rigserve.serve_apps.protocol.service import Model
+from rigserve.serve_apps.replica.activity import ActivityReporter
 from rigserve.serve_apps.replica.launching import Survey, cards_for_api, launch_for, replicas_possible, survey
 from rigserve.serve_apps.replica.link_server import Handler, LinkServer
 from rigserve.serve_apps.replica.preparing import copy_companions, read_model_config, require_ready_hosts, tune_hosts
@@ -202,10 +203,12 @@ class Engine:
             self.claim = None
 
     async def _open_link(self, app: Any) -> None:
+        activity = ActivityReporter(self.server, self._deployed)
         handlers: dict[str, Handler] = {
             link.REPORT: self._report,
             link.METRICS: lambda body: asyncio.to_thread(lambda: self.server.metrics().encode()),
             link.PROVENANCE: lambda body: asyncio.to_thread(self._provenance),
+            link.ACTIVITY: lambda body: activity.report(self._link.open_calls.values(), body),
         }
         self._link = LinkServer(app, handlers, lambda: self.server.llm.errored)
         host = ray.util.get_node_ip_address()
@@ -231,16 +234,19 @@ class Engine:
             kv_use=load.kv_use,
             stages=stages_of(self.claim),
             block_tokens=layout.page_tokens,
+            traits=self.server.traits,
         )
         return json.dumps(report).encode()
 
-    def _provenance(self) -> bytes:
-        """Return the deployed plan and each host's installed versions as JSON, for `rigserve validate`."""
+    def _deployed(self) -> Deployed:
         assert self.claim
         network = Network(gbit_s=self.settings.network_gbit_s, rdma=self.settings.rdma)
         rig = Rig(hosts=tuple(node.host for node in self.claim.nodes.values()), network=network)
-        deployed = Deployed.of(self.claim.plan, rig, self.server.config, self.server.pool_tokens)
-        return json.dumps({"deployed": deployed.model_dump(mode="json"), "hosts": self._installed}).encode()
+        return Deployed.of(self.claim.plan, rig, self.server.config, self.server.pool_tokens)
+
+    def _provenance(self) -> bytes:
+        """Return the deployed plan and each host's installed versions as JSON, for `rigserve validate`."""
+        return json.dumps({"deployed": self._deployed().model_dump(mode="json"), "hosts": self._installed}).encode()
 
     @property
     def _can_generate(self) -> bool:

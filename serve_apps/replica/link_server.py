@@ -12,13 +12,13 @@ from typing import Any
 from rigserve.serve_apps.protocol.errors import APIError
 from rigserve.serve_apps.protocol.link import OPEN_S, SECRET_BYTES, Frame, Kind, read_frame
 from rigserve.serve_apps.protocol.tasks import first_of
-from rigserve.serve_apps.replica.asgi import Head, call_app
+from rigserve.serve_apps.replica.api.asgi import Head, call_app
+from rigserve.serve_apps.replica.api.private_logs import without_values
+from rigserve.serve_apps.replica.api.refusals import parse_error, plain_refusal
 from rigserve.serve_apps.replica.meter import METER, Meter
 
 _BODY_S = 120
 _BACKLOG = 1024
-_ERROR_CHARACTERS = 4000
-"""Some of vLLM's messages quote a field whole."""
 _log = logging.getLogger("ray.serve")
 
 Handler = Callable[[bytes], bytes | Awaitable[bytes]]
@@ -30,7 +30,7 @@ class LinkServer:
         """`handlers` maps the paths that the replica answers itself to their functions. Other paths go to `app`."""
         self.app, self.handlers, self.is_dead = app, handlers, is_dead
         self.secret = secrets.token_bytes(SECRET_BYTES)
-        self.open_calls = 0
+        self.open_calls: dict[int, Meter] = {}
 
     async def listen(self, host: str) -> int:
         """Listen on a free port, and return its number."""
@@ -49,16 +49,20 @@ class LinkServer:
                         return
                 async with asyncio.timeout(_BODY_S):
                     head, body = await read_frame(reader), (await read_frame(reader)).data
-                if handler := self.handlers.get(path := head.data.decode()):
+                path, _, request_id = head.data.decode().partition(" ")
+                if handler := self.handlers.get(path):
                     answer = handler(body)
                     data = answer if isinstance(answer, bytes) else await answer
                     writer.write(Frame(Kind.BODY, data).packed() + Frame(Kind.END, b"").packed())
                 else:
-                    await first_of(self._answer(path, body, head.kind == Kind.DRY_RUN, writer), reader.read(1))
+                    answering = self._answer(path, body, head.kind == Kind.DRY_RUN, request_id, writer)
+                    await first_of(answering, reader.read(1))
             finally:
                 writer.close()
 
-    async def _answer(self, path: str, body: bytes, dry_run: bool, writer: asyncio.StreamWriter) -> None:
+    async def _answer(
+        self, path: str, body: bytes, dry_run: bool, request_id: str, writer: asyncio.StreamWriter
+    ) -> None:
         def write(kind: Kind, data: bytes = b"") -> None:
             if not writer.is_closing():
                 writer.write(Frame(kind, data, meter.usage).packed())
@@ -67,27 +71,28 @@ class LinkServer:
             write(Kind.PROMPT, meter.spans.packed())
 
         # The prompt's size is sent on the loop's next turn, so that every prompt of a batch has been counted.
-        meter = Meter(dry_run, lambda: asyncio.get_running_loop().call_soon(write_prompt))
+        meter = Meter(dry_run, lambda: asyncio.get_running_loop().call_soon(write_prompt), request_id)
         METER.set(meter)
         failure = None
-        self.open_calls += 1
+        self.open_calls[id(meter)] = meter
         try:
             await self._relay(path, body, meter, write)
         except APIError as error:
             failure = error
         except Exception as error:
             if not (failure := meter.error):
-                _log.exception("vLLM failed on a request to %s", path)
+                _log.error("vLLM failed on %s, a request to %s:\n%s", request_id, path, without_values(error))
                 failure = APIError(500, f"The engine failed on this request ({type(error).__name__}).")
         finally:
-            self.open_calls -= 1
+            del self.open_calls[id(meter)]
         if failure and failure.status in (500, 501) and not meter.in_engine:
             # Until then, vLLM's work depends on the request alone. A 5xx would make the SDKs send it again.
             failure = APIError(400, f"vLLM cannot use this request: {failure.message}", failure.param)
         if not failure:
             write(Kind.END)
         elif not self.is_dead():  # Otherwise the link just breaks, and the router may try another replica.
-            write(Kind.ERROR, json.dumps([failure.status, failure.message[:_ERROR_CHARACTERS], failure.param]).encode())
+            failure = plain_refusal(failure)
+            write(Kind.ERROR, json.dumps([failure.status, failure.message, failure.param]).encode())
 
     async def _relay(self, path: str, body: bytes, meter: Meter, write: Callable[[Kind, bytes], None]) -> None:
         """Call vLLM's app and write its answer to the link.
@@ -115,15 +120,6 @@ class LinkServer:
                     write(Kind.BODY, held)
                     held = b""
         if status != 200:
-            raise _parse_error(status, held)
+            raise parse_error(status, held)
         if held:
             write(Kind.BODY, held)
-
-
-def _parse_error(status: int, body: bytes) -> APIError:
-    """Read an error from vLLM. It has OpenAI's shape or Anthropic's, and not always the one that fits the route."""
-    try:
-        error = json.loads(body)["error"]
-        return APIError(status, error["message"], error.get("param"))
-    except (ValueError, KeyError, TypeError):
-        return APIError(status, body.decode(errors="replace"))

@@ -15,11 +15,15 @@ class Meter:
 
     dry_run: bool
     on_prompt: Callable[[], object]
+    request_id: str = ""
+    """The router gave the request this id."""
+    engine_ids: list[str] = field(default_factory=list)
+    """vLLM's app gave its prompts these."""
     prompt: int = 0
     cached: int = 0
     generated: int = 0
     spans: Spans = field(default_factory=Spans)
-    at_first_token: Usage | None = None
+    so_far: Usage | None = None
     """An unstreamed answer has no output until its end, so this stands in for its counts once it is prefilled."""
     in_engine: bool = False
     """The engine has been sent the request."""
@@ -29,8 +33,8 @@ class Meter:
 
     @property
     def usage(self) -> Usage:
-        if self.at_first_token and not self.started:
-            return self.at_first_token
+        if self.so_far and not self.started:
+            return self.so_far
         return Usage(self.prompt, self.cached, self.generated)
 
 

@@ -14,7 +14,7 @@ from rigserve.serve_apps.protocol.spans import Spans
 from rigserve.serve_apps.replica.checks.limits import CheckedInputProcessor
 from rigserve.serve_apps.replica.checks.sandbox import Sandbox
 from rigserve.serve_apps.replica.meter import METER
-from rigserve.serve_apps.replica.prefixes import report_prefill, spans_of
+from rigserve.serve_apps.replica.prefixes import report_progress, spans_of
 
 _GRAMMAR_FAILED = (
     "The grammar or schema ended the answer. It allowed no token that the other settings allow, "
@@ -38,10 +38,11 @@ class MeteredLLM(AsyncLLM):
         spans = spans_of(self.vllm_config, prompt, sampling_params, kwargs.get("lora_request"))
         meter.spans = Spans() if meter.prompt else spans  # A batch of prompts shares nothing.
         meter.prompt += extract_prompt_len(self.model_config, prompt)
+        meter.engine_ids.append(request_id)
         meter.on_prompt()
         if meter.dry_run:
             await asyncio.Future()  # The router hangs up once it has the count.
-        watching = asyncio.create_task(report_prefill(self.output_processor, request_id, meter))
+        watching = asyncio.create_task(report_progress(self.output_processor, request_id, meter))
         try:
             if grammar := sampling_params.structured_outputs:
                 sampling_params = sampling_params.clone()

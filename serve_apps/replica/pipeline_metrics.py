@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from typing import Any
 
 from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
@@ -17,9 +18,9 @@ STORE_S = 0.5
 class PipelineCollector(Collector):
     def __init__(self, launch: Launch) -> None:
         self.keys = [launch.activity_key(stage) for stage in range(len(launch.plan.layout.stages))]
-        self._totals = Latest[list[dict[str, float]]](self._read_totals, [{} for _ in self.keys], STORE_S)
+        self._totals = Latest[list[dict[str, Any]]](self._read_totals, [{} for _ in self.keys], STORE_S)
 
-    def _read_totals(self) -> list[dict[str, float]]:
+    def _read_totals(self) -> list[dict[str, Any]]:
         return [json.loads(internal_kv._internal_kv_get(key) or "{}") for key in self.keys]
 
     def collect(self) -> Iterator[CounterMetricFamily]:
@@ -42,6 +43,10 @@ class PipelineCollector(Collector):
         for outcome in ("drafted", "accepted"):
             copied.add_metric([outcome], stages[-1].get(f"context_{outcome}", 0))
         yield copied
+
+    def prefills(self) -> dict[str, list[int]]:
+        """Return the cached and the computed tokens of each prompt in its prefill, by the engine's id for it."""
+        return dict(self._totals.get()[-1].get("prefills", {}))
 
     def forget(self) -> None:
         """Delete this replica's counters from the store."""

@@ -8,7 +8,7 @@ from rigserve.serve_apps.protocol.link import Usage
 from rigserve.serve_apps.protocol.spans import Spans
 from rigserve.serve_apps.replica.meter import Meter
 
-_POLL_S = 0.1
+_PREFILL_POLL_S, _DECODE_POLL_S = 0.1, 1
 
 
 def has_mixed_caches(model_config: Any) -> bool:
@@ -29,12 +29,16 @@ def spans_of(config: Any, prompt: Any, params: Any, adapter: Any) -> Spans:
     return Spans()
 
 
-async def report_prefill(outputs: Any, request_id: str, meter: Meter) -> None:
-    """Watch vLLM's output processor until the request has its first token, and then send the router its usage."""
-    while not (meter.started or meter.at_first_token):
-        await asyncio.sleep(_POLL_S)
+async def report_progress(outputs: Any, request_id: str, meter: Meter) -> None:
+    """Until a request has its first output, watch vLLM's output processor and send the router the tokens so far.
+
+    An unstreamed answer has no output until its end. Of several answers, this counts only the longest.
+    """
+    while not meter.started:
+        await asyncio.sleep(_DECODE_POLL_S if meter.so_far else _PREFILL_POLL_S)
         for name in outputs.external_req_ids.get(request_id, ()):
             if (state := outputs.request_states.get(name)) and not (state.is_prefilling or meter.started):
-                meter.at_first_token = Usage(meter.prompt, state.num_cached_tokens, 1)
-                meter.on_prompt()
-                return
+                generated = max(state.detokenizer.num_output_tokens(), 1)
+                if generated > meter.usage.generated:
+                    meter.so_far = Usage(meter.prompt, state.num_cached_tokens, generated)
+                    meter.on_prompt()

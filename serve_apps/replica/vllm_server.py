@@ -25,6 +25,9 @@ from rigserve.common.errors import UserError
 from rigserve.placement.launch.passed_args import require_planned_ranks
 from rigserve.placement.launch.settings import EXECUTOR_CLASS, Launch, unquantised_cache_type
 from rigserve.serve_apps.protocol.service import Model
+from rigserve.serve_apps.replica.api.handlers import word_invalid_bodies
+from rigserve.serve_apps.replica.api.private_logs import keep_prompts_out_of_logs
+from rigserve.serve_apps.replica.api.traits import map_efforts, traits_of
 from rigserve.serve_apps.replica.autoscaling import ReplicaLoad
 from rigserve.serve_apps.replica.checks.app_grammars import leave_grammars_unparsed
 from rigserve.serve_apps.replica.checks.sandbox import Sandbox
@@ -101,8 +104,9 @@ class VllmServer:
             log_requests=self.args.enable_log_requests,
             stat_loggers=[lambda *args: self._stats],
         )
-        get_prometheus_registry().register(stages := PipelineCollector(launch))
-        self._lifespan.callback(stages.forget)
+        self.stages = PipelineCollector(launch)
+        get_prometheus_registry().register(self.stages)
+        self._lifespan.callback(self.stages.forget)
 
     async def open(self) -> None:
         """Build and start vLLM's HTTP app."""
@@ -110,6 +114,10 @@ class VllmServer:
         self._app = app = build_app(self.args, tasks, self.llm.model_config)
         await init_app_state(self.llm, app.state, self.args, tasks)
         app.state.server = SimpleNamespace(should_exit=False)  # vLLM's error handler expects uvicorn here.
+        word_invalid_bodies(app)
+        await map_efforts(app.state.online_renderer)
+        self.traits = traits_of(self.llm.vllm_config, app.state)
+        keep_prompts_out_of_logs()
         await self._lifespan.enter_async_context(app.router.lifespan_context(app))
 
     async def app(self, scope: dict[str, Any], receive: Any, send: Any) -> None:

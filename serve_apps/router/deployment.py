@@ -14,13 +14,14 @@ from ray.serve.handle import DeploymentHandle
 
 from rigserve.common.errors import StartError
 from rigserve.serve_apps.protocol.ports import bind_to_node_address, listen
-from rigserve.serve_apps.protocol.service import RouterSettings
+from rigserve.serve_apps.protocol.service import RoutedModel, RouterSettings
 from rigserve.serve_apps.router.gateway import Gateway
 from rigserve.serve_apps.router.queueing.admission import Admission
 from rigserve.serve_apps.router.queueing.pool import Pool
 from rigserve.serve_apps.router.queueing.power import PowerLimiter
 from rigserve.serve_apps.router.requests.keys import Keyring
 from rigserve.serve_apps.router.server.connections import HttpServer, Limits
+from rigserve.serve_apps.router.server.tls import Certificate
 
 _RELOAD_S = 1
 _PORT_S = 30
@@ -29,7 +30,7 @@ _PORT_S = 30
 class Router:
     """Owns the HTTP server and the background tasks. Serve calls `check_health` and `__del__` by name."""
 
-    async def __init__(self, settings: RouterSettings, engines: dict[str, DeploymentHandle]) -> None:  # type: ignore[misc]
+    async def __init__(self, settings: RouterSettings, models: list[tuple[RoutedModel, DeploymentHandle]]) -> None:  # type: ignore[misc]
         bind_to_node_address()
         _, files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (files, files))
@@ -37,20 +38,21 @@ class Router:
         self.keyring.log_warnings()
         settings.require_keys(self.keyring.required)
         pools = {
-            model: Pool(model, handle, Admission(settings.max_queued, settings.queue_timeout_s))
-            for model, handle in engines.items()
+            model.served_name: Pool(model, handle, Admission(settings.max_queued, settings.queue_timeout_s))
+            for model, handle in models
         }
         self.gateway = Gateway(settings, self.keyring, pools)
-        self._tasks = [
-            asyncio.create_task(work) for work in (self._reload(), *(pool.watch() for pool in pools.values()))
-        ]
+        self.certificate = Certificate.of(settings.tls_cert, settings.tls_key)
+        work = self._reload(), self.gateway.usage.write_forever(), *(pool.watch() for pool in pools.values())
+        self._tasks = [asyncio.create_task(each) for each in work]
         if settings.power_limit_w:
             queues = [pool.admission for pool in pools.values()]
             power_limiter = PowerLimiter(settings.power_limit_w, settings.power_meter, self.gateway.sensors, queues)
             self.gateway.metrics.power_limiter = power_limiter
             self._tasks.append(asyncio.create_task(power_limiter.watch()))
         # Each running request also has a link to its replica.
-        self.server = HttpServer(self.gateway, Limits(connections=min(Limits().connections, files // 2)))
+        limits = Limits(connections=min(Limits().connections, files // 2))
+        self.server = HttpServer(self.gateway, limits, self.certificate)
         self._serving = asyncio.create_task(self.server.serve(await _take_port(settings.host, settings.port)))
         self._tasks.append(self._serving)
 
@@ -58,6 +60,8 @@ class Router:
         while True:
             await asyncio.sleep(_RELOAD_S)
             await asyncio.to_thread(self.keyring.reload)
+            if self.certificate:
+                await asyncio.to_thread(self.certificate.reload)
 
     async def check_health(self) -> None:
         for task in self._tasks:
@@ -71,6 +75,7 @@ class Router:
                 pool.close()
             self.server.stop()
             await self._serving
+            await self.gateway.usage.flush()
 
 
 async def _take_port(host: str, port: int) -> socket.socket:

@@ -8,26 +8,30 @@ from rigserve.serve_apps.protocol import link
 from rigserve.serve_apps.protocol.errors import APIError
 from rigserve.serve_apps.protocol.link import LinkError, Usage
 from rigserve.serve_apps.protocol.tasks import first_of
+from rigserve.serve_apps.router.intake import Prepared
 from rigserve.serve_apps.router.monitoring.router_metrics import RouterMetrics
 from rigserve.serve_apps.router.queueing.capacity import QueuedRequest
-from rigserve.serve_apps.router.queueing.pool import POLL_S, Pool, Replica
+from rigserve.serve_apps.router.queueing.pool import POLL_S, Replica
+from rigserve.serve_apps.router.records.usage import UsageRow
 from rigserve.serve_apps.router.requests.keys import Key
-from rigserve.serve_apps.router.requests.parsing import ParsedRequest
 from rigserve.serve_apps.router.requests.reply import Reply
 
 _MAX_ATTEMPTS = 2
 """Retries are limited so that a request that kills its replica cannot go on to kill them all."""
+_NO_ROOM = "max_tokens must be at least 1, got 0"
 
 
 class Exchange:
     def __init__(
-        self, pool: Pool, metrics: RouterMetrics, key: Key, path: str, parsed: ParsedRequest, reply: Reply
+        self, prepared: Prepared, metrics: RouterMetrics, key: Key, path: str, reply: Reply, request_id: str
     ) -> None:
-        self.pool, self.metrics, self.path, self.parsed, self.reply = pool, metrics, path, parsed, reply
-        self._decided, self._counted = asyncio.Event(), False
+        self.pool, self.parsed, _, self._rewriter = prepared
+        self.metrics, self.path, self.reply = metrics, path, reply
+        self._decided, parsed = asyncio.Event(), prepared.parsed
         self.request = QueuedRequest(
             key, Usage(parsed.prompt_bound), parsed.sequences, parsed.max_tokens, parsed.hashes, self._decided.set
         )
+        self.request.id = request_id
 
     async def run(self) -> bytes:
         """Stream the answer to the client, or return it if the request is not streamed.
@@ -38,6 +42,7 @@ class Exchange:
         try:
             for attempt in range(_MAX_ATTEMPTS):
                 replica = await self._wait_for_turn()
+                self.request.admitted_s = time.monotonic()
                 self.metrics.admitted(self.pool.model, self.request, attempt)
                 try:
                     return await replica.unless_down(self._relay(replica))
@@ -46,9 +51,14 @@ class Exchange:
                     if self.reply.last_chunk:
                         break
             raise APIError(503, "The replica stopped while it worked on this request.", retry_after_s=1)
+        except APIError as error:
+            # vLLM says this of a prompt that fills the context exactly, and so leaves no token for the answer.
+            if _NO_ROOM in error.message and self.parsed.max_tokens != 0 and (report := self.pool.last_report):
+                raise APIError(400, f"This model's maximum context length is {report.context} tokens.") from None
+            raise
         finally:
             admitted = bool(self.request.replica)
-            if not self._counted:  # No replica counted its prompt, so its key pays nothing.
+            if not self.request.counted:  # No replica counted its prompt, so its key pays nothing.
                 self.request.usage = Usage()
             self.pool.admission.leave(self.request)
             if admitted:
@@ -73,7 +83,7 @@ class Exchange:
 
         The request then waits at its true size, and one that vLLM would reject fails now.
         """
-        while not self._counted:
+        while not self.request.counted:
             if usage := await self.pool.count_tokens(self.path, self.parsed.body):
                 self._update(usage)
             else:
@@ -81,12 +91,20 @@ class Exchange:
         await self._decided.wait()
 
     def _update(self, usage: Usage) -> None:
-        self._counted = True
-        self.pool.admission.update(self.request, usage)
+        request = self.request
+        if not usage.generated:  # A second attempt starts again.
+            request.first_token_s = request.last_token_s = request.first_tokens = 0
+        elif usage.generated > request.usage.generated:
+            request.last_token_s = time.monotonic()
+            if not request.first_token_s:
+                request.first_token_s, request.first_tokens = request.last_token_s, usage.generated
+        request.counted = True
+        self.pool.admission.update(request, usage)
 
     async def _relay(self, replica: Replica) -> bytes:
         parts = []
-        async with aclosing(link.call(replica.address, self.path, self.parsed.body)) as frames:
+        call = link.call(replica.address, self.path, self.parsed.body, request_id=self.request.id)
+        async with aclosing(call) as frames:
             async for frame in frames:
                 replica.silent_s = 0
                 self._update(frame.usage)
@@ -95,5 +113,21 @@ class Exchange:
                 elif frame.data:
                     if not self.reply.last_chunk:
                         self.metrics.first_token(self.pool.model, time.monotonic() - self.request.arrived_s)
-                    await self.reply.chunk(frame.data)
-        return b"".join(parts)
+                    await self.reply.chunk(await self._rewriter.events(frame.data) if self._rewriter else frame.data)
+        replica.recent.append(self.request)
+        return await self._rewriter.whole(b"".join(parts)) if self._rewriter and parts else b"".join(parts)
+
+    def measured(self, row: UsageRow) -> UsageRow:
+        """Add the request's tokens and times to its row, once it has ended."""
+        request = self.request
+        queue_s = (request.admitted_s or time.monotonic()) - request.arrived_s if request.arrived_s else None
+        if not request.admitted_s or (row.status == 400 and not request.usage.generated):
+            return row._replace(queue_s=queue_s)
+        return row._replace(
+            input_tokens=request.usage.prompt,
+            cached_tokens=request.usage.cached,
+            output_tokens=request.usage.generated,
+            queue_s=queue_s,
+            first_token_s=request.first_token_s - request.arrived_s if request.first_token_s else None,
+            decode_tok_s=request.decode_tok_s,
+        )

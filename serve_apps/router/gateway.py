@@ -2,35 +2,42 @@
 
 import asyncio
 import logging
-from dataclasses import dataclass
+import secrets
+import time
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from rigserve.serve_apps.protocol.errors import APIError, unavailable
-from rigserve.serve_apps.protocol.service import RouterSettings
+from rigserve.serve_apps.protocol.service import MAX_NAME_CHARACTERS, RouterSettings
 from rigserve.serve_apps.protocol.tasks import first_of
 from rigserve.serve_apps.router.exchange import Exchange
+from rigserve.serve_apps.router.intake import Intake
 from rigserve.serve_apps.router.monitoring import page
 from rigserve.serve_apps.router.monitoring.merging import join_metrics
 from rigserve.serve_apps.router.monitoring.router_metrics import RouterMetrics
 from rigserve.serve_apps.router.monitoring.status import status
 from rigserve.serve_apps.router.queueing.pool import Pool
 from rigserve.serve_apps.router.queueing.sensors import Sensors
-from rigserve.serve_apps.router.requests.apis import ROUTES, Dialect, model_card, model_list
+from rigserve.serve_apps.router.records.responses import ResponseStore, responses_file
+from rigserve.serve_apps.router.records.usage import UsageRecorder, UsageRow, usage_file
+from rigserve.serve_apps.router.requests.apis import ROUTES, Dialect, model_card, model_list, needs_failure_event
 from rigserve.serve_apps.router.requests.bodies import Bodies, Receive, raise_on_disconnect
+from rigserve.serve_apps.router.requests.encodings import encoding_of
 from rigserve.serve_apps.router.requests.keys import Key, Keyring
-from rigserve.serve_apps.router.requests.parsing import parse_request
+from rigserve.serve_apps.router.requests.origins import cors_headers
 from rigserve.serve_apps.router.requests.reply import JSON, ClientGone, Reply, Send
 
-_MODELS = "/v1/models"
-_READ_IN_THREAD_BYTES = 128 << 10
+_MODELS, _RESPONSES = "/v1/models", "/v1/responses/"
 _CLIENT_LEFT = 499
 _log = logging.getLogger("ray.serve")
 
 
 @dataclass
 class _Call:
+    id: str
     path: str
     method: str
     headers: dict[bytes, bytes]
@@ -39,18 +46,26 @@ class _Call:
     # These label the metrics. Each is empty or a name from our own config, so no client can add a series.
     key: str = ""
     model: str = ""
+    stream: bool = False
+    exchange: Exchange | None = None
+    arrived_s: float = field(default_factory=time.monotonic)
 
 
 class Gateway:
     def __init__(self, settings: RouterSettings, keyring: Keyring, pools: dict[str, Pool]) -> None:
         self.settings, self.keyring, self.pools = settings, keyring, pools
-        self.bodies, self.sensors, self.metrics = Bodies(), Sensors(), RouterMetrics(pools, keyring)
-        self._large_bodies = asyncio.Lock()
+        self.bodies, self.sensors, self.usage = Bodies(), Sensors(), UsageRecorder(usage_file())
+        self.metrics = RouterMetrics(pools, keyring, self.usage)
+        self._store = ResponseStore(responses_file(), settings.store_responses) if settings.store_responses else None
+        self._intake = Intake(settings.separate_caches, self._store)
 
     async def __call__(self, scope: Any, receive: Receive, send: Send) -> None:
-        path, headers = scope["path"], dict(scope["headers"])
-        call = _Call(path, scope["method"], headers, receive, Reply(send, _dialect(path, headers)))
-        outcome = _CLIENT_LEFT
+        path, method, headers = scope["path"], scope["method"], dict(scope["headers"])
+        request_id = f"req_{secrets.token_hex(12)}"
+        # OpenAI's clients read the first name, and Anthropic's the second.
+        own = dict.fromkeys(("x-request-id", "request-id"), request_id)
+        reply = Reply(send, _dialect(path, headers), own | cors_headers(self.settings.allow_origin, method, headers))
+        call, outcome = _Call(request_id, path, method, headers, receive, reply), _CLIENT_LEFT
         try:
             await self._route(call)
             outcome = 200
@@ -58,14 +73,24 @@ class Gateway:
             pass
         except APIError as error:
             outcome = error.status
-            await call.reply.refuse(error)
+            await reply.refuse(error, call.stream and needs_failure_event(reply.dialect, error, headers))
         except Exception as error:
             outcome = 500
-            _log.exception("The router failed on a request to %r", path[:200])
-            await call.reply.refuse(APIError(500, f"The router failed on this request ({type(error).__name__})."))
+            _log.exception("The router failed on %s, a request to %r", request_id, path[:200])
+            await reply.refuse(APIError(500, f"The router failed on this request ({type(error).__name__})."))
         finally:
             if route := ROUTES.get(path):
-                self.metrics.answered(call.model, call.key, route.name, outcome)
+                self._record(call, route.name, outcome)
+
+    def _record(self, call: _Call, api: str, outcome: int) -> None:
+        self.metrics.answered(call.model, call.key, api, outcome)
+        if not call.key:  # Or anyone who reaches the port could push the real rows out.
+            return
+        total_s = time.monotonic() - call.arrived_s
+        row = UsageRow(call.id, time.time() - total_s, call.key, call.model, api, outcome, total_s)
+        self.usage.add(row := call.exchange.measured(row) if call.exchange else row)
+        tokens = row.input_tokens, row.cached_tokens, row.output_tokens
+        _log.info("%s %s %d in %.1f s: %d tokens in, %d cached, %d out", call.id, api, outcome, total_s, *tokens)
 
     async def _route(self, call: _Call) -> None:
         reading = call.method in ("GET", "HEAD")
@@ -73,6 +98,8 @@ class Gateway:
             if not any(pool.ready for pool in self.pools.values()):
                 raise unavailable()
             return await call.reply.json({"status": "ok"})
+        if "access-control-allow-methods" in call.reply.headers:
+            return await call.reply.empty()  # A browser's preflight carries no key.
         key = self.keyring.find(_offered_keys(call.headers))
         if reading and call.path == "/status":
             # The page holds no figures. It asks for a key, since a browser cannot send one with a link.
@@ -80,10 +107,14 @@ class Gateway:
         if not key:
             raise APIError(401, "Send a valid key, as `Authorization: Bearer KEY` or `x-api-key: KEY`.")
         call.key = key.name
+        if key.role == "monitor" and (call.path in ROUTES or call.path.startswith(_RESPONSES)):
+            raise APIError(403, "This key has the role `monitor`, which only reads the metrics and the status.")
         if call.path in ROUTES:
             if call.method != "POST":
                 raise APIError(405, "This route takes POST.")
             await self._forward(call, key)
+        elif call.path.startswith(_RESPONSES) and (reading or call.method == "DELETE"):
+            await self._stored_response(call, key)
         elif reading and (call.path == _MODELS or call.path.startswith(f"{_MODELS}/")):
             await call.reply.json(self._models(call.reply.dialect, call.path[len(_MODELS) + 1 :]))
         elif reading and call.path == "/metrics":
@@ -91,7 +122,7 @@ class Gateway:
             own = self.metrics.collect(cards)
             await call.reply.whole(await asyncio.to_thread(join_metrics, pages, own), CONTENT_TYPE_PLAIN_0_0_4)
         elif reading and call.path == "/status.json":
-            await call.reply.json(status(self.pools, *await self._scrape()))
+            await call.reply.json(await status(self.pools, *await self._scrape()))
         elif reading and call.path == "/provenance.json":
             models = {name: await pool.provenance() for name, pool in self.pools.items() if pool.ready}
             await call.reply.json({"models": models})
@@ -100,36 +131,54 @@ class Gateway:
         return None
 
     async def _forward(self, call: _Call, key: Key) -> None:
-        """Read and parse the body, have a replica answer it, and send heartbeats while a stream is silent."""
+        """Read and prepare the body, have a replica answer it, and send heartbeats while a stream is silent."""
+
+        def find_pool(model: str | None) -> Pool:
+            call.model = (pool := self._pool(model)).model
+            return pool
+
         route, reply = ROUTES[call.path], call.reply
         async with self.bodies.read(int(call.headers.get(b"content-length", 0)), call.receive) as body:
             # Browsers let any web page post some other content types to loopback without a CORS preflight.
             if call.headers.get(b"content-type", b"").partition(b";")[0].strip().lower() != JSON.encode():
                 raise APIError(400, f"Send `Content-Type: {JSON}`.")
-            owner = key.name if self.settings.separate_caches else None
-            if len(body) < _READ_IN_THREAD_BYTES:
-                parsed = parse_request(route, body, owner)
-            else:
-                async with self._large_bodies:  # A parsed body can take ten times its size in memory.
-                    parsed = await asyncio.to_thread(parse_request, route, body, owner)
-            pool = self._pool(parsed.model)
-            call.model = pool.model
-            if route.prompt_fields:
-                work = Exchange(pool, self.metrics, key, call.path, parsed, reply).run()
-            else:
-                work = pool.call_tokenizer(call.path, parsed.body)
-            heartbeats = [reply.keep_alive(self.settings.heartbeat_s)] if parsed.stream else []
-            answer = await first_of(work, raise_on_disconnect(call.receive), *heartbeats)
+            encoding = encoding_of(call.headers.get(b"content-encoding", b""))
+            prepared = await self._intake.prepare(route, key, body, encoding, find_pool)
+            parsed, call.stream = prepared.parsed, prepared.parsed.stream
+            with self.bodies.holding(0 if parsed.body is body else len(parsed.body)):
+                if omitted := sorted(prepared.omitted.items()):
+                    reply.headers["x-rigserve-omitted"] = ", ".join(f"{kind}={count}" for kind, count in omitted)
+                if route.prompt_fields:
+                    call.exchange = Exchange(prepared, self.metrics, key, call.path, reply, call.id)
+                    work = call.exchange.run()
+                else:
+                    work = prepared.pool.call_tokenizer(call.path, parsed.body)
+                heartbeats = [reply.keep_alive(self.settings.heartbeat_s)] if parsed.stream else []
+                answer = await first_of(work, raise_on_disconnect(call.receive), *heartbeats)
         await (reply.end() if parsed.stream else reply.whole(answer))
 
+    async def _stored_response(self, call: _Call, key: Key) -> None:
+        name = call.path.removeprefix(_RESPONSES)
+        if not self._store:
+            raise APIError(404, "Responses are not stored on this router.")
+        if call.method == "DELETE":
+            await self._intake.in_turn(self._store.delete, key.identity, name)
+            await call.reply.json({"id": name, "object": "response.deleted", "deleted": True})
+        else:
+            await call.reply.whole(await self._intake.in_turn(self._store.get, key.identity, name))
+
     def _pool(self, model: str | None) -> Pool:
-        """Return the named model's pool. A request may leave the name out if there is only one model."""
+        """Return the pool of the model with this name or alias. With only one model, a request may name none."""
         if not model and len(self.pools) == 1:
             return next(iter(self.pools.values()))
-        if model not in self.pools:
-            problem = f"There is no model {model[:200]!r}" if model else "Name a model"
-            raise APIError(404 if model else 400, f"{problem}. This router serves {', '.join(self.pools)}.", "model")
-        return self.pools[model]
+        if model in self.pools:
+            return self.pools[model]
+        if model and len(model) <= MAX_NAME_CHARACTERS:
+            for pool in self.pools.values():
+                if any(fnmatchcase(model, pattern) for pattern in pool.settings.aliases):
+                    return pool
+        problem = f"There is no model {model[:200]!r}" if model else "Name a model"
+        raise APIError(404 if model else 400, f"{problem}. This router serves {', '.join(self.pools)}.", "model")
 
     def _models(self, dialect: Dialect, name: str) -> dict[str, Any]:
         pools = [self._pool(name)] if name else self.pools.values()

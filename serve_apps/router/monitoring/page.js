@@ -4,6 +4,17 @@
 const PERIOD_MS = 2000;
 const WARM_C = 75, HOT_C = 85;
 const [notice, login, models] = ["notice", "login", "models"].map((id) => document.getElementById(id));
+const REASONS = {
+  key_running: "Its key is at its limit of running requests.",
+  key_rate: "Its key is over its tokens per minute.",
+  no_answer: "No replica has answered the router lately.",
+  power: "The rig is near its power limit.",
+  sequences: "Every sequence is in use.",
+  kv_cache: "The KV cache has no room for its prompt.",
+  shared_prefix: "Another request is still computing its prefix.",
+  home_replica: "It waits for the replica that has its conversation cached.",
+  turn: "The free room is kept for a request that goes first.",
+};
 let previous = null, timer = 0;
 
 // Strings become text nodes, so no name is ever read as markup.
@@ -19,6 +30,11 @@ const percent = (share) => (known(share) ? `${Math.round(100 * share)}%` : "–"
 const whole = (value) => (known(value) ? Math.round(value).toLocaleString("en") : "–");
 const rate = (now, before, seconds) => (known(now) && known(before) ? (now - before) / seconds : NaN);
 const row = (classes, label, ...values) => make("div", `row ${classes}`, make("span", "soft", label), ...values);
+
+const cells = (tag, ...values) => make("tr", "", ...values.map((value) => make(tag, "", value)));
+const table = (classes, headings, rows) => (rows.length
+  ? make("div", `scroll ${classes}`, make("table", "", cells("th", ...headings), ...rows.map((each) => cells("td", ...each))))
+  : null);
 
 function gauge(label, share, text = percent(share)) {
   const fill = make("div", "");
@@ -42,6 +58,20 @@ function drawStage(stage, index, first, before, seconds) {
     gauge("Load", load), ...stage.cards.map(drawCard));
 }
 
+function drawRequests(requests) {
+  const phase = ({ phase: name, computed, prompt }) => (name === "prefill" ? gauge("prefill", computed / prompt) : name);
+  return table("requests", ["Request", "Key", "Seconds", "Phase", "Prompt", "Cached", "Generated", "Tokens per second"],
+    requests.map((each) => [each.id, each.key, whole(each.age_s), phase(each), whole(each.prompt),
+      percent(each.phase === "starting" ? NaN : each.cached / each.prompt), whole(each.generated), whole(each.decode_tok_s)]));
+}
+
+function drawSpeed({ recent, predicted }) {
+  return table("speed", ["Tokens per second", "Recent requests", "The plan predicts, for one alone"], [
+    ["Decode", whole(recent.decode_tok_s), whole(predicted?.decode_tok_s)],
+    ["Prefill", whole(recent.prefill_tok_s), whole(predicted?.prefill_tok_s)],
+  ]);
+}
+
 function drawReplica(replica, seconds) {
   const before = previous?.models.flatMap((model) => model.replicas).find((each) => each.name === replica.name);
   const { tokens, pipespec_chunks: chunks } = replica;
@@ -59,15 +89,15 @@ function drawReplica(replica, seconds) {
       gauge("Prefix hits", tokens.cached / tokens.prompt),
       tokens.drafted ? gauge("Draft tokens accepted", tokens.accepted / tokens.drafted) : null,
       chunks.stood ? gauge("PipeSpec chunks accepted", chunks.stood / (chunks.stood + chunks.dropped)) : null),
-    make("ol", "stages", ...stages));
+    make("ol", "stages", ...stages), drawSpeed(replica.speed), drawRequests(replica.requests));
 }
 
 function drawModel(model, seconds) {
-  const cells = (tag, ...texts) => make("tr", "", ...texts.map((text) => make(tag, "", String(text))));
-  const keys = model.keys.map((key) => cells("td", key.name, key.running, key.queued));
   const queue = make("section", "panel queue",
     make("div", "gauges", gauge("Queue", model.queued / model.max_queued, `${model.queued} of ${model.max_queued}`)),
-    keys.length ? make("table", "", cells("th", "Key", "Running", "Queued"), ...keys) : null);
+    table("keys", ["Key", "Running", "Queued"], model.keys.map((key) => [key.name, key.running, key.queued])),
+    table("waiting", ["Request", "Key", "Seconds", "Prompt", "Why it waits"],
+      model.waiting.map((each) => [each.id, each.key, whole(each.age_s), whole(each.prompt), REASONS[each.reason]])));
   const replicas = model.replicas.map((replica) => drawReplica(replica, seconds));
   return make("article", "", make("h2", "", model.name), queue,
     ...(replicas.length ? replicas : [make("p", "panel down", "No replica is up. The model may be loading.")]));

@@ -11,6 +11,7 @@ from rigserve.cluster.host.readings import READINGS, GpuReading
 from rigserve.serve_apps.router.queueing.capacity import QueuedRequest
 from rigserve.serve_apps.router.queueing.pool import Pool
 from rigserve.serve_apps.router.queueing.power import PowerLimiter
+from rigserve.serve_apps.router.records.usage import UsageRecorder
 from rigserve.serve_apps.router.requests.keys import Keyring
 
 _WAITS_S = (0.01, 0.1, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600, 1800)
@@ -19,7 +20,8 @@ _WAITS_S = (0.01, 0.1, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600, 1800)
 class RouterMetrics:
     power_limiter: PowerLimiter | None = None
 
-    def __init__(self, pools: Mapping[str, Pool], keyring: Keyring) -> None:
+    def __init__(self, pools: Mapping[str, Pool], keyring: Keyring, usage: UsageRecorder) -> None:
+        self._usage = usage
         self._pools, self._keyring, self._registry = pools, keyring, CollectorRegistry()
         ProcessCollector("rigserve_router", registry=self._registry)
 
@@ -72,6 +74,8 @@ class RouterMetrics:
     def _state(self) -> Iterator[Metric]:
         valid = self._keyring.file_is_valid
         yield GaugeMetricFamily("rigserve_key_file_valid", "0 while the key file cannot be read.", valid)
+        recording = self._usage.is_writable
+        yield GaugeMetricFamily("rigserve_usage_recorded", "0 while the record of use cannot be written.", recording)
         if power_limiter := self.power_limiter:
             yield GaugeMetricFamily("rigserve_power_limit_watts", "The configured power limit.", power_limiter.limit_w)
             draw_w = math.nan if power_limiter.draw_w is None else power_limiter.draw_w

@@ -1,5 +1,7 @@
 """Builds `/status.json`, which the status page draws."""
 
+import asyncio
+import json
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -8,6 +10,8 @@ from typing import Any
 from prometheus_client.parser import text_string_to_metric_families
 
 from rigserve.cluster.host.readings import GpuReading
+from rigserve.serve_apps.protocol import link
+from rigserve.serve_apps.router.monitoring.activity import recent_speed, running_requests, waiting_requests
 from rigserve.serve_apps.router.queueing.pool import Pool, Replica
 
 _BUSY = "rigserve_stage_busy_seconds_total"
@@ -21,11 +25,13 @@ _COUNTERS = {
 }
 
 
-def status(pools: Mapping[str, Pool], pages: Mapping[str, str], cards: Sequence[GpuReading]) -> dict[str, Any]:
+async def status(pools: Mapping[str, Pool], pages: Mapping[str, str], cards: Sequence[GpuReading]) -> dict[str, Any]:
     """Describe each model's queue and replicas. Counters are totals, so a rate needs two readings and `clock_s`."""
     readings = {(card.host, card.gpu): card.readings for card in cards}
     models = []
-    for model, pool in pools.items():
+    for (model, pool), activity in zip(
+        pools.items(), await asyncio.gather(*map(_activity, pools.values())), strict=True
+    ):
         waiting = Counter(request.key.name for request in pool.admission.waiting)
         running = Counter(request.key.name for each in pool.replicas.values() for request in each.capacity.running)
         keys = [{"name": name, "running": running[name], "queued": waiting[name]} for name in sorted(waiting | running)]
@@ -34,11 +40,27 @@ def status(pools: Mapping[str, Pool], pages: Mapping[str, str], cards: Sequence[
                 "name": model,
                 "queued": waiting.total(),
                 "max_queued": pool.admission.max_queued,
+                "queue_timeout_s": pool.admission.timeout_s,
                 "keys": keys,
-                "replicas": [_replica(each, pages.get(name, ""), readings) for name, each in pool.replicas.items()],
+                "waiting": waiting_requests(pool),
+                "replicas": [
+                    _replica(each, pages.get(name, ""), readings) | _doing(each, json.loads(activity.get(name, "{}")))
+                    for name, each in pool.replicas.items()
+                ],
             }
         )
     return {"clock_s": time.monotonic(), "models": models}
+
+
+async def _activity(pool: Pool) -> dict[str, str]:
+    return await pool.scrape(link.ACTIVITY, lambda replica: json.dumps(recent_speed(replica)).encode())
+
+
+def _doing(replica: Replica, activity: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "requests": running_requests(replica, activity.get("prefills", {})),
+        "speed": {"recent": recent_speed(replica), "predicted": activity.get("predicted")},
+    }
 
 
 def _totals(page: str) -> dict[tuple[str, str], float]:
@@ -70,6 +92,7 @@ def _replica(replica: Replica, page: str, readings: Mapping[tuple[str, int], dic
         "in_engine": report.requests,
         "kv_use": report.kv_use,
         "pool_tokens": report.pool_tokens,
+        "context": report.context,
         "tokens": {kind: totals.get((name, "")) for kind, name in _COUNTERS.items()},
         "pipespec_chunks": {outcome: totals.get((_CHUNKS, outcome)) for outcome in ("stood", "dropped")},
         "stages": stages,

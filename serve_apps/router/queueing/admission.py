@@ -12,7 +12,7 @@ from itertools import count
 
 from rigserve.serve_apps.protocol.errors import APIError, unavailable
 from rigserve.serve_apps.protocol.link import Usage
-from rigserve.serve_apps.router.queueing.capacity import QueuedRequest, ReplicaCapacity
+from rigserve.serve_apps.router.queueing.capacity import QueuedRequest, ReplicaCapacity, WaitReason
 from rigserve.serve_apps.router.requests.keys import Key
 
 OVERDUE_S = 120
@@ -110,6 +110,19 @@ class Admission:
         for request in [each for each in self.waiting if each.arrived_s < late]:
             self._refuse(request, _too_many(f"The request waited for the limit of {self.timeout_s:g} s."))
         self._dispatch()
+
+    def why_waiting(self, request: QueuedRequest) -> WaitReason:
+        if not self._may_run(request):
+            return "key_rate" if self._rate_limit_error(request.key) else "key_running"
+        obstacles = {replica: replica.obstacle(request) for replica in self.replicas if not replica.suspect}
+        if not obstacles:
+            return "no_answer"
+        if all(obstacles.values()):
+            return obstacles.get(request.home or next(iter(obstacles))) or "sequences"
+        if not self._has_free_sequence():
+            return "power"
+        waits_for_home = request.home and obstacles.get(request.home) and self._clock() < request.home_until_s
+        return "home_replica" if waits_for_home else "turn"
 
     def _refuse(self, request: QueuedRequest, error: APIError) -> None:
         if request in self.waiting:

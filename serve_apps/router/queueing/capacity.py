@@ -2,12 +2,18 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from rigserve.serve_apps.protocol.errors import APIError
 from rigserve.serve_apps.protocol.link import Usage
 from rigserve.serve_apps.router.queueing.sharing import Hold, SharedCache
 from rigserve.serve_apps.router.requests.affinity import PrefixHash, PrefixIndex
 from rigserve.serve_apps.router.requests.keys import Key
+
+WaitReason = Literal[
+    "key_running", "key_rate", "no_answer", "power", "sequences", "kv_cache", "shared_prefix", "home_replica", "turn"
+]
+"""The status gives one of these for each waiting request. docs/monitoring.md explains them."""
 
 _ANSWER_TOKENS = 4096
 
@@ -27,6 +33,15 @@ class QueuedRequest:
     replica: "ReplicaCapacity | None" = None
     error: APIError | None = None
 
+    # The request's `Exchange` sets these.
+    id: str = ""
+    counted: bool = False
+    admitted_s: float = 0
+    first_token_s: float = 0
+    first_tokens: int = 0
+    """This many tokens came at `first_token_s`."""
+    last_token_s: float = 0
+
     # Only the queue sets the rest. `joined` and `started` come from one counter, so they can be compared.
     arrived_s: float = 0
     joined: int = 0
@@ -40,6 +55,12 @@ class QueuedRequest:
     promised: "ReplicaCapacity | None" = None
     """This replica is keeping room for the request, which does not fit yet."""
 
+    @property
+    def decode_tok_s(self) -> float | None:
+        """Return the speed of the answer after its first tokens, or None until more have come."""
+        seconds = self.last_token_s - self.first_token_s
+        return (self.usage.generated - self.first_tokens) / seconds if seconds > 0 else None
+
 
 @dataclass(eq=False)
 class ReplicaCapacity:
@@ -49,7 +70,7 @@ class ReplicaCapacity:
     max_seqs: int
     pool_tokens: int
     kv_use: float = 0
-    """The replica last reported this KV cache use. An unstreamed answer's growth shows only here."""
+    """The replica last reported this KV cache use."""
     block_tokens: int = 1
     suspect: bool = False
     """A call to the replica has failed since its last report, so it starts no request."""
@@ -101,13 +122,16 @@ class ReplicaCapacity:
 
     def fits(self, request: QueuedRequest) -> bool:
         """Return whether the request can start now. An idle replica takes any; vLLM rejects what is too long."""
+        return not self.obstacle(request)
+
+    def obstacle(self, request: QueuedRequest) -> WaitReason | None:
         if not self.running:
-            return True
+            return None
         if self.sequences + request.sequences > self.max_seqs:
-            return False
+            return "sequences"
         free = min(self.pool_tokens - self.tokens, (1 - self.kv_use) * self.pool_tokens)
         needed = self.tokens_for(request) - self._shared.saving_for(request.usage.spans)
-        return needed <= free and not self._awaits_prefill(request)
+        return "kv_cache" if needed > free else "shared_prefix" if self._awaits_prefill(request) else None
 
     def _awaits_prefill(self, request: QueuedRequest) -> bool:
         """Return whether a running request is still computing a long prefix of this one.

@@ -4,7 +4,8 @@ import asyncio
 import json
 import logging
 import time
-from collections.abc import Coroutine
+from collections import deque
+from collections.abc import Callable, Coroutine
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -12,9 +13,10 @@ from typing import Any, TypeVar
 from rigserve.serve_apps.protocol import link
 from rigserve.serve_apps.protocol.errors import APIError, unavailable
 from rigserve.serve_apps.protocol.link import Address, LinkError, LinkRefused, ReplicaReport, Usage
+from rigserve.serve_apps.protocol.service import RoutedModel
 from rigserve.serve_apps.protocol.tasks import first_of
 from rigserve.serve_apps.router.queueing.admission import Admission
-from rigserve.serve_apps.router.queueing.capacity import ReplicaCapacity
+from rigserve.serve_apps.router.queueing.capacity import QueuedRequest, ReplicaCapacity
 
 POLL_S = 0.5
 SILENT_S = 30
@@ -27,6 +29,7 @@ _DISCOVER_S = 1
 _ANSWER_S = 5
 _TOKENIZER_SLOTS = 2
 _TOKENIZE_S = 120
+_RECENT_REQUESTS = 20
 _log = logging.getLogger("ray.serve")
 
 Result = TypeVar("Result")
@@ -41,6 +44,8 @@ class Replica:
     """This is set while the replica cannot generate, and once it has gone."""
     silent_s: float = 0
     """Polls have failed for this long since its last report or token."""
+    recent: deque[QueuedRequest] = field(default_factory=lambda: deque(maxlen=_RECENT_REQUESTS))
+    """These requests have ended here most recently."""
 
     @property
     def ready(self) -> bool:
@@ -63,8 +68,9 @@ class Replica:
 class Pool:
     """Keeps the queue's list of replicas current, and makes the calls that need no place in the queue."""
 
-    def __init__(self, model: str, handle: Any, admission: Admission) -> None:
-        self.model, self.handle, self.admission = model, handle, admission
+    def __init__(self, settings: RoutedModel, handle: Any, admission: Admission) -> None:
+        self.settings, self.model, self.handle, self.admission = settings, settings.served_name, handle, admission
+        self.last_report: ReplicaReport | None = None
         self.replicas: dict[str, Replica] = {}
         self._followers: dict[str, asyncio.Task[None]] = {}
         self._listed: dict[str, Address] = {}
@@ -121,7 +127,7 @@ class Pool:
     async def _poll(self, address: Address) -> ReplicaReport:
         # Serve's autoscaler hears only from replicas, so each is told its share of the router's queue.
         share = json.dumps(self.admission.demand / max(len(self.ready), 1)).encode()
-        return ReplicaReport(*json.loads(await link.fetch(address, link.REPORT, share)))
+        return ReplicaReport.from_json(await link.fetch(address, link.REPORT, share))
 
     def _on_failed_poll(self, name: str, error: Exception, lost_s: float, refusals: int) -> None:
         """Drop the replica if it has been silent for too long, or if its port is closed and it has no request left.
@@ -145,7 +151,7 @@ class Pool:
             )
             self.replicas[address.replica] = Replica(address, report, capacity)
         replica = self.replicas[address.replica]
-        replica.report, replica.silent_s = report, 0
+        replica.report, replica.silent_s, self.last_report = report, 0, report
         replica.capacity.kv_use, replica.capacity.suspect = report.kv_use, False
         if report.can_generate:
             replica.down.clear()
@@ -214,14 +220,16 @@ class Pool:
             raise unavailable()
         return min(self.ready, key=lambda replica: (replica.capacity.suspect, replica.capacity.sequences))
 
-    async def scrape(self) -> dict[str, str]:
-        """Return each replica's Prometheus text by its name. A replica that does not answer is left out."""
+    async def scrape(
+        self, path: str = link.METRICS, body: Callable[[Replica], bytes] = lambda _: b""
+    ) -> dict[str, str]:
+        """Return each replica's answer by its name. A replica that does not answer is left out."""
         pages = {}
 
         async def read(name: str, replica: Replica) -> None:
             with suppress(LinkError, TimeoutError):
                 async with asyncio.timeout(_ANSWER_S):
-                    pages[name] = (await link.fetch(replica.address, link.METRICS)).decode()
+                    pages[name] = (await link.fetch(replica.address, path, body(replica))).decode()
 
         await asyncio.gather(*(read(*entry) for entry in self.replicas.items()))
         return pages

@@ -9,7 +9,7 @@ import stat
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import Field, PositiveInt, SecretStr, field_validator, model_validator
 
@@ -31,7 +31,11 @@ class Key(FileSection):
     """Describes a key file's entry. Users store these, so a field may be added with a default but never renamed."""
 
     name: str = Field(min_length=1, max_length=64)
-    key: SecretStr
+    key: SecretStr | None = None
+    sha256: str | None = None
+    """This is the key's hash in hexadecimal. An entry has either this or `key`."""
+    role: Literal["user", "monitor"] = "user"
+    """A monitor reads the metrics and the status, and cannot generate."""
     priority: int = Field(0, ge=-100, le=100)
     max_running: PositiveInt | None = None
     max_queued: PositiveInt | None = None
@@ -39,13 +43,35 @@ class Key(FileSection):
 
     @field_validator("key")
     @classmethod
-    def _fits_a_header(cls, key: SecretStr) -> SecretStr:
-        if not _SECRET.fullmatch(key.get_secret_value()):
+    def _fits_a_header(cls, key: SecretStr | None) -> SecretStr | None:
+        if key is not None and not _SECRET.fullmatch(key.get_secret_value()):
             raise ValueError(f"should be {_SECRET_RULE}")
         return key
 
+    @field_validator("sha256")
+    @classmethod
+    def _is_a_hash(cls, text: str | None) -> str | None:
+        if text is not None and not re.fullmatch(r"[0-9a-fA-F]{64}", text):
+            raise ValueError("should be 64 hexadecimal digits")
+        return text
 
-class _KeyFile(FileSection):
+    @model_validator(mode="after")
+    def _has_one_secret(self) -> Self:
+        if (self.key is None) == (self.sha256 is None):
+            raise ValueError("one of `key` and `sha256` is required, and only one")
+        return self
+
+    @property
+    def digest(self) -> bytes:
+        return digest_of(self.key.get_secret_value().encode()) if self.key else bytes.fromhex(self.sha256 or "")
+
+    @property
+    def identity(self) -> str:
+        """Name the key by its secret, so that a later key with the same name does not get its stored responses."""
+        return digest_of(self.digest).hex()
+
+
+class KeyFile(FileSection):
     version: int = Field(1, ge=1, le=1)
     keys: tuple[Key, ...] = Field(max_length=MAX_KEYS)
 
@@ -53,8 +79,8 @@ class _KeyFile(FileSection):
     def _no_duplicates(self) -> Self:
         seen: dict[object, int] = {}
         for number, entry in enumerate(self.keys, 1):
-            for field in ("name", "key"):
-                if (first := seen.setdefault((field, getattr(entry, field)), number)) != number:
+            for field, value in {"name": entry.name, "key": entry.digest}.items():
+                if (first := seen.setdefault((field, value), number)) != number:
                     raise ValueError(f"entries {first} and {number} have the same {field}")
         return self
 
@@ -66,7 +92,7 @@ ANYONE = Key(name="anyone", key=SecretStr("-"))
 def load_key_file(path: Path) -> tuple[Key, ...]:
     """Return the file's keys, or raise a `UserError` from which any quoted text has been removed."""
     try:
-        return load_yaml(path, _KeyFile).keys
+        return load_yaml(path, KeyFile).keys
     except UserError as error:
         # The reader quotes what it found, which in this file may be a secret in the wrong place.
         before, name, problem = str(error).partition(str(path))
@@ -97,14 +123,14 @@ def key_file_warnings(path: Path, keys: Iterable[Key]) -> list[str]:
 
 def _short_key_warnings(source: str, keys: Iterable[Key]) -> list[str]:
     """Name short keys by their positions, since a name could be a secret in the wrong place."""
-    short = [str(at) for at, key in enumerate(keys, 1) if len(key.key.get_secret_value()) < SHORT_KEY_CHARACTERS]
+    short = [str(at) for at, key in enumerate(keys, 1) if key.key and len(key.key) < SHORT_KEY_CHARACTERS]
     if not short:
         return []
     which = f"Key {short[0]} of {source} has" if len(short) == 1 else f"Keys {', '.join(short)} of {source} have"
-    return [f"{which} under {SHORT_KEY_CHARACTERS} characters and could be guessed. Use `openssl rand -hex 24`."]
+    return [f"{which} under {SHORT_KEY_CHARACTERS} characters and could be guessed. Use `rigserve keys add`."]
 
 
-def _digest(secret: bytes) -> bytes:
+def digest_of(secret: bytes) -> bytes:
     return hashlib.sha256(secret).digest()
 
 
@@ -129,7 +155,7 @@ class Keyring:
         self.warnings = _short_key_warnings(KEYS_VARIABLE, self._from_environment)
         self.warnings += key_file_warnings(self.path, from_file) if self.path else []
         keys = (*self._from_environment, *from_file)
-        self._keys = [(_digest(key.key.get_secret_value().encode()), key) for key in keys]
+        self._keys = [(key.digest, key) for key in keys]
 
     def log_warnings(self) -> None:
         for warning in self.warnings:
@@ -157,7 +183,7 @@ class Keyring:
         if not self.required:
             return ANYONE
         found = None
-        for digest in map(_digest, offered):
+        for digest in map(digest_of, offered):
             for known, key in self._keys:
                 if hmac.compare_digest(digest, known):
                     found = key

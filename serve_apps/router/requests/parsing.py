@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from rigserve.serve_apps.protocol.errors import APIError
+from rigserve.serve_apps.router.adapting.common import OUTPUT_LIMITS
 from rigserve.serve_apps.router.requests.affinity import PrefixHash, prefix_hashes
 from rigserve.serve_apps.router.requests.apis import Route
 
@@ -20,12 +21,10 @@ MAX_SEQUENCES = 128
 
 _TEMPLATE_TOKENS = 256
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_OUTPUT_LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", str: "a string"}
 
 
 class ParsedRequest(NamedTuple):
-    model: str | None
     stream: bool
     sequences: int
     prompt_bound: int
@@ -36,35 +35,28 @@ class ParsedRequest(NamedTuple):
     """The router forwards these bytes to the replica."""
 
 
-def parse_request(route: Route, body: bytes, cache_owner: str | None = None) -> ParsedRequest:
-    """Parse a body, or raise `APIError`. Requests with different `cache_owner`s share no prefix cache."""
-    data = _parse(body)
-    model = _field(data, "model", str)
+def describe_request(route: Route, data: dict[str, Any], body: bytes, cache_owner: str | None) -> ParsedRequest:
+    """Describe a parsed body, or raise `APIError`. Requests with different `cache_owner`s share no prefix cache."""
     if not route.prompt_fields:
-        return ParsedRequest(model, False, 0, 0, None, [], body)
-    if route.dialect == "responses":
-        for name in ("previous_response_id", "conversation", "background"):
-            if data.get(name):
-                raise APIError(400, f"Responses are not stored, so `{name}` cannot work. Send the whole history.", name)
+        return ParsedRequest(False, 0, 0, None, [], body)
     if data.get("use_beam_search"):
         raise APIError(400, "Beam search is not offered, as the queue cannot tell what it needs.", "use_beam_search")
     for name in ("kv_transfer_params", "ec_transfer_params"):
         if data.get(name):
             raise APIError(400, f"A request stays on one replica, so `{name}` cannot work.", name)
-    salt = _field(data, "cache_salt", str) or ""
+    salt = typed_field(data, "cache_salt", str) or ""
     bound = len(body) + _TEMPLATE_TOKENS
     if cache_owner is not None:
         salt = hashlib.sha256(json.dumps([cache_owner, salt]).encode()).hexdigest()
         body = json.dumps(data | {"cache_salt": salt}).encode()
-    limits = [limit for name in _OUTPUT_LIMITS if (limit := _field(data, name, int)) is not None]
+    limits = [limit for name in OUTPUT_LIMITS if (limit := typed_field(data, name, int)) is not None]
     hashes = prefix_hashes(salt, [data.get(name) for name in route.prompt_fields])
-    stream = bool(_field(data, "stream", bool))
-    return ParsedRequest(
-        model, stream, _sequences(route, data), bound, max(limits[0], 0) if limits else None, hashes, body
-    )
+    stream = bool(typed_field(data, "stream", bool))
+    return ParsedRequest(stream, _sequences(route, data), bound, max(limits[0], 0) if limits else None, hashes, body)
 
 
-def _parse(body: bytes) -> dict[str, Any]:
+def parse_body(body: bytes) -> dict[str, Any]:
+    """Return the body's JSON object, or raise `APIError` if it is invalid or passes a limit."""
     too_deep = APIError(400, f"The body is nested deeper than the limit of {MAX_DEPTH} levels.")
     # Values are counted in the raw bytes, since parsing that many values would hold up every stream for seconds.
     if len(body) > MAX_VALUES and sum(map(body.count, (b",", b"[", b"{"))) > MAX_VALUES:
@@ -98,7 +90,7 @@ def _number(kind: Callable[[str], object], text: str) -> object:
     return kind(text)
 
 
-def _field(data: dict[str, Any], name: str, kind: type) -> Any:
+def typed_field(data: dict[str, Any], name: str, kind: type) -> Any:
     value = data.get(name)
     if kind is int and isinstance(value, float) and value.is_integer():
         return int(value)
@@ -111,6 +103,6 @@ def _sequences(route: Route, data: dict[str, Any]) -> int:
     """Return how many sequences the request needs: `n` for each of its prompts."""
     prompt = data.get("prompt") if "prompt" in route.prompt_fields else None
     prompts = len(prompt) if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else 1
-    if (count := prompts * max(_field(data, "n", int) or 1, 1)) > MAX_SEQUENCES:
+    if (count := prompts * max(typed_field(data, "n", int) or 1, 1)) > MAX_SEQUENCES:
         raise APIError(400, f"The request asks for more than the limit of {MAX_SEQUENCES} answers.", "n")
     return count

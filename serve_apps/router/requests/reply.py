@@ -26,8 +26,9 @@ class ClientGone(Exception):
 
 
 class Reply:
-    def __init__(self, send: Send, dialect: Dialect) -> None:
-        self._send, self.dialect = send, dialect
+    def __init__(self, send: Send, dialect: Dialect, headers: dict[str, str]) -> None:
+        """`headers` go into the response, whatever it turns out to be. More may be added until it begins."""
+        self._send, self.dialect, self.headers = send, dialect, headers
         self.streaming = False
         self.last_chunk = b""
         """This is empty until the client has had part of an answer. Heartbeats do not count."""
@@ -49,9 +50,13 @@ class Reply:
     async def end(self) -> None:
         await self._stream(b"", more=False)
 
-    async def refuse(self, error: APIError) -> None:
+    async def empty(self) -> None:
+        await self._head(204, {})
+        await self._body(b"", more=False)
+
+    async def refuse(self, error: APIError, as_event: bool = False) -> None:
         """Send an error as an HTTP status, or as a last event if the stream has begun."""
-        if self.streaming:
+        if self.streaming or as_event:
             await self._stream(error_event(self.dialect, error, self.last_chunk), more=False)
             return
         headers = {"www-authenticate": "Bearer"} if error.status == 401 else {}
@@ -77,7 +82,7 @@ class Reply:
         await self._body(events, more)
 
     async def _head(self, status: int, headers: Mapping[str, str]) -> None:
-        encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
+        encoded = [(name.encode(), value.encode()) for name, value in {**self.headers, **headers}.items()]
         await self._send({"type": "http.response.start", "status": status, "headers": encoded})
 
     async def _body(self, body: bytes, more: bool) -> None:

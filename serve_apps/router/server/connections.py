@@ -11,6 +11,7 @@ import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from rigserve.serve_apps.router.server import tcp
+from rigserve.serve_apps.router.server.tls import Certificate, Handshake
 
 
 class Limits(NamedTuple):
@@ -108,14 +109,14 @@ class _Connection(H11Protocol):
 
 
 class HttpServer:
-    def __init__(self, app: Any, limits: Limits) -> None:
-        self.limits = limits
-        self.open: dict[_Connection, None] = {}
+    def __init__(self, app: Any, limits: Limits, certificate: Certificate | None = None) -> None:
+        self.limits, self._certificate = limits, certificate
+        self.open: dict[_Connection | Handshake, None] = {}
         """The connection that has been quiet for longest comes first."""
         config = uvicorn.Config(
             app,
             interface="asgi3",
-            http=partial(_Connection, self),  # type: ignore[arg-type]
+            http=self._protocol,  # type: ignore[arg-type]
             h11_max_incomplete_event_size=limits.header_bytes,
             ws="none",
             lifespan="off",
@@ -127,6 +128,10 @@ class HttpServer:
             backlog=4096,
         )
         self._uvicorn = uvicorn.Server(config)
+
+    def _protocol(self, **options: Any) -> asyncio.Protocol:
+        make = partial(_Connection, self, **options)
+        return Handshake(self, self._certificate.context, make) if self._certificate else make()
 
     async def serve(self, listener: socket.socket) -> None:
         """Serve until `stop` has been called and the open requests have ended."""
@@ -141,7 +146,7 @@ class HttpServer:
     def stop(self) -> None:
         self._uvicorn.should_exit = True
 
-    def add(self, connection: _Connection) -> None:
+    def add(self, connection: _Connection | Handshake) -> None:
         """Take a new connection. At the limit, drop the quietest that has no whole request, which may be this one."""
         self.open[connection] = None
         if len(self.open) > self.limits.connections:

@@ -30,7 +30,7 @@ BUSY = b'rigserve_stage_busy_seconds_total{stage="0"} '
 
 
 class FakeVllm:
-    pool_tokens, errored = 64, False
+    pool_tokens, errored, traits = 64, False, link.ModelTraits()
 
     def __init__(self):
         self.llm, self.registry, self.words = self, CollectorRegistry(), asyncio.Queue()

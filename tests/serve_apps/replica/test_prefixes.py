@@ -10,7 +10,7 @@ from rigserve.serve_apps.protocol import link
 from rigserve.serve_apps.protocol.spans import Spans
 from rigserve.serve_apps.replica.link_server import LinkServer
 from rigserve.serve_apps.replica.meter import METER
-from rigserve.serve_apps.replica.prefixes import report_prefill, spans_of
+from rigserve.serve_apps.replica.prefixes import report_progress, spans_of
 
 TOKENS = list(range(300))
 
@@ -52,15 +52,16 @@ def test_a_prompt_that_vllm_may_not_share_has_no_spans(case):
     assert spans(**case) == Spans()
 
 
-def test_the_router_hears_of_an_unstreamed_answers_spans_and_then_of_its_first_token():
+def test_the_router_hears_of_an_unstreamed_answers_spans_and_then_of_its_first_tokens():
     state = SimpleNamespace(is_prefilling=True, num_cached_tokens=128)
+    state.detokenizer = SimpleNamespace(num_output_tokens=lambda: 3)
     outputs = SimpleNamespace(external_req_ids={"id": ["id-1"]}, request_states={"id-1": state})
 
     async def app(scope, receive, send):
         meter = METER.get()
         meter.prompt, meter.spans = len(TOKENS), spans()
         meter.on_prompt()
-        await report_prefill(outputs, "id", meter)
+        await report_progress(outputs, "id", meter)
         await receive(), await receive()
 
     async def run():
@@ -72,4 +73,4 @@ def test_the_router_hears_of_an_unstreamed_answers_spans_and_then_of_its_first_t
         server.close()
         return [(frame.data, frame.usage) for frame in (counted, prefilled)]
 
-    assert asyncio.run(run()) == [(b"", (300, 0, 0, spans())), (b"", (300, 128, 1, spans()))]
+    assert asyncio.run(run()) == [(b"", (300, 0, 0, spans())), (b"", (300, 128, 3, spans()))]

@@ -19,6 +19,7 @@ from tests.servers import ENGINE_CORE, Api, wait_for
 
 SOLO, TWINS = "solo", "twins <b>2</b>"
 MAX_SEQS, MAX_QUEUED, CONTEXT, HEARTBEAT_S = 2, 24, 8192, 2
+APP_PORT = 18_765
 KEYS = [
     {"name": "agent", "key": "secret-agent", "priority": 1},
     {"name": "<img src=x>", "key": "secret-web", "priority": -1},
@@ -114,7 +115,8 @@ def serve(model, key_file):
     common = {"model": model, "layout": layout, "vllm_args": flags}
     twins = common | {"served_name": TWINS, "replicas": {"min": 2, "max": 2}}
     router = {"key_file": key_file, "separate_caches": True, "max_queued": MAX_QUEUED, "heartbeat_s": HEARTBEAT_S}
-    service = Service(served_name=SOLO, **common, router=router, more_models=[twins])
+    router |= {"store_responses": "8MB", "allow_origin": [f"http://localhost:{APP_PORT}"]}
+    service = Service(served_name=SOLO, aliases=["claude-*", "opus"], **common, router=router, more_models=[twins])
     host = logical_host("desk", 3).model_copy(update={"uuids": tuple(f"GPU-{bus:08x}" for bus in range(3))})
     with serving(service, on_loopback(host, True), free_port(0), Console(), True) as url, suppress(KeyboardInterrupt):
         print(f"Serving two models at {url}/v1", flush=True)

@@ -17,6 +17,11 @@ SLOW_S = 425
 _CUE = (
     "{% if add_generation_prompt and messages[-1].content in ('x', 'a', 'ab') %}{{ messages[-1].content }}{% endif %}"
 )
+_EFFORT = (
+    "{% if reasoning_effort %}"
+    "Effort: {{ reasoning_effort if reasoning_effort in ('low', 'high') else 'max' }}.{% endif %}"
+)
+"""Like GLM-5.3's, this template always thinks, knows two efforts, and takes any other for the highest."""
 
 
 def write_parrot(folder):
@@ -28,7 +33,7 @@ def write_parrot(folder):
     for last, following in (pair for text in (_SCRIPT, "xyx") for pair in pairwise(tokenizer.encode(text))):
         weights["lm_head.weight"][following] = weights["model.embed_tokens.weight"][last]
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    tokenizer.chat_template = tokenizer.chat_template.replace("if enable_thinking", "if true") + _CUE
+    tokenizer.chat_template = _EFFORT + tokenizer.chat_template.replace("if enable_thinking", "if true") + _CUE
     tokenizer.save_pretrained(folder)
     settings = folder / "generation_config.json"
     settings.write_text(json.dumps(json.loads(settings.read_text()) | {"temperature": 0}))

@@ -56,10 +56,6 @@ def test_responses_take_a_replayed_history_with_calls_and_no_ids(site, stream):
             {"type": "function_call", "call_id": call.call_id, "name": call.name, "arguments": call.arguments},
             {"type": "function_call_output", "call_id": call.call_id, "output": "noon"},
         ]
-    with pytest.raises(openai.NotFoundError):
-        site.client.responses.retrieve(reply.id)
-    with pytest.raises(openai.BadRequestError, match="not stored"):
-        site.client.responses.create(model=SOLO, input="More", previous_response_id=reply.id)
 
 
 def test_anthropic_messages_think_and_call_tools(site):

@@ -3,7 +3,9 @@
 import json
 import re
 import shutil
+import threading
 from contextlib import ExitStack
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -11,9 +13,9 @@ import yaml
 from playwright.sync_api import expect, sync_playwright
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.serve_apps.router.deployed import AGENT, KEYS, MAX_QUEUED, PATHS, SOLO, TWINS, WEB, body_for
+from tests.serve_apps.router.deployed import AGENT, APP_PORT, KEYS, MAX_QUEUED, PATHS, SOLO, TWINS, WEB, body_for
 from tests.serve_apps.router.parrot import ENDLESS
-from tests.servers import rigserve
+from tests.servers import rigserve, wait_for
 
 pytestmark = pytest.mark.engine
 
@@ -55,6 +57,20 @@ def test_validate_reads_the_plan_the_cards_and_the_engines_counters(site, tmp_pa
     assert not re.search(rf"{AGENT}|127\.0\.0\.1|desk|GPU-0|{site.key_file.parent}", json.dumps(run))
 
 
+def test_the_status_follows_a_prefill_and_says_why_others_wait(site):
+    def running():
+        return site.status()["replicas"][0]["requests"]
+
+    start = "A prefix to cache. " * 30
+    site.post(CHAT, body_for(CHAT, start, tokens=1))
+    with site.begin(CHAT, body_for(CHAT, start + "z" * 7000, stream=True)):
+        (request,) = wait_for(lambda: [each for each in running() if each["computed"] > each["cached"]], 60, "progress")
+        assert (request["phase"], request["cached"]) == ("prefill", 512)
+        assert request["computed"] < request["prompt"]
+        with site.begin(CHAT, body_for(CHAT, "w" * 7000)):
+            wait_for(lambda: [each["reason"] for each in site.status()["waiting"]] == ["kv_cache"], 10, "the reason")
+
+
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 def test_the_page_asks_for_a_key_draws_the_pipeline_and_keeps_names_as_text(site, tmp_path):
     with sync_playwright() as playwright, ExitStack() as stack:
@@ -74,7 +90,22 @@ def test_the_page_asks_for_a_key_draws_the_pipeline_and_keeps_names_as_text(site
         for text in (f"1 of {MAX_QUEUED}", "2 of 2", "88 °C", "desk · cpu", "KV cache", KEYS[1]["name"]):
             expect(solo).to_contain_text(text, timeout=20_000)
         expect(solo.locator(".stage")).to_contain_text(re.compile(r"Load[1-9]\d+%"), timeout=20_000)
+        expect(solo.locator(".waiting")).to_contain_text(f"{KEYS[1]['name']}")
+        expect(solo.locator(".waiting")).to_contain_text("Every sequence is in use.")
+        expect(solo.locator(".requests tr").last).to_contain_text(re.compile(r"req_\w+<img src=x>\d+decode"))
+        expect(solo.locator(".speed")).to_contain_text("The plan predicts")
         expect(page.locator("h2").last).to_have_text(TWINS)
         expect(page.locator("img, b")).to_have_count(0)
         page.screenshot(path=tmp_path / "status.png", full_page=True)
+
+        # A page of the allowed origin can call the API, and the same page under another name cannot.
+        app = stack.enter_context(ThreadingHTTPServer(("127.0.0.1", APP_PORT), BaseHTTPRequestHandler))
+        threading.Thread(target=app.serve_forever, daemon=True).start()
+        stack.callback(app.shutdown)
+        fetch = """([url, key]) => fetch(url, {headers: {"x-api-key": key}})
+            .then((reply) => reply.headers.get("x-request-id").slice(0, 4), () => "blocked")"""
+        other = page.context.browser.new_page()
+        for host, outcome in [("localhost", "req_"), ("127.0.0.1", "blocked")]:
+            other.goto(f"http://{host}:{APP_PORT}")
+            assert other.evaluate(fetch, [f"{site.url}/v1/models", AGENT]) == outcome
     assert set(asked) == {f"{site.url}/status", f"{site.url}/status.json"}

@@ -13,6 +13,7 @@ from ray.exceptions import RayError
 from rigserve.serve_apps.protocol import link
 from rigserve.serve_apps.protocol.errors import APIError
 from rigserve.serve_apps.protocol.link import Address, LinkError, ReplicaReport, Usage
+from rigserve.serve_apps.protocol.service import RoutedModel
 from rigserve.serve_apps.replica.link_server import LinkServer
 from rigserve.serve_apps.replica.meter import METER
 from rigserve.serve_apps.router.queueing import pool as pool_module
@@ -32,6 +33,7 @@ class FakeReplica(LinkServer):
         handlers = {
             link.REPORT: self._report,
             link.METRICS: lambda body: f"metrics of {name}".encode(),
+            link.ACTIVITY: lambda body: b"{}",
             link.PROVENANCE: lambda body: json.dumps({"from": name}).encode(),
         }
         super().__init__(self._app, handlers, lambda: False)
@@ -81,7 +83,9 @@ class FakeDeployment:
 
     def __init__(self):
         self.replies, self.servers, self.errors, self.broadcasts = [], [], [], 0
-        self.pool = Pool("m", self, Admission(MAX_QUEUED, timeout_s=1000))
+        self.pool = Pool(
+            RoutedModel(served_name="m", aliases=["claude-*"]), self, Admission(MAX_QUEUED, timeout_s=1000)
+        )
 
     def running_replicas_populated(self):
         return bool(self.replies)
@@ -322,10 +326,10 @@ async def test_tokenizer_calls_run_two_at_a_time_and_a_flood_gets_429(deployment
     server, pool = await deployment.start("a"), deployment.pool
     server.may_answer.clear()
     calls = [asyncio.create_task(pool.call_tokenizer("/tokenize", b"hi")) for _ in range(2 + MAX_QUEUED)]
-    await until(lambda: server.open_calls >= 2)
+    await until(lambda: len(server.open_calls) >= 2)
     assert await status_of(pool.call_tokenizer("/tokenize", b"hi")) == 429
     await asyncio.sleep(5 * TICK_S)
-    assert server.open_calls == 2
+    assert len(server.open_calls) == 2
     server.may_answer.set()
     assert {*await asyncio.gather(*calls), await pool.call_tokenizer("/tokenize", b"hi")} == {b"a"}
 

@@ -13,7 +13,17 @@ from rigserve.serve_apps.protocol.errors import APIError
 from rigserve.serve_apps.router.requests.affinity import Match, PrefixIndex
 from rigserve.serve_apps.router.requests.apis import ROUTES
 from rigserve.serve_apps.router.requests.bodies import Bodies
-from rigserve.serve_apps.router.requests.parsing import MAX_CONTAINERS, MAX_DEPTH, MAX_VALUES, parse_request
+from rigserve.serve_apps.router.requests.parsing import (
+    MAX_CONTAINERS,
+    MAX_DEPTH,
+    MAX_VALUES,
+    describe_request,
+    parse_body,
+)
+
+
+def parse_request(route, body, owner=None):
+    return describe_request(route, parse_body(body), body, owner)
 
 
 def parse(path="/v1/chat/completions", owner=None, **body):
