@@ -10,6 +10,7 @@ applications:
   args:
     version: 1
     served_name: glm-5.2-exl3
+    aliases: []
     model: /data/glm52-exl3
     model_paths: {}
     layout:
@@ -58,4 +59,5 @@ applications:
       max_queued: 256
       queue_timeout_s: 1800.0
       heartbeat_s: 10.0
+      allow_origin: []
     more_models: []

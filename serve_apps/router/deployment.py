@@ -9,6 +9,7 @@ import errno
 import resource
 import socket
 import time
+import traceback
 
 from ray.serve.handle import DeploymentHandle
 
@@ -66,7 +67,9 @@ class Router:
     async def check_health(self) -> None:
         for task in self._tasks:
             if task.done():
-                raise RuntimeError("a task of the router has ended") from task.exception()
+                # Serve drops an exception's cause.
+                cause = "".join(traceback.format_exception(task.exception()))
+                raise RuntimeError(f"a task of the router has ended:\n{cause}")
 
     async def __del__(self) -> None:
         """Free the port for the next router at once, and then let open requests finish."""

@@ -1,6 +1,7 @@
 """Runs uvicorn with limits on its connections. By itself, it waits for ever for a request's headers or for a reader."""
 
 import asyncio
+import logging
 import socket
 import time
 from contextlib import suppress
@@ -12,6 +13,8 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from rigserve.serve_apps.router.server import tcp
 from rigserve.serve_apps.router.server.tls import Certificate, Handshake
+
+_log = logging.getLogger("ray.serve")
 
 
 class Limits(NamedTuple):
@@ -84,7 +87,7 @@ class _Connection(H11Protocol):
         """End the connection if it has passed a deadline."""
         if not (self._in_request or self.unsent_bytes):
             self._unread_since_s = None
-            if now_s > self._headers_due_s:
+            if now_s > self._headers_due_s and not self.transport.is_closing():
                 self.transport.close()
         elif self._has_stopped_reading(now_s):
             self.drop()
@@ -97,7 +100,7 @@ class _Connection(H11Protocol):
         # uvicorn stops reading when a second request follows the first, and then misses a disconnect.
         if self._in_request and not sent.established:
             return True
-        unread = tcp.unread_by_peer(self._socket) if self.cycle.response_started else 0
+        unread = tcp.unread_by_peer(self._socket) if self.cycle and self.cycle.response_started else 0
         # A local peer has the data at once, but may delay its acknowledgement.
         read_bytes = sent.transmitted_bytes - unread if unread else sent.acknowledged_bytes
         if not (unread or sent.queued_bytes or self.unsent_bytes):
@@ -155,7 +158,12 @@ class HttpServer:
     def _check(self) -> None:
         now_s = time.monotonic()
         for connection in list(self.open):
-            connection.check(now_s)
+            try:
+                connection.check(now_s)
+            except Exception:  # One connection in an odd state must not end the server.
+                _log.exception("A connection could not be checked, so it is dropped")
+                with suppress(Exception):
+                    connection.drop()
         behind = sorted((each for each in self.open if each.unsent_bytes), key=lambda each: each.unsent_bytes)
         excess = sum(each.unsent_bytes for each in behind) - self.limits.unsent_bytes
         while excess > 0:

@@ -89,7 +89,8 @@ def with_site(**limits):
                 certificate = Certificate.of(settings.tls_cert, settings.tls_key)
                 await site.start(fixtures.get("host", "127.0.0.1"), limits, settings, certificate)
                 await asyncio.wait_for(test(site, **fixtures), 10)
-            site.serving.cancel()
+            if not site.serving.cancel():
+                site.serving.result()
 
         @functools.wraps(test)
         def wrapper(**fixtures):

@@ -162,6 +162,20 @@ class TestWithTls:
         await until(lambda: not site.server.open)
 
     @staticmethod
+    @with_site()
+    async def test_a_client_may_hang_up_at_any_point(site, router, new_loop, caplog):
+        context = ssl.create_default_context(cafile=router["tls_cert"])
+        for steps in range(40):
+            _, writer = await asyncio.open_connection(*site.listener.getsockname(), ssl=context)
+            writer.write(post() if steps % 4 > 1 else b"")
+            writer.transport.abort() if steps % 2 else writer.close()
+            for _ in range(steps):
+                await asyncio.sleep(0)
+                site.server._check()
+        await until(lambda: not (site.server.open or site.running))
+        assert "could not be checked" not in caplog.text
+
+    @staticmethod
     @with_site(unread_s=0.15)
     async def test_a_client_that_never_reads_is_dropped(site, router, new_loop):
         context = ssl.create_default_context(cafile=router["tls_cert"])

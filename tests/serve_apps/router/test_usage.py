@@ -48,8 +48,9 @@ async def ask_all(url, context, keys, numbers):
         body = body_for(path, text, tokens=1000 if hangs_up else rng.randint(1, 3), stream=stream)
         body |= {"stream_options": {"include_usage": True}} if stream and path in PATHS[:2] else {}
         async with client.stream("POST", path, json=body, headers={"x-api-key": keys[name]}) as reply:
+            assert reply.status_code == 200, await reply.aread()
             usage = None if hangs_up else told((await reply.aread()).decode(), stream)
-            seen[reply.raise_for_status().headers["x-request-id"]] = name, time.time(), usage
+            seen[reply.headers["x-request-id"]] = name, time.time(), usage
 
     async def one_connection():
         async with httpx.AsyncClient(base_url=url, verify=context, trust_env=False, timeout=120) as client:
