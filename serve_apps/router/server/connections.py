@@ -79,7 +79,7 @@ class _Connection(H11Protocol):
     def drop(self) -> None:
         """Reset the connection. Its request, if it has one, sees a disconnect."""
         self._owner.open.pop(self, None)
-        with suppress(OSError):
+        with suppress(OSError, ValueError):  # uvloop raises the second for a socket that is closed.
             tcp.reset_on_close(self._socket)
         self.transport.abort()
 
