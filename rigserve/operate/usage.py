@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rigserve.common.errors import UserError
-from rigserve.serve_apps.router.records.database import require_known_version
+from rigserve.serve_apps.router.records.database import known_version
 from rigserve.serve_apps.router.records.usage import UsageRow
 
 Rows = list[dict[str, Any]]
@@ -45,7 +45,7 @@ class UsageRecord:
             raise UserError(f"there is no record of use at {self._path}; run this on the head, after a first request")
         try:
             with closing(sqlite3.connect(f"{self._path.absolute().as_uri()}?mode=ro", uri=True)) as database:
-                require_known_version(database)
+                known_version(database)
                 return database.execute(query, self._chosen | values).fetchall()
         except sqlite3.Error as error:
             raise UserError(f"cannot read the record of use at {self._path}: {error}") from None

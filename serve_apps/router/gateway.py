@@ -57,7 +57,7 @@ class Gateway:
         self.bodies, self.sensors, self.usage = Bodies(), Sensors(), UsageRecorder(usage_file())
         self.metrics = RouterMetrics(pools, keyring, self.usage)
         self._store = ResponseStore(responses_file(), settings.store_responses) if settings.store_responses else None
-        self._intake = Intake(settings.separate_caches, self._store)
+        self._intake = Intake(settings.separate_caches, self._store, self.bodies)
 
     async def __call__(self, scope: Any, receive: Receive, send: Send) -> None:
         path, method, headers = scope["path"], scope["method"], dict(scope["headers"])
@@ -162,10 +162,10 @@ class Gateway:
         if not self._store:
             raise APIError(404, "Responses are not stored on this router.")
         if call.method == "DELETE":
-            await self._intake.in_turn(self._store.delete, key.identity, name)
+            await self._store.delete(key.identity, name)
             await call.reply.json({"id": name, "object": "response.deleted", "deleted": True})
         else:
-            await call.reply.whole(await self._intake.in_turn(self._store.get, key.identity, name))
+            await call.reply.whole((await self._store.get(key.identity, name)).as_json)
 
     def _pool(self, model: str | None) -> Pool:
         """Return the pool of the model with this name or alias. With only one model, a request may name none."""

@@ -16,7 +16,9 @@ def without_values(error: BaseException) -> str:
 def _redact(record: logging.LogRecord) -> bool:
     if record.levelno >= logging.WARNING and record.name.startswith(_READ_REQUESTS):
         error = record.exc_info and record.exc_info[1]
-        record.msg = f"{record.msg}\n{without_values(error)}" if error else record.msg
+        # A message with no arguments may have had its values put in already.
+        text = record.msg if record.args else f"This came from {record.funcName}, at the line given."
+        record.msg = f"{text}\n{without_values(error)}" if error else text
         record.args, record.exc_info = (), None
     if (meter := METER.get(None)) and meter.request_id:
         record.msg = f"{meter.request_id}: {record.msg}"

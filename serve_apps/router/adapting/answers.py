@@ -83,24 +83,24 @@ class ChatCustomCalls(AnswerRewriter):
 
 
 class ResponseEdits(AnswerRewriter):
-    """Gives free-form calls their namespaces again, and has a finished response stored before its client sees it."""
+    """Restores the names of free-form calls, and has a finished response stored before its client sees it."""
 
     markers = (b'"response":{', b'"custom_tool_call"')
 
     def __init__(
         self,
-        namespaces: Mapping[str, str | None],
+        custom_tools: Mapping[str, Json],
         previous_id: str | None,
         store: Callable[[Json], Awaitable[bool]] | None,
     ) -> None:
-        self._namespaces, self._previous_id, self._store = namespaces, previous_id, store
+        self._custom_tools, self._previous_id, self._store = custom_tools, previous_id, store
 
     async def edit(self, value: Json) -> None:
         response = value if value.get("object") == "response" else value.get("response")
         items: list[Any] = response["output"] if response else [value.get("item", {})]
         for item in items:
-            if item.get("type") == "custom_tool_call" and (namespace := self._namespaces.get(item["name"])):
-                item["namespace"] = namespace
+            if item.get("type") == "custom_tool_call":
+                item |= self._custom_tools.get(item["name"], {})
         if response:
             response |= {"previous_response_id": self._previous_id, "store": bool(self._store)}
             if self._store and response["status"] in ("completed", "incomplete"):

@@ -6,7 +6,6 @@ from typing import Any
 from rigserve.serve_apps.router.adapting.common import (
     Adaptation,
     Json,
-    allowed_only,
     describe_with_grammar,
     with_late_system_in_place,
     with_mapped,
@@ -29,8 +28,13 @@ def adapt_chat(data: Json, adaptation: Adaptation) -> Json:
             data = without(data, "tool_choice")
         case {"type": "custom", "custom": dict(custom)}:
             data = data | {"tool_choice": {"type": "function", "function": custom}}
-        case {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list(allowed)}}:
-            data = data | {"tool_choice": mode, "tools": allowed_only(data.get("tools"), allowed, _name)}
+        case {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list(allowed)}} if (
+            type(had_tools) is list
+        ):
+            names = set(map(_name, allowed))
+            data = data | {"tool_choice": mode, "tools": [tool for tool in data["tools"] if _name(tool) in names]}
+    if isinstance(functions := data.get("functions"), list):  # vLLM ignores these, which OpenAI has deprecated.
+        adaptation.omitted["tool"] += len(functions)
     if not data.get("stream"):
         data = without(data, "stream_options")
     if data.get("reasoning_effort") is None and (effort := adaptation.default_effort_for(data)):
@@ -38,9 +42,9 @@ def adapt_chat(data: Json, adaptation: Adaptation) -> Json:
     return data
 
 
-def _name(tool: Any) -> object:
+def _name(tool: Any) -> str | None:
     match tool:
-        case {"function": {"name": name}} | {"custom": {"name": name}}:
+        case {"function": {"name": str(name)}} | {"custom": {"name": str(name)}}:
             return name
     return None
 
@@ -48,7 +52,7 @@ def _name(tool: Any) -> object:
 def _tool(tool: Any, adaptation: Adaptation) -> Any:
     match tool:
         case {"type": "custom", "custom": {"name": str(name)} as custom}:
-            adaptation.custom_tools[name], description = None, custom.get("description")
+            adaptation.custom_tools[name], description = {}, custom.get("description")
             match custom.get("format"):
                 case {"type": "grammar", "grammar": dict(grammar)}:
                     description = describe_with_grammar(description, grammar)

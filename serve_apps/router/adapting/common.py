@@ -2,7 +2,7 @@
 
 import base64
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +16,8 @@ Json = dict[str, Any]
 OUTPUT_LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 _NOUNS = {"image": "An image", "audio": "A recording", "video": "A video", "document": "A document"}
 _NAME_CHARACTERS = 200
+_MAX_ESCAPES = 20_000
+"""Decoding a URL takes about 250 bytes of memory for each escape."""
 
 
 @dataclass
@@ -28,8 +30,10 @@ class Adaptation:
     default_effort: Effort | None = None
     omitted: Counter[str] = field(default_factory=Counter)
     """This counts what the model will not see, by kind."""
-    custom_tools: dict[str, str | None] = field(default_factory=dict)
-    """The reply's calls to these free-form tools must be rewritten. Each name maps to its namespace, if it has one."""
+    hosted_tools: set[str] = field(default_factory=set)
+    """The tools with these names were left out."""
+    custom_tools: dict[str, Json] = field(default_factory=dict)
+    """The reply's calls to these free-form tools must be rewritten. Each name maps to fields for its calls."""
 
     def note(self, kind: str, name: object = None) -> str:
         """Return the text that takes an attachment's place. It never varies, so a later turn's prefix is cached."""
@@ -54,8 +58,11 @@ class Adaptation:
 
 def _text_of(data: str) -> str | None:
     head, _, payload = data.partition(",") if data.startswith("data:") else (";base64", "", data)
+    is_base64 = head.endswith(";base64")
+    if not is_base64 and payload.count("%") > _MAX_ESCAPES:
+        return None
     with suppress(ValueError):
-        content = base64.b64decode(payload) if head.endswith(";base64") else unquote_to_bytes(payload)
+        content = base64.b64decode(payload) if is_base64 else unquote_to_bytes(payload)
         if content and not content.startswith(b"%PDF") and b"\0" not in content:
             return content.decode("utf-8-sig")
     return None
@@ -119,11 +126,3 @@ def describe_with_grammar(description: object, grammar: Json) -> str:
     """Add a free-form tool's grammar to its description. It cannot be enforced inside the model's own call syntax."""
     rule = f"The input must follow this {grammar.get('syntax')} grammar:\n{grammar.get('definition')}"
     return titled(rule, description)
-
-
-def allowed_only(tools: Any, allowed: Iterable[Any], name_of: Callable[[Any], object]) -> Any:
-    """Keep the tools that an `allowed_tools` choice names."""
-    names = {name for tool in allowed if isinstance(name := name_of(tool), str)}
-    if not isinstance(tools, list):
-        return tools
-    return [tool for tool in tools if not isinstance(name := name_of(tool), str) or name in names]

@@ -18,11 +18,14 @@ _HOSTED_BLOCKS = ("server_tool_use", "mcp_tool_use", "mcp_tool_listing", "contai
 
 def adapt_messages(data: Json, adaptation: Adaptation) -> Json:
     given, data = data.get("tools"), with_mapped(data, "tools", _tool, adaptation)
-    if adaptation.omitted["tool"]:
-        hosted = [tool.get("name") for tool in given or () if _is_hosted(tool)]
+    hosted = [tool.get("name") for tool in given if _is_hosted(tool)] if isinstance(given, list) else []
+    adaptation.hosted_tools = {name for name in hosted if isinstance(name, str)}
+    if hosted:
         choice = data.get("tool_choice")
         if not data["tools"] or (isinstance(choice, dict) and choice.get("name", ...) in hosted):
             data = without(data, "tool_choice")
+    if data.get("max_tokens") == 0:  # This asks only to fill the prefix cache, and vLLM always generates.
+        data = data | {"max_tokens": 1}
     data = with_mapped(data, "messages", _message, adaptation)
     if "messages" in data:
         data["messages"] = with_late_system_in_place(data["messages"], adaptation)
@@ -58,6 +61,15 @@ def _tool(tool: Any, adaptation: Adaptation) -> Any:
     return adaptation.omit("tool") if _is_hosted(tool) else tool
 
 
+def _changes_hosted(change: Json, adaptation: Adaptation) -> bool:
+    match change:
+        case {"type": "tool_reference", "name": str(name)}:
+            return name in adaptation.hosted_tools
+        case {"type": "tool_definition"}:
+            return _is_hosted(change.get("definition"))
+    return str(change.get("type")).startswith("mcp_")
+
+
 def _message(message: Any, adaptation: Adaptation) -> Any:
     if not isinstance(message, dict) or not message.get("content"):
         return message
@@ -79,6 +91,8 @@ def _block(block: Any, adaptation: Adaptation) -> Any:
             text = titled(_joined(content, adaptation), block.get("title"), block.get("source"))
         case {"type": "compaction", "content": str(summary)}:
             text = summary
+        case {"type": "tool_addition" | "tool_removal", "tool": dict(tool)} if _changes_hosted(tool, adaptation):
+            return adaptation.omit("item")
         case {"type": "browser_state"}:
             text = json.dumps(without(block, "cache_control"), ensure_ascii=False)
         case {"type": str(kind)} if kind in _HOSTED_BLOCKS or kind.endswith("_tool_result"):

@@ -6,7 +6,6 @@ from rigserve.serve_apps.protocol.errors import APIError
 from rigserve.serve_apps.router.adapting.common import (
     Adaptation,
     Json,
-    allowed_only,
     describe_with_grammar,
     mapped,
     with_late_system_in_place,
@@ -26,14 +25,19 @@ _TIERS = ("auto", "default", "flex", "scale", "priority")
 
 
 def adapt_responses(data: Json, adaptation: Adaptation) -> Json:
+    match data.get("tool_choice"):
+        case {"type": "allowed_tools", "mode": mode, "tools": list(allowed)}:
+            data = data | {"tool_choice": mode, "tools": _only(data.get("tools") or [], set(map(_name, allowed)))}
+        case {"type": str(kind)} if kind not in _CLIENT_TOOLS:
+            data = without(data, "tool_choice")
     data = with_mapped(_with_tools(data, adaptation), "input", _item, adaptation)
     if "input" in data:
         data["input"] = with_late_system_in_place(data["input"], adaptation)
-    match data.get("tool_choice"):
-        case {"type": "allowed_tools", "mode": mode, "tools": list(allowed)}:
-            data = data | {"tool_choice": mode, "tools": allowed_only(data.get("tools"), allowed, _name)}
-        case {"type": str(kind)} if kind not in _CLIENT_TOOLS:
-            data = without(data, "tool_choice")
+    if isinstance(choice := data.get("tool_choice"), dict) and choice.get("type") == "custom":
+        moved = (flat for flat, own in adaptation.custom_tools.items() if own["name"] == choice.get("name"))
+        data = data | {"tool_choice": choice | {"name": next(moved, choice.get("name"))}}
+    # vLLM cuts a long prompt silently unless this says `disabled`, and acts on no option of the prompt cache.
+    data = without(data, "prompt_cache_options", *["truncation"] * (data.get("truncation") is None))
     if adaptation.omitted["tool"] and not data.get("tools") and data.get("tool_choice") == "required":
         data = without(data, "tool_choice")
     # Everything else that can be included comes from hosted tools, and no tier is faster than another here.
@@ -47,8 +51,21 @@ def adapt_responses(data: Json, adaptation: Adaptation) -> Json:
     return data
 
 
-def _name(tool: Any) -> object:
-    return tool.get("name") if isinstance(tool, dict) and tool.get("type") != "namespace" else None
+def _name(tool: Any) -> str | None:
+    return name if isinstance(tool, dict) and isinstance(name := tool.get("name"), str) else None
+
+
+def _only(tools: Any, names: set[str | None]) -> Any:
+    """Keep the tools that have these names, also inside namespaces. A tool with no name is kept if any such is."""
+    if not isinstance(tools, list):
+        return tools
+    kept = []
+    for tool in tools:
+        if _name(tool) in names:
+            kept.append(tool)
+        elif isinstance(tool, dict) and (members := _only(tool.get("tools"), names)):
+            kept.append(tool | {"tools": members})
+    return kept
 
 
 def _with_tools(holder: Json, adaptation: Adaptation) -> Json:
@@ -63,8 +80,9 @@ def _with_tools(holder: Json, adaptation: Adaptation) -> Json:
                 for member in members:
                     match member:
                         case {"type": "custom", "name": str(name)}:
-                            adaptation.custom_tools[name] = namespace
-                            tools.append(_tool(member, adaptation))
+                            flat = f"{namespace}__{name}"
+                            adaptation.custom_tools[flat] = {"name": name, "namespace": namespace}
+                            tools.append(_tool(member | {"name": flat}, adaptation))
                         case _:
                             functions.append(member)
                 tools += [tool | {"tools": functions}] if functions else []
@@ -88,6 +106,10 @@ def _item(item: Any, adaptation: Adaptation) -> Any:
     match item:
         case {"role": "assistant", "content": list(parts)}:
             return item | {"content": _as_one_part(parts, "output_text")}
+        case {"type": "tool_search_call" | "tool_search_output", "execution": "server"}:
+            return adaptation.omit("item")
+        case {"type": "custom_tool_call", "namespace": str(namespace), "name": str(name)}:
+            return without(item, "namespace") | {"name": f"{namespace}__{name}"}
         case {"type": "additional_tools" | "tool_search_output"}:
             return _with_tools(item, adaptation)
         case {"role": _}:
@@ -100,9 +122,9 @@ def _item(item: Any, adaptation: Adaptation) -> Any:
             return without(item, "encrypted_content") | {"content": _as_one_part(parts, "reasoning_text")}
         case {"type": "reasoning"} if item.get("encrypted_content"):
             return adaptation.omit("reasoning")
-        case {"type": "item_reference", "id": str(name)} if name.startswith("rs_"):
-            return adaptation.omit("reasoning")
-        case {"type": "item_reference"}:
+        case {"id": str(name)} if item.get("type") in (None, "item_reference"):
+            if name.startswith("rs_"):
+                return adaptation.omit("reasoning")
             raise APIError(400, "`input` refers to an item by its id, and must hold the item itself.", "input")
         case {"type": str(kind)} if kind.endswith(_HOSTED_ITEMS):
             return adaptation.omit("item")

@@ -1,13 +1,14 @@
-"""Stores the Responses API's answers with their histories. Every method waits for the disk, so call it in a thread."""
+"""Stores the Responses API's answers with their histories."""
 
+import asyncio
 import json
 import logging
 import sqlite3
-import threading
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from backports import zstd
 
@@ -15,26 +16,37 @@ from rigserve.common.files import state_folder
 from rigserve.serve_apps.protocol.errors import APIError
 from rigserve.serve_apps.router.records.database import open_database
 
-_SCHEMA = """
-    PRAGMA auto_vacuum = FULL; PRAGMA secure_delete = ON;
-    CREATE TABLE IF NOT EXISTS responses (owner, id, response, input, UNIQUE (owner, id))"""
-_LOCK_S = 30
+_SCHEMA = (
+    "PRAGMA auto_vacuum = FULL; CREATE TABLE IF NOT EXISTS responses (owner, id, response, input, UNIQUE (owner, id))"
+)
+_SETTINGS = "PRAGMA secure_delete = ON"
+_WAIT_S = 30
 _log = logging.getLogger("ray.serve")
+
+Result = TypeVar("Result")
 
 
 def responses_file() -> Path:
     return state_folder() / "responses.sqlite3"
 
 
-def _packed(value: Any) -> bytes:
-    return zstd.compress(json.dumps(value).encode())
+class StoredResponse(NamedTuple):
+    """Both fields are JSON, compressed with zstd. They stay so until they are needed, since they can be large."""
+
+    response: bytes
+    input: bytes
+
+    @property
+    def as_json(self) -> bytes:
+        return zstd.decompress(self.response)
+
+    @property
+    def history(self) -> list[Any]:
+        """Return every item of the conversation, up to the end of this response's output."""
+        return [*json.loads(zstd.decompress(self.input)), *json.loads(self.as_json)["output"]]
 
 
-def _unpacked(data: bytes) -> Any:
-    return json.loads(zstd.decompress(data))
-
-
-def not_found(response_id: str, param: str | None = None) -> APIError:
+def _not_found(response_id: str, param: str | None = None) -> APIError:
     return APIError(404, f"This key has no stored response with the id {response_id[:200]!r}.", param)
 
 
@@ -42,56 +54,48 @@ class ResponseStore:
     """Each row holds its whole conversation, so deleting or evicting one never breaks another."""
 
     def __init__(self, path: Path, limit_bytes: int) -> None:
-        self._path, self._limit_bytes, self._lock = path, limit_bytes, threading.Lock()
+        self._path, self._limit_bytes = path, limit_bytes
+        self._thread = ThreadPoolExecutor(1, "rigserve-responses")  # A slow disk then holds up nothing else.
 
-    @contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
-        if not self._lock.acquire(timeout=_LOCK_S):
-            raise APIError(503, "The store of responses is busy.", retry_after_s=5)
+    async def _transaction(self, work: Callable[[sqlite3.Connection], Result]) -> Result:
+        def run() -> Result:
+            with closing(open_database(self._path, _SCHEMA, _SETTINGS)) as database, database:
+                return work(database)
+
         try:
-            with closing(open_database(self._path, _SCHEMA)) as database, database:
-                yield database
+            return await asyncio.wait_for(asyncio.wrap_future(self._thread.submit(run)), _WAIT_S)
         except (sqlite3.Error, OSError) as error:
-            _log.error("The store of responses, %s, has failed: %s", self._path, error)
+            _log.error("The store of responses, %s, has failed: %r", self._path, error)
             raise APIError(503, "The store of responses cannot be used now.", retry_after_s=5) from None
-        finally:
-            self._lock.release()
 
-    def put(self, owner: str, history: list[Any], response: dict[str, Any]) -> bool:
+    async def put(self, owner: str, history: list[Any], response: dict[str, Any]) -> bool:
         """Store a response and evict the oldest beyond the limit. Return False if it is too large or the disk fails."""
-        row = owner, response["id"], _packed(response), _packed(history)
-        with suppress(APIError), self._transaction() as database:
-            database.execute("INSERT OR REPLACE INTO responses VALUES (?, ?, ?, ?)", row)
-            while _used_bytes(database) > self._limit_bytes:
-                if database.execute("SELECT count(*) FROM responses").fetchone()[0] == 1:
-                    database.rollback()
-                    return False
-                database.execute("DELETE FROM responses WHERE rowid = (SELECT min(rowid) FROM responses)")
-            database.commit()
+
+        def insert(database: sqlite3.Connection) -> bool:
+            packed = [zstd.compress(json.dumps(each).encode()) for each in (response, history)]
+            if sum(map(len, packed)) > self._limit_bytes / 2:
+                return False
+            database.execute("INSERT OR REPLACE INTO responses VALUES (?, ?, ?, ?)", (owner, response["id"], *packed))
+            oldest = "DELETE FROM responses WHERE rowid = (SELECT min(rowid) FROM responses)"
+            while _used_bytes(database) > self._limit_bytes and database.execute(oldest).rowcount:
+                pass
             return True
-        return False
 
-    def _row(self, owner: str, response_id: str, param: str | None) -> tuple[bytes, bytes]:
-        with self._transaction() as database:
-            query = "SELECT response, input FROM responses WHERE owner = ? AND id = ?"
-            row: tuple[bytes, bytes] | None = database.execute(query, (owner, response_id)).fetchone()
-        if row is None:
-            raise not_found(response_id, param)
-        return row
+        try:
+            return await self._transaction(insert)
+        except APIError:
+            return False
 
-    def get(self, owner: str, response_id: str) -> bytes:
-        """Return a response as JSON."""
-        return zstd.decompress(self._row(owner, response_id, None)[0])
+    async def get(self, owner: str, response_id: str, param: str | None = None) -> StoredResponse:
+        query = "SELECT response, input FROM responses WHERE owner = ? AND id = ?"
+        if row := await self._transaction(lambda database: database.execute(query, (owner, response_id)).fetchone()):
+            return StoredResponse(*row)
+        raise _not_found(response_id, param)
 
-    def history(self, owner: str, response_id: str) -> list[Any]:
-        """Return every item of the conversation, up to the end of that response's output."""
-        response, history = map(_unpacked, self._row(owner, response_id, "previous_response_id"))
-        return [*history, *response["output"]]
-
-    def delete(self, owner: str, response_id: str) -> None:
-        with self._transaction() as database:
-            if not database.execute("DELETE FROM responses WHERE owner = ? AND id = ?", (owner, response_id)).rowcount:
-                raise not_found(response_id)
+    async def delete(self, owner: str, response_id: str) -> None:
+        query = "DELETE FROM responses WHERE owner = ? AND id = ?"
+        if not await self._transaction(lambda database: database.execute(query, (owner, response_id)).rowcount):
+            raise _not_found(response_id)
 
 
 def _used_bytes(database: sqlite3.Connection) -> int:

@@ -38,9 +38,8 @@ class UsageRow(NamedTuple):
     decode_tok_s: float | None = None
 
 
-_SCHEMA = f"""
-    PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
-    CREATE TABLE IF NOT EXISTS requests ({", ".join(UsageRow._fields)})"""
+_SCHEMA = f"PRAGMA journal_mode = WAL; CREATE TABLE IF NOT EXISTS requests ({', '.join(UsageRow._fields)})"
+_SETTINGS = "PRAGMA synchronous = NORMAL"
 _INSERT = f"INSERT INTO requests ({', '.join(UsageRow._fields)}) VALUES ({', '.join('?' * len(UsageRow._fields))})"
 
 
@@ -77,7 +76,7 @@ class UsageRecorder:
         try:
             if self._database and not self._path.exists():  # The owner has deleted the record.
                 self._close()
-            self._database = self._database or open_database(self._path, _SCHEMA)
+            self._database = self._database or open_database(self._path, _SCHEMA, _SETTINGS)
             with self._database as database:
                 database.executemany(_INSERT, rows)
                 oldest = "DELETE FROM requests WHERE rowid <= (SELECT max(rowid) FROM requests) - ?"

@@ -47,6 +47,7 @@ def test_an_image_stays_for_a_model_that_reads_images():
         (base64.b64encode(b"%PDF-1.4 plain").decode(), None),
         (base64.b64encode(b"\xff\xd8").decode(), None),
         ("not base64 é", None),
+        pytest.param("data:," + "%41" * 30_000, None, id="many escapes"),
         (None, None),
     ],
 )
@@ -135,10 +136,28 @@ def test_a_streamed_free_form_call_has_the_same_input_wherever_it_is_cut():
         ]
 
 
+MEMBERS = [{"type": "custom", "name": "run"}, {"type": "function", "name": "now"}]
+NAMESPACES = [{"type": "namespace", "name": name, "tools": MEMBERS} for name in "ab"]
+
+
 def test_a_free_form_tool_leaves_its_namespace_and_its_calls_get_it_back():
-    members = [{"type": "custom", "name": "patch"}, {"type": "function", "name": "now"}]
-    adaptation = Adaptation("m", 1)
-    tools = adapt_responses({"tools": [{"type": "namespace", "name": "files", "tools": members}]}, adaptation)["tools"]
-    assert tools == [members[0], {"type": "namespace", "name": "files", "tools": members[1:]}]
-    event = {"item": {"type": "custom_tool_call", "name": "patch"}}
-    assert rewritten(ResponseEdits(adaptation.custom_tools, None, None), event)[0]["item"]["namespace"] == "files"
+    adaptation, call = Adaptation("m", 1), {"type": "custom_tool_call", "name": "run", "namespace": "a"}
+    data = adapt_responses({"tools": NAMESPACES, "input": [call]}, adaptation)
+    assert [tool["name"] for tool in data["tools"]] == ["a__run", "a", "b__run", "b"]
+    assert data["input"] == [{"type": "custom_tool_call", "name": "a__run"}]
+    assert rewritten(ResponseEdits(adaptation.custom_tools, None, None), {"item": data["input"][0]}) == [{"item": call}]
+
+
+@pytest.mark.parametrize(("allowed", "names"), [("f", ["f"]), ("now", ["a", "b"]), ("b", ["b__run", "b"])])
+def test_allowed_tools_leave_no_others_also_in_a_namespace(allowed, names):
+    choice = {"type": "allowed_tools", "mode": "required", "tools": [{"name": allowed}]}
+    data = adapted(adapt_responses, {"tools": [*NAMESPACES, {"type": "function", "name": "f"}], "tool_choice": choice})
+    assert ([tool["name"] for tool in data["tools"]], data["tool_choice"]) == (names, "required")
+
+
+def test_what_the_sdks_allow_and_vllm_would_refuse_or_misread_is_dropped():
+    body = {"truncation": None, "prompt_cache_options": {"ttl": "12h"}, "input": [{"id": "rs_1"}, USER]}
+    assert adapted(adapt_responses, body) == {"input": [USER]}
+    changes = [{"type": "tool_addition", "tool": {"type": kind, "name": "web"}} for kind in ("tool_reference", "mcp_x")]
+    body = {"tools": [{"type": "web_search_1", "name": "web"}], "messages": [{"role": "system", "content": changes}]}
+    assert adapted(adapt_messages, body | {"max_tokens": 0}) == {"tools": [], "messages": [], "max_tokens": 1}

@@ -69,7 +69,7 @@ def test_the_oldest_rows_go_beyond_the_limit_and_a_deleted_file_is_made_again(tm
 def test_rows_wait_while_the_disk_is_full(tmp_path, monkeypatch):
     recorder = UsageRecorder(path := tmp_path / "usage")
     with monkeypatch.context() as patch:
-        patch.setattr(usage_module, "_SCHEMA", f"{usage_module._SCHEMA}; PRAGMA max_page_count = 2")
+        patch.setattr(usage_module, "_SETTINGS", "PRAGMA max_page_count = 2")
         write(recorder, *map(row, range(500)))
         assert not recorder.is_writable
     write(recorder, row(500))
@@ -93,34 +93,39 @@ def response(name, text="Hello"):
     return {"id": name, "output": [{"role": "assistant", "content": text}]}
 
 
+def put(store, name, history=(), owner="a", text="Hello"):
+    return asyncio.run(store.put(owner, list(history), response(name, text)))
+
+
 def test_a_response_is_its_owners_alone_and_outlasts_a_restart_until_it_is_deleted(tmp_path):
     path = tmp_path / "responses"
-    assert ResponseStore(path, 10**6).put("a", ["Hi"], response("one"))
+    assert put(ResponseStore(path, 10**6), "one", ["Hi"])
     store = ResponseStore(path, 10**6)
-    for attempt in (store.get, store.history, store.delete):
+    for attempt in (store.get, store.delete):
         with pytest.raises(APIError, match="no stored response"):
-            attempt("b", "one")
-    assert store.put("b", [], response("one", "Mine"))
-    assert store.history("a", "one") == ["Hi", *response("one")["output"]]
-    stored = sqlite3.connect(path).execute("SELECT response FROM responses WHERE owner = 'a'").fetchone()[0]
-    store.delete("a", "one")
-    assert stored not in path.read_bytes()
+            asyncio.run(attempt("b", "one"))
+    assert put(store, "one", owner="b", text="Mine")
+    before, stored = path.read_bytes(), asyncio.run(store.get("a", "one"))
+    assert (stored.history, path.read_bytes()) == (["Hi", *response("one")["output"]], before)
+    asyncio.run(store.delete("a", "one"))
+    assert stored.response not in path.read_bytes()
 
 
 def test_the_store_keeps_to_its_size_and_one_that_is_too_large_evicts_nothing(tmp_path):
     store = ResponseStore(path := tmp_path / "responses", 200_000)
     for number in range(8):
-        assert store.put("a", [os.urandom(50_000).hex()], response(str(number)))
+        assert put(store, str(number), [os.urandom(50_000).hex()])
         assert path.stat().st_size <= 200_000
-    assert not store.put("a", [os.urandom(200_000).hex()], response("large"))
-    assert json.loads(store.get("a", "5")) == response("5")
+    assert not put(store, "large", [os.urandom(110_000).hex()])
+    assert json.loads(asyncio.run(store.get("a", "5")).as_json) == response("5")
     with pytest.raises(APIError):
-        store.get("a", "4")
-    assert not ResponseStore(path / "below a file", 10**6).put("a", [], response("one"))
+        asyncio.run(store.get("a", "4"))
+    assert not put(ResponseStore(path / "below a file", 10**6), "one")
 
 
 def test_files_stored_with_a_release_still_open(tmp_path):
     usage_file, responses = (shutil.copy(STORED / f"{name}-v1.sqlite3", tmp_path) for name in ("usage", "responses"))
     (stored,) = json.loads(usage(usage_file, "--request", "req_1", "--json"))["requests"]
     assert [stored[name] for name in UsageRow._fields[2:]] == ["agents", "glm", "chat", 200, 9, 100, 64, 20, 1, 2, 2.5]
-    assert ResponseStore(Path(responses), 10**6).history("owner", "resp_1") == ["Hi", *response("resp_1")["output"]]
+    continued = asyncio.run(ResponseStore(Path(responses), 10**6).get("owner", "resp_1"))
+    assert continued.history == ["Hi", *response("resp_1")["output"]]
