@@ -1,4 +1,4 @@
-# For `ray up`. Written by `rigserve configs`.
+# For `ray up`. Written by rigserve.
 cluster_name: rigserve-192-0-2-11
 provider:
   type: local

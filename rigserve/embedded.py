@@ -64,8 +64,7 @@ def serving(
             signal.signal(number, signal.default_int_handler)
     service = service.model_copy(update={"router": service.router.model_copy(update={"port": port})})
     host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(service.router.host, service.router.host)
-    url = str(httpx.URL(scheme="https" if service.router.tls_cert else "http", host=host, port=port))
-    phases = _Phases(console)
+    phases, url = _Phases(console), service.router.url_at(host)
     phases.show("starting Ray")
     with local_cluster([node], verbose) as logs:
         # This module imports Ray, which must first be set to loopback.

@@ -11,7 +11,7 @@ from rigserve.common.errors import UserError
 from rigserve.common.yaml_file import suggest
 from rigserve.placement.hardware.rig import Rig
 from rigserve.placement.models.config import config_from_folder, shape_from_config, shape_from_folder
-from rigserve.placement.models.presets import PRESETS
+from rigserve.placement.models.presets import PRESETS, SOURCES
 from rigserve.placement.models.shape import ModelShape
 
 HUB_TIMEOUT_S = 20
@@ -48,6 +48,11 @@ def _folder(model: str) -> Path | None:
 def is_preset(model: str) -> bool:
     """Return whether `model` names a preset. A folder of the same name takes precedence."""
     return model.lower() in PRESETS and _folder(model) is None
+
+
+def default_source(model: str) -> str | None:
+    """Return the Hugging Face id from which hosts fetch this model, or None for a folder or a preset that has none."""
+    return None if _folder(model) else SOURCES.get(model.lower()) if is_preset(model) else model
 
 
 def _snapshot(model: str, patterns: Sequence[str] = ()) -> Path:

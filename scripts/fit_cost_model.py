@@ -2,6 +2,7 @@
 
 python -m scripts.fit_cost_model            print the constants and the table of errors
 python -m scripts.fit_cost_model --write    also update placement/fitted.json and docs/cost-model.md
+python -m scripts.fit_cost_model FILE...    add runs that owners have shared with `rigserve validate --share`
 """
 
 import argparse
@@ -17,7 +18,7 @@ import numpy as np
 
 from rigserve.placement.constants import Constants
 from rigserve.placement.cost.fitting import least_squares
-from scripts.published import Figure, figures, kernel_figures
+from scripts.published import Figure, figures, kernel_figures, shared_figures
 
 ROOT = Path(__file__).parents[1]
 
@@ -50,6 +51,7 @@ NOISE = {
     "kv_gib": 0.003,
     "step_ms": 0.03,
     "pipespec_tok_s": 0.05,
+    "decode_tok_s": 0.03,
     "prefill_tok_s": 0.03,
     "streams_tok_s": 0.15,
     "stage_ms": 0.05,
@@ -61,6 +63,7 @@ TITLES = {
     "kv_pool_tokens": "KV pool",
     "step_ms": "Step, ms",
     "pipespec_tok_s": "PipeSpec",
+    "decode_tok_s": "One stream",
     "prefill_tok_s": "Prefill",
     "streams_tok_s": "Streams",
 }
@@ -135,7 +138,8 @@ def _rms(errors: Sequence[float]) -> float:
 def _summary(scores: Sequence[tuple[Figure, float]]) -> list[str]:
     lines = ["| Figure | Aim | Within it | Median error | RMS | Worst |", "|---|--:|--:|--:|--:|--:|"]
     for quantity, target in TARGETS.items():
-        errors = _errors(scores, quantity)
+        if not (errors := _errors(scores, quantity)):
+            continue
         met = f"{target:.0%} | {sum(error <= target for error in errors)} of {len(errors)}"
         lines.append(
             f"| {TITLES[quantity]} | {met} | {np.median(errors):.1%} | {_rms(errors):.1%} | {max(errors):.1%} |"
@@ -154,9 +158,10 @@ def _differences(data: Sequence[Figure]) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--write", action="store_true", help="also update fitted.json and the tables in the manual")
-    write = parser.parse_args().write
+    parser.add_argument("shared", nargs="*", type=Path, metavar="FILE", help="a file from `rigserve validate --share`")
+    write, shared = (arguments := parser.parse_args()).write, arguments.shared
 
-    data = figures() + kernel_figures()
+    data = figures() + kernel_figures() + shared_figures(shared)
     logs = fit(data)
     fitted, scores = _constants(logs), left_out(data, logs)
     hybrid = [score for score in scores if score[0].hybrid]

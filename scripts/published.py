@@ -1,14 +1,15 @@
 """Turns the layouts in published.yaml into pipelines that the cost model can predict."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from rigserve.common.errors import UserError
 from rigserve.placement.constants import Constants
 from rigserve.placement.cost.memory import GIB, EngineSettings
 from rigserve.placement.cost.pipeline import Pipeline
@@ -21,10 +22,17 @@ from rigserve.placement.models.families.glm5 import GLM_5, HYBRID
 from rigserve.placement.models.presets import PRESETS
 from rigserve.placement.models.shape import ModelShape
 from rigserve.placement.options import PlanOptions
+from rigserve.validate.share import read_shared
 
 PUBLISHED = yaml.safe_load(Path(__file__).with_name("published.yaml").read_text(encoding="utf-8"))
 RECIPE_GATHERED_CONTEXTS = 4
 """The recipes' indexer gathers keys for four contexts. Ours gathers none."""
+_SHARED_QUANTITIES = {
+    "pool": "kv_pool_tokens",
+    "decode": "decode_tok_s",
+    "streams": "streams_tok_s",
+    "prefill": "prefill_tok_s",
+}
 _FLASH_NVFP4 = {"quant_algo": "NVFP4", "exclude_modules": ["self_attn", "shared_experts"]}
 
 
@@ -161,6 +169,23 @@ def _figures(layout: dict[str, Any]) -> Iterator[Figure]:
 
 def figures() -> list[Figure]:
     return [figure for layout in PUBLISHED["layouts"] for figure in _figures(layout)]
+
+
+def shared_figures(paths: Iterable[Path]) -> list[Figure]:
+    """Return the figures in files from `rigserve validate --share`. Each file is one layout."""
+    found = []
+    for path in paths:
+        run = read_shared(path)
+        if not (pipeline := run.deployed.pipeline()):
+            raise UserError(
+                f"{path} is from the CPU engine or from cards without speed figures, so it cannot be fitted"
+            )
+        layout = {"name": path.stem, "source": "V"} | ({} if pipeline.shape.sparse else {"checkpoint": "other"})
+        for each in run.figures:
+            predict = partial(each.measurement.predict, pipeline)
+            detail = f"{each.size:,}" if each.kind in ("streams", "prefill") else ""
+            found.append(Figure(layout, _SHARED_QUANTITIES[each.kind], detail, each.measured, predict))
+    return found
 
 
 def kernel_figures() -> list[Figure]:

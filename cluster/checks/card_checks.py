@@ -9,7 +9,7 @@ import pynvml
 
 from rigserve.cluster.checks.card_health import card_handle, card_health, xid_findings
 from rigserve.cluster.checks.findings import Finding, each_or_ok
-from rigserve.cluster.host.probe import link_of, memory_mib, try_nvml
+from rigserve.cluster.host.probe import LOCKED_CMP_MIB, link_of, memory_mib, try_nvml
 from rigserve.cluster.host.quarantine import record_xids
 from rigserve.cluster.host.readings import driver_cuda_version, driver_version
 from rigserve.cluster.host.toolkit import loaded_cuda_version
@@ -18,7 +18,6 @@ from rigserve.placement.hardware.rig import Host
 
 MARLIN_CUDA = 13020
 """On cards from sm_90 on, the driver must compile vLLM's Marlin kernels from CUDA 13.2's PTX."""
-_LOCKED_CMP_MIB = 11_000
 
 
 class CardReport(NamedTuple):
@@ -33,7 +32,7 @@ def _low_memory(host: Host, gpus: dict[int, Any]) -> Iterator[tuple[int, str]]:
     for index, gpu in gpus.items():
         card, found = host.cards[index], memory_mib(gpu)
         has = f"GPU {index} has {found:,} MiB"
-        if card.name.startswith("cmp-170hx") and found < _LOCKED_CMP_MIB:
+        if card.name.startswith("cmp-170hx") and found < LOCKED_CMP_MIB:
             yield index, f"{has}, so its unlock is lost. Power-cycle the host; a reboot is not enough"
         elif found < 0.97 * card.memory_mib:
             yield index, f"{has}, not {card.memory_mib:,}. Power-cycle the host, or correct the rig file"

@@ -31,6 +31,8 @@ CATALOGUE_NAMES = {
 }
 CMP_170HX_DEVICES = (0x20C2, 0x2082)
 """Some drivers call this card only "NVIDIA Graphics Device"."""
+LOCKED_CMP_MIB = 11_000
+"""A CMP 170HX that shows less memory than this has not been unlocked."""
 
 BF16_OPS_PER_CORE = {80: 32, 90: 32, 100: 64}
 """This gives, by sm, the dense tensor operations per clock and CUDA core. GeForce generations do 4."""
@@ -76,21 +78,30 @@ def link_of(gpu: Any) -> tuple[int, int] | None:
     return (generation, width) if generation in range(1, 7) and width in (1, 2, 4, 8, 16) else None
 
 
+def catalogue_name(product: str, pci_device_id: int) -> str | None:
+    if pci_device_id >> 16 in CMP_170HX_DEVICES:
+        return "cmp-170hx"
+    return next((name for pattern, name in CATALOGUE_NAMES.items() if re.search(pattern, product)), None)
+
+
+def other_name(product: str) -> str:
+    """Name a card that is not in the catalogue."""
+    name = to_label(re.sub(r"^(nvidia |geforce |tesla )+", "", product.lower())) or "gpu"
+    return f"{name}-other" if name in CATALOGUE else name
+
+
 def _card(gpu: Any) -> dict[str, Any]:
     """Return the card's entry for a rig file. A card that is not in the catalogue gets its figures from NVML."""
     product = pynvml.nvmlDeviceGetName(gpu)
-    name = next((name for pattern, name in CATALOGUE_NAMES.items() if re.search(pattern, product)), None)
     pci = try_nvml(pynvml.nvmlDeviceGetPciInfo, gpu)
-    if pci and pci.pciDeviceId >> 16 in CMP_170HX_DEVICES:
-        name = "cmp-170hx"
+    name = catalogue_name(product, pci.pciDeviceId if pci else 0)
     spec: dict[str, Any] = {"name": name, "memory_mib": memory_mib(gpu)}
     if link := link_of(gpu):
         spec["pcie"] = f"gen{link[0]}x{link[1]}"
     if name:
         return spec
     major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(gpu)
-    name = to_label(re.sub(r"^(nvidia |geforce |tesla )+", "", product.lower())) or "gpu"
-    spec |= {"name": f"{name}-other" if name in CATALOGUE else name, "sm": 10 * major + minor}
+    spec |= {"name": other_name(product), "sm": 10 * major + minor}
     bus_bits = try_nvml(pynvml.nvmlDeviceGetMemoryBusWidth, gpu)
     memory_mhz = try_nvml(pynvml.nvmlDeviceGetMaxClockInfo, gpu, pynvml.NVML_CLOCK_MEM)
     if bus_bits and memory_mhz:

@@ -37,6 +37,15 @@ class Reader:
         if self._cancelled.is_set():
             raise CancelledError
 
+    def pace(self, nbytes: int) -> None:
+        """Count bytes that were read elsewhere, such as from the network, and wait for them under the cap."""
+        self._wait_to_read(nbytes)
+        self._on_read(nbytes)
+
+    def pause(self, seconds: float) -> None:
+        if self._cancelled.wait(seconds):
+            raise CancelledError
+
     def read(self, file: BinaryIO, start: int, nbytes: int) -> np.ndarray:
         """Return `nbytes` bytes from offset `start`, as a new uint8 array that the caller may keep."""
         self._wait_to_read(nbytes)

@@ -147,3 +147,13 @@ def replicas_that_fit(
         count += 1
         for placement in assignment.placements:
             free[placement.host] -= set(placement.gpus)
+
+
+def assign_replicas(layout: Layout, hosts: Sequence[Host], replicas: int) -> list[Assignment]:
+    """Place the replicas one after another, as they would place themselves on an idle rig."""
+    free, assignments = {host.name: set(range(host.gpu_count)) for host in hosts}, []
+    for _ in range(replicas):
+        assignments.append(assign(layout, hosts, free))
+        for placement in assignments[-1].placements:
+            free[placement.host] -= set(placement.gpus)
+    return assignments

@@ -8,12 +8,11 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
 
-import yaml
 from pydantic import Field, ValidationInfo, field_serializer, field_validator, model_validator
 
 from rigserve.common.errors import UserError
 from rigserve.common.files import read_text
-from rigserve.common.yaml_file import load_yaml
+from rigserve.common.yaml_file import dump_yaml, load_yaml
 from rigserve.placement.hardware.cards import GpuSpec, Label, Pcie
 from rigserve.placement.hardware.topology import Topology
 from rigserve.placement.hardware.topology_text import MAX_GPUS, parse_matrix
@@ -173,15 +172,6 @@ def load_rig(path: Path) -> Rig:
     return rig
 
 
-class _Dumper(yaml.SafeDumper):
-    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
-        return super().represent_scalar(tag, value, "|" if "\n" in value else style)
-
-    def increase_indent(self, flow: bool = False, indentless: bool = False) -> None:
-        super().increase_indent(flow, indentless=False)
-
-
 def dump_rig(rig: Rig) -> str:
     """Return the text of a rig file, with topologies inline and defaults left out."""
-    data = rig.model_dump(mode="json", exclude_defaults=True)
-    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    return dump_yaml(rig.model_dump(mode="json", exclude_defaults=True))

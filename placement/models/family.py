@@ -55,6 +55,8 @@ class ModelFamily(BaseModel):
     """These keys look as if they changed the model's shape, and do not."""
     PRESETS: ClassVar[Mapping[str, dict[str, Any]]] = {}
     """These configs can be planned by name."""
+    SOURCES: ClassVar[Mapping[str, str]] = {}
+    """`rigserve init` fetches a preset from this Hugging Face id, unless it is told another."""
     PAGED_ONLY: ClassVar[bool] = False
     """Whether every cache is a `context` cache. Only then can PipeSpec roll back, and the host cache hold a prefix."""
     USES_MARLIN: ClassVar[bool] = True

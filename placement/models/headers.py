@@ -37,8 +37,8 @@ class Entry(NamedTuple):
         return self.end - self.start
 
 
-def _header(path: Path) -> tuple[dict[str, Any], int, int]:
-    """Return the tensors' records, the offset at which their data starts, and the file's size."""
+def _header(path: Path) -> tuple[bytes, int]:
+    """Return the header's JSON and the file's size."""
     with file_errors("read", path):
         # Opening a pipe that nobody writes to would wait for ever.
         if not path.is_file():
@@ -47,9 +47,13 @@ def _header(path: Path) -> tuple[dict[str, Any], int, int]:
             length, size = int.from_bytes(file.read(8), "little"), path.stat().st_size
             if not 0 < length <= min(MAX_HEADER_BYTES, size - 8):
                 raise UserError(f"{path} is not a safetensors file; is it a Git LFS pointer or a partial download?")
-            records = parse_json(file.read(length), f"the header of {path}")
+            return file.read(length), size
+
+
+def _records(header: bytes, where: object) -> dict[str, Any]:
+    records = parse_json(header, f"the header of {where}")
     records.pop("__metadata__", None)
-    return records, 8 + length, size
+    return records
 
 
 def _entry(record: Any, base: int) -> Entry:
@@ -63,7 +67,12 @@ def _entry(record: Any, base: int) -> Entry:
 
 def read_entries(path: Path) -> dict[str, Entry]:
     """Return a shard's tensors in file order. Raise UserError unless they fill the file exactly."""
-    records, position, size = _header(path)
+    return entries_in(*_header(path), path)
+
+
+def entries_in(header: bytes, size: int, path: object) -> dict[str, Entry]:
+    """Return the tensors of a file of `size` bytes that has this header. `path` names the file in errors."""
+    records, position = _records(header, path), 8 + len(header)
     entries, name = {}, ""
     try:
         for name, record in records.items():
@@ -88,7 +97,7 @@ def stored_sizes(folder: Path) -> dict[str, int]:
     """
     tensors: dict[str, int] = {}
     for path in sorted(path for path in folder.glob("*.safetensors") if path.is_file()):
-        for name, entry in _header(path)[0].items():
+        for name, entry in _records(_header(path)[0], path).items():
             try:
                 start, end = entry["data_offsets"]
                 # vLLM loads fp32 weights as 16-bit ones.

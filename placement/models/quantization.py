@@ -102,3 +102,10 @@ class Quantization:
         if any(map(self._ignored.match, names)) or (names == ("lm_head",) and not self._head):
             return BF16
         return next((form for targets, form in self._rules if any(map(targets.match, names))), BF16)
+
+
+def method_of(block: Mapping[str, Any]) -> str:
+    """Return a quantisation block's method, which is `nvfp4` for ModelOpt's NVFP4 and empty if there is none."""
+    inner = block.get("quantization")
+    algorithm = block.get("quant_algo") or (isinstance(inner, dict) and inner.get("quant_algo"))
+    return str(algorithm or block.get("quant_method") or "").lower().replace("_", "-")[:40]

@@ -13,6 +13,7 @@ from rigserve.placement.plan import Assignment, Layout
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
+MANIFEST = "rigserve-manifest.json"
 MAX_INDEX_BYTES = 128 << 20
 """GLM-5.3's index is about a fifth of this size."""
 MAX_COMPANION_BYTES = 256 << 20
@@ -59,16 +60,15 @@ def read_index(folder: Path) -> dict[str, str]:
     return {tensor: shard for shard in shards for tensor in read_entries(folder / shard)}
 
 
+def is_companion(name: str, size: int) -> bool:
+    return is_plain_name(name) and not name.endswith(_WEIGHT_FILES) and size <= MAX_COMPANION_BYTES
+
+
 def companions(folder: Path) -> list[str]:
     """List the small files beside the weights: the config, index, tokenizer, template, licence and so on."""
     with file_errors("read"):
         return sorted(
-            path.name
-            for path in folder.iterdir()
-            if is_plain_name(path.name)
-            and path.is_file()
-            and not path.name.endswith(_WEIGHT_FILES)
-            and path.stat().st_size <= MAX_COMPANION_BYTES
+            path.name for path in folder.iterdir() if path.is_file() and is_companion(path.name, path.stat().st_size)
         )
 
 

@@ -1,4 +1,4 @@
-# For `serve deploy`. Written by `rigserve configs`.
+# For `serve deploy`. Written by rigserve.
 # The planner predicts a KV cache of 562,176 tokens for each replica.
 proxy_location: Disabled
 logging_config:
@@ -13,6 +13,13 @@ applications:
     aliases: []
     model: /data/glm53-hybrid
     model_paths: {}
+    checkpoint:
+      sizes:
+        layers: 78
+        hidden size: 6144
+        experts: 256
+        vocabulary: 154880
+    wait_for_hosts: []
     layout:
       version: 1
       family: glm-5

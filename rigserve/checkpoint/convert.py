@@ -12,7 +12,7 @@ from rich.console import Console
 
 from rigserve.checkpoint.destination import Destination
 from rigserve.checkpoint.folder import CheckpointFolder
-from rigserve.checkpoint.manifest import MANIFEST, VERSION, Digest, Manifest
+from rigserve.checkpoint.manifest import VERSION, Digest, Manifest
 from rigserve.checkpoint.progress import Limits, run_jobs
 from rigserve.checkpoint.rewrite import ShardRewrite, is_dropped
 from rigserve.checkpoint.schema import INT8_GROUP, NVFP4_GROUP, Schema
@@ -20,7 +20,8 @@ from rigserve.checkpoint.units import format_size
 from rigserve.common.errors import UserError
 from rigserve.patches.loader.reader import Reader
 from rigserve.placement.models import exl3
-from rigserve.placement.models.shards import CONFIG, INDEX, companions, summary
+from rigserve.placement.models.families.glm5 import CONVERTED_METHODS
+from rigserve.placement.models.shards import CONFIG, INDEX, MANIFEST, companions, summary
 
 _NOT_COPIED = (CONFIG, INDEX, "hf_quant_config.json", MANIFEST)
 _CONFIG_BYTES = 1 << 16
@@ -30,10 +31,15 @@ _CONFIG_BYTES = 1 << 16
 def open_source(path: Path) -> tuple[CheckpointFolder, Schema]:
     """Open a source checkpoint. Raise UserError unless it is complete and in the format that `convert` takes."""
     folder = CheckpointFolder(path)
+    return folder, require_convertible(folder, path)
+
+
+def require_convertible(folder: CheckpointFolder, path: object) -> Schema:
+    """Return the source's schema. `path` names the source in an error."""
     if folder.config.get(exl3.KEY):
         raise UserError(f"{path} has EXL3 experts, which need no conversion; serve it as it is")
     schema = Schema(folder)
-    if (method := folder.method) not in ("nvfp4", "modelopt", "modelopt-fp4"):
+    if (method := folder.method) not in CONVERTED_METHODS:
         found = f"is in the {method!r} format" if method else "is not quantised"
         raise UserError(f"{path} {found}; the source must have NVFP4 experts from ModelOpt")
     if faults := folder.faults or schema.faults(lambda module: module.source):
@@ -41,7 +47,7 @@ def open_source(path: Path) -> tuple[CheckpointFolder, Schema]:
     for module in schema.modules.values():
         if module.columns % (group := {"int8": INT8_GROUP, "nvfp4": NVFP4_GROUP}.get(module.hybrid, 1)):
             raise UserError(f"{module.name} has {module.columns} columns, which do not divide into groups of {group}")
-    return folder, schema
+    return schema
 
 
 def _fingerprint(folder: CheckpointFolder, schema: Schema) -> str:
@@ -60,18 +66,18 @@ def _json(value: Any) -> bytes:
     return json.dumps(value, indent=2).encode() + b"\n"
 
 
-def _load_torch() -> None:
+def load_torch() -> None:
     """Import torch, which takes seconds and so waits until the checks have passed."""
     import torch
 
     torch.set_num_threads(1)  # Each shard gets one thread, so that `--threads` limits the total.
 
 
-class _Conversion:
-    def __init__(self, source: Path, target: Path) -> None:
-        self.folder, self.schema = open_source(source)
-        self.fingerprint = _fingerprint(self.folder, self.schema)
-        self.destination = Destination(target, self.fingerprint)
+class HybridFiles:
+    """Makes each file of the hybrid from the source's file of the same name, and from every shard's header."""
+
+    def __init__(self, folder: CheckpointFolder, schema: Schema) -> None:
+        self.folder, self.schema, source = folder, schema, folder.path
         self.copied = [name for name in companions(source) if name not in _NOT_COPIED]
         self.rewrites = {
             shard: ShardRewrite(source / shard, self.folder.tensors_in(shard), self.schema.modules)
@@ -105,7 +111,7 @@ class _Conversion:
         }
         return [note for note, applies in notes.items() if applies]
 
-    def _chunks(self, name: str, reader: Reader) -> Iterator[Any]:
+    def chunks(self, name: str, reader: Reader) -> Iterator[Any]:
         """Yield the bytes of the output that has this name."""
         if name in (CONFIG, INDEX):
             yield self._config() if name == CONFIG else self._index()
@@ -119,8 +125,15 @@ class _Conversion:
             # A container's memory limit counts the page cache, and this file is not read again.
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
+
+class _Conversion(HybridFiles):
+    def __init__(self, source: Path, target: Path) -> None:
+        super().__init__(*open_source(source))
+        self.fingerprint = _fingerprint(self.folder, self.schema)
+        self.destination = Destination(target, self.fingerprint)
+
     def _convert_shard(self, shard: str, reader: Reader) -> Digest:
-        digest = self.destination.write(shard, self._chunks(shard, reader))
+        digest = self.destination.write(shard, self.chunks(shard, reader))
         self.destination.write_receipt(self.rewrites[shard].path, digest)
         return digest
 
@@ -147,11 +160,11 @@ class _Conversion:
         edited = [name for name in edited if (target / name).is_file()]
 
         def make_again(name: str, reader: Reader) -> None:
-            self.destination.mend(name, self._chunks(name, reader), files[name], keep_old=name in edited)
+            self.destination.mend(name, self.chunks(name, reader), files[name], keep_old=name in edited)
             if name in edited:
                 console.print(f"The changed {name} is kept as {name}.old.")
 
-        _load_torch()
+        load_torch()
         total = sum(self.rewrites[name].read_bytes for name in bad if name in self.rewrites)
         run_jobs("Converting", make_again, bad, total, limits, console)
 
@@ -168,9 +181,9 @@ class _Conversion:
         writing = sum(rewrite.nbytes for rewrite in todo.values())
         console.print(f"{resumed}Writing {format_size(writing)} in {len(todo)} shards.", *self._notes(), sep="\n")
 
-        _load_torch()
+        load_torch()
         for name in (CONFIG, INDEX, *self.copied):
-            files[name] = self.destination.write(name, self._chunks(name, Reader(limits.read_mb_s)))
+            files[name] = self.destination.write(name, self.chunks(name, Reader(limits.read_mb_s)))
         total = sum(rewrite.read_bytes for rewrite in todo.values())
         files |= run_jobs("Converting", self._convert_shard, todo, total, limits, console)
         return Manifest(version=VERSION, source=self.fingerprint, files=dict(sorted(files.items())))

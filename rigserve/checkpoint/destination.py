@@ -17,17 +17,42 @@ from blake3 import blake3
 from pydantic import BaseModel, ValidationError
 
 from rigserve.checkpoint.folder import WORK_FOLDER
-from rigserve.checkpoint.manifest import MANIFEST, Digest, Manifest
+from rigserve.checkpoint.manifest import Digest, Manifest
 from rigserve.checkpoint.units import format_size
 from rigserve.common.errors import UserError
 from rigserve.common.files import sync_folder
-from rigserve.placement.models.shards import CONFIG
+from rigserve.placement.models.shards import CONFIG, MANIFEST
 
 _FLUSH_BYTES = 64 << 20
 _SPARE_BYTES = 1 << 20
 """This much is reserved for the manifest and the folders themselves."""
 _SPARE_BYTES_PER_FILE = 8192
 """Each file needs a disk block for its receipt, and its own last block may be partly empty."""
+
+
+def require_space(folder: Path, sizes: list[int]) -> None:
+    needed = sum(sizes) + _SPARE_BYTES_PER_FILE * len(sizes) + _SPARE_BYTES
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise UserError(
+            f"{folder} needs {format_size(needed)}, and its disk has {format_size(free)} free; "
+            f"free {format_size(needed - free)} or name a folder on another disk"
+        )
+
+
+def write_synced(path: Path, chunks: Iterable[Any]) -> Digest:
+    hasher, unflushed = blake3(), 0
+    with path.open("xb") as file:
+        for chunk in chunks:
+            hasher.update(chunk)
+            unflushed += file.write(chunk)
+            if unflushed >= _FLUSH_BYTES:
+                # This starts writeback now, and drops the pages already written from the page cache.
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                unflushed = 0
+        file.flush()
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return Digest(bytes=file.tell(), blake3=hasher.hexdigest())
 
 
 class _Receipt(BaseModel):
@@ -102,7 +127,7 @@ class Destination:
         """Delete the work files that are not in `done`, and check that new files of these sizes will fit."""
         for path in set(self._files.glob("*")) - {self._files / name for name in done}:
             path.unlink()
-        self._require_space(sizes)
+        require_space(self.path, sizes)
         for folder in (self._files, self._receipts):
             folder.mkdir(parents=True, exist_ok=True)
 
@@ -110,25 +135,17 @@ class Destination:
         """Delete what an interrupted mending left, and check that new files of these sizes will fit."""
         for path in self._mended.glob("*"):
             path.unlink()
-        self._require_space(sizes)
+        require_space(self.path, sizes)
         self._mended.mkdir(parents=True, exist_ok=True)
-
-    def _require_space(self, sizes: list[int]) -> None:
-        needed = sum(sizes) + _SPARE_BYTES_PER_FILE * len(sizes) + _SPARE_BYTES
-        if needed > (free := shutil.disk_usage(self.path).free):
-            raise UserError(
-                f"{self.path} needs {format_size(needed)}, and its disk has {format_size(free)} free; "
-                f"free {format_size(needed - free)} or name a folder on another disk"
-            )
 
     def write(self, name: str, chunks: Iterable[Any]) -> Digest:
         """Write a new file in the work folder, sync it to disk, and return its size and hash."""
-        return self._write(self._files / name, chunks)
+        return write_synced(self._files / name, chunks)
 
     def mend(self, name: str, chunks: Iterable[Any], wanted: Digest, keep_old: bool) -> None:
         """Replace a bad output, if the new one has the digest `wanted`. `keep_old` renames the bad one `NAME.old`."""
         new, old = self._mended / name, self.locate(name)
-        if self._write(new, chunks) != wanted:
+        if write_synced(new, chunks) != wanted:
             new.unlink()
             raise UserError(
                 f"{old} does not come out as it did before, so the source or rigserve has changed since; "
@@ -137,22 +154,6 @@ class Destination:
         if keep_old:
             old.replace(f"{old}.old")
         new.replace(old)
-
-    @staticmethod
-    def _write(path: Path, chunks: Iterable[Any]) -> Digest:
-        hasher, unflushed = blake3(), 0
-        with path.open("xb") as file:
-            for chunk in chunks:
-                hasher.update(chunk)
-                unflushed += file.write(chunk)
-                if unflushed >= _FLUSH_BYTES:
-                    # This starts writeback now, and drops the pages already written from the page cache.
-                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-                    unflushed = 0
-            file.flush()
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-            return Digest(bytes=file.tell(), blake3=hasher.hexdigest())
 
     def write_receipt(self, shard: Path, digest: Digest) -> None:
         """Record that this source shard is converted, so that a later run can skip it."""

@@ -8,6 +8,7 @@ from rigserve.common.errors import UserError
 from rigserve.common.files import parse_json, read_bytes
 from rigserve.placement.models.config import MAX_CONFIG_BYTES, config_from_folder
 from rigserve.placement.models.headers import Entry, read_entries
+from rigserve.placement.models.quantization import method_of
 from rigserve.placement.models.shards import CONFIG, read_index
 
 WORK_FOLDER = ".rigserve-converting"
@@ -27,14 +28,15 @@ class CheckpointFolder:
     """Read a folder's config, index and shard headers, but no tensor data. `only` limits the shards that are read.
 
     A missing config, or a folder with no weights, raises UserError. A bad shard is recorded in `faults` instead.
+    `index` stands in for that of a folder which has neither one nor any shard.
     """
 
-    def __init__(self, path: Path, only: Collection[str] | None = None) -> None:
+    def __init__(self, path: Path, only: Collection[str] | None = None, index: dict[str, str] | None = None) -> None:
         if not path.is_dir():
             raise UserError(f"{path} is not a folder; give the one that holds the checkpoint's {CONFIG}")
         if is_unfinished(path):
             raise UserError(f"{path} is an unfinished conversion; run `rigserve checkpoint convert` again")
-        self.path, self.config, self.index = path, read_json(path / CONFIG), read_index(path)
+        self.path, self.config, self.index = path, read_json(path / CONFIG), read_index(path) or index or {}
         if not self.index:
             raise UserError(f"{path} holds no safetensors weights, and no other format is supported")
         self.faults: list[str] = []
@@ -49,9 +51,12 @@ class CheckpointFolder:
             if shard in self.shards and tensor not in self.tensors
         ]
 
+    def read_entries(self, shard: str) -> dict[str, Entry]:
+        return read_entries(self.path / shard)
+
     def _add(self, shard: str) -> None:
         try:
-            self.shards[shard] = read_entries(self.path / shard)
+            self.shards[shard] = self.read_entries(shard)
         except UserError as error:
             self.faults.append(str(error))
             return
@@ -75,8 +80,4 @@ class CheckpointFolder:
 
     @property
     def method(self) -> str:
-        """Return the quantisation method's name, which is `nvfp4` for ModelOpt's NVFP4 and empty if there is none."""
-        block = self.quantization
-        inner = block.get("quantization")
-        algorithm = block.get("quant_algo") or (isinstance(inner, dict) and inner.get("quant_algo"))
-        return str(algorithm or block.get("quant_method") or "").lower().replace("_", "-")[:40]
+        return method_of(self.quantization)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from rigserve.common.errors import UserError
 from rigserve.common.files import read_text
-from rigserve.placement.hardware.assign import assign
+from rigserve.placement.hardware.assign import assign_replicas
 from rigserve.placement.hardware.rig import Rig
 from rigserve.placement.models.shards import Shards, companions, is_plain_name, stages_by_host
 from rigserve.placement.plan import Layout
@@ -36,12 +36,7 @@ def shards_by_host(folder: Path, rig: Rig, layout: Layout, replicas: int) -> dic
     shards, small_files = Shards(folder, layout), companions(folder)
     if not shards.index:
         raise UserError(f"{folder} holds neither safetensors weights nor their index")
-    free, assignments = {host.name: set(range(host.gpu_count)) for host in rig.hosts}, []
-    for _ in range(replicas):
-        assignments.append(assign(layout, rig.hosts, free))
-        for placement in assignments[-1].placements:
-            free[placement.host] -= set(placement.gpus)
-    host_stages, found = stages_by_host(*assignments), {}
+    host_stages, found = stages_by_host(*assign_replicas(layout, rig.hosts, replicas)), {}
     for host in rig.hosts:
         stages = sorted(host_stages.get(host.name, ()))
         paths = [folder / name for name in small_files + shards.of_stages(stages)]

@@ -1,4 +1,4 @@
-"""The manifest records the size and hash of each file in a converted checkpoint.
+"""The manifest records the size and hash of each file in a converted or fetched checkpoint.
 
 Users keep their checkpoints across releases, so a field may be added but never changed.
 """
@@ -16,9 +16,8 @@ from rigserve.common.errors import UserError
 from rigserve.common.files import refuse_later_version
 from rigserve.common.invalid import InvalidValue
 from rigserve.patches.loader.reader import Reader
-from rigserve.placement.models.shards import is_plain_name
+from rigserve.placement.models.shards import MANIFEST, is_plain_name
 
-MANIFEST = "rigserve-manifest.json"
 VERSION = 1
 
 
@@ -27,6 +26,17 @@ class Digest(BaseModel):
 
     bytes: NonNegativeInt
     blake3: str = Field(pattern=r"^[0-9a-f]{64}$")
+
+    @classmethod
+    def of(cls, path: Path, reader: Reader) -> Self:
+        """Sync a file to the disk, and return its size and hash."""
+        hasher, size = blake3(), path.stat().st_size
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            for data in reader.chunks(file, 0, size):
+                hasher.update(data)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return cls(bytes=size, blake3=hasher.hexdigest())
 
     def matches(self, path: Path, reader: Reader) -> bool:
         """Return whether the file on the disk has this size and hash. One that cannot be read through does not."""
@@ -44,7 +54,7 @@ class Digest(BaseModel):
 class Manifest(BaseModel):
     version: int = Field(ge=1)
     source: str
-    """This is the source checkpoint's fingerprint."""
+    """This is the source checkpoint's fingerprint, or for a fetched one its repository and commit."""
     files: dict[str, Digest] = Field(min_length=1)
 
     @field_validator("files")
@@ -54,6 +64,11 @@ class Manifest(BaseModel):
             if not is_plain_name(name):
                 raise ValueError(f"{name[:120]!r} is not a file in that folder")
         return files
+
+    @property
+    def was_fetched(self) -> bool:
+        """A fetched checkpoint may have only some of the shards, and its manifest lists only those."""
+        return "@" in self.source
 
     @classmethod
     def load(cls, folder: Path) -> Self | None:

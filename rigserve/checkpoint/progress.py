@@ -13,7 +13,7 @@ from rigserve.checkpoint.units import format_size
 from rigserve.patches.loader.reader import Reader
 
 _REFRESH_S = 0.5
-_FIRST_LINE_S, _LINE_S = 1, 30
+_FIRST_LINE_S = 1.0
 
 Result = TypeVar("Result")
 
@@ -23,6 +23,8 @@ class Limits(NamedTuple):
 
     threads: int = 2
     read_mb_s: float | None = None
+    line_s: float = 30
+    """Without a terminal, progress is printed this often."""
 
 
 def _status(task: Task, total: int, seconds: float) -> str:
@@ -58,7 +60,7 @@ def run_jobs(
                 bar.update(task_id, description=(status := _status(bar.tasks[0], total, seconds)))
                 if bar.disable and (seconds >= next_line or not pending):
                     console.print(f"{verb}: {status}")
-                    next_line += _LINE_S
+                    next_line += limits.line_s
         finally:
             reader.cancel()
             pool.shutdown(cancel_futures=True)

@@ -138,8 +138,10 @@ def verify(
     path: Path, source_path: Path | None, only: Collection[str] | None, limits: Limits, console: Console
 ) -> VerifyReport:
     """Check the checkpoint at `path`. If it holds just one host's files, `only` names those files."""
+    if (manifest := Manifest.load(path)) and manifest.was_fetched and only is None and not source_path:
+        only = manifest.files
     folder = CheckpointFolder(path, only)
-    schema, storage_of, manifest = Schema(folder), _storage_by_config(folder), Manifest.load(path)
+    schema, storage_of = Schema(folder), _storage_by_config(folder)
     source = source_path and _matching_source(source_path, folder, schema)
     digests = {
         name: each for name, each in (manifest.files if manifest else {}).items() if only is None or name in only

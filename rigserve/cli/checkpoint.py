@@ -1,4 +1,4 @@
-"""Define the `rigserve checkpoint` commands: convert, verify, shards and sample."""
+"""Define the `rigserve checkpoint` commands: fetch, convert, verify, shards and sample."""
 
 import json
 import math
@@ -18,14 +18,18 @@ from rigserve.common.files import write_keeping_old
 from rigserve.models import index_folder, read_shape
 from rigserve.placement import planner
 from rigserve.placement.hardware.rig import MIN_READ_MB_S, Host, load_rig
+from rigserve.placement.models.config import config_from_folder, shape_from_config
 from rigserve.placement.models.exl3 import Exl3
-from rigserve.placement.models.shards import summary
+from rigserve.placement.models.families.glm5 import as_converted
+from rigserve.placement.models.presets import SOURCES
+from rigserve.placement.models.shards import Shards, summary
 from rigserve.placement.options import PlanOptions
+from rigserve.placement.plan import Layout
 
 if TYPE_CHECKING:
     from rigserve.checkpoint.verify import VerifyReport
 
-app = typer.Typer(no_args_is_help=True, help="Build, check and split checkpoints.", rich_markup_mode=None)
+app = typer.Typer(no_args_is_help=True, help="Fetch, build, check and split checkpoints.", rich_markup_mode=None)
 
 _FAULTS_SHOWN = 50
 
@@ -44,6 +48,60 @@ ReadRate = Annotated[
 
 def _console() -> Console:
     return Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+
+
+@app.command()
+@with_plan_options
+def fetch(
+    source: Annotated[
+        str, typer.Argument(metavar="SOURCE", help="A preset, or a Hugging Face id with an optional @REVISION.")
+    ],
+    target: Annotated[Path, typer.Argument(metavar="DST", help="A new or empty folder, or an earlier fetch.")],
+    options: PlanOptions,
+    rig_file: Annotated[
+        Path | None, typer.Option("--rig", help="Fetch only one host's shards of this rig's plan.")
+    ] = None,
+    host: Annotated[str | None, typer.Option(metavar="NAME", help="That host. By default, this machine.")] = None,
+    replicas: ReplicaCount = 1,
+    threads: Threads = 2,
+    read_mb_s: ReadRate = None,
+    # A replica gives these three.
+    layout: Annotated[str | None, typer.Option(hidden=True)] = None,
+    stages: Annotated[str, typer.Option(hidden=True)] = "",
+    progress_s: Annotated[float, typer.Option(hidden=True)] = 30,
+) -> None:
+    """Download a checkpoint at one revision. A GLM-5 with NVFP4 experts is converted, shard by shard.
+
+    Run the same command again to resume, or to add the shards of another plan.
+    """
+    require_serve_extra()
+    from rigserve.checkpoint.fetch import all_shards, fetch
+    from rigserve.checkpoint.hub import Source
+    from rigserve.checkpoint.progress import Limits
+    from rigserve.cluster.host.this_host import own_entry
+
+    rig = load_rig(rig_file) if rig_file else None
+    entry = own_entry(rig, host) if rig else None
+    if (host or rig) and not entry:
+        raise UserError("give --rig, and --host unless the rig file has this machine's address or name")
+
+    def choose(folder: Path) -> list[str]:
+        if layout:
+            return Shards(folder, Layout.model_validate_json(layout)).of_stages(list(map(int, stages.split(","))))
+        if not (rig and entry):
+            return all_shards(folder)
+        config, chosen = config_from_folder(folder), options.model_copy(update={"replicas": replicas})
+        planned = planner.plan(rig, shape_from_config(as_converted(config) or config), chosen).plan.layout
+        return [
+            name
+            for name in shards_by_host(folder, rig, planned, replicas)[entry.name].files
+            if name.endswith(".safetensors")
+        ]
+
+    limits = Limits(threads, read_mb_s or (entry.read_mb_s if entry else None), progress_s)
+    manifest = fetch(Source.parse(SOURCES.get(source.lower(), source)), target.expanduser(), choose, limits, _console())
+    size = format_size(sum(each.bytes for each in manifest.files.values()))
+    print(f"{target} holds {size} of {manifest.source}, in {len(manifest.files)} files.")
 
 
 @app.command()

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from rigserve import __version__
-from rigserve.cli import bench, checkpoint, configs, demo, dry_run, node, operate, plan, probe, serve, validate
+from rigserve.cli import bench, checkpoint, configs, demo, dry_run, init, node, operate, plan, probe, serve, validate
 from rigserve.cli.router import connect, keys, usage
 from rigserve.cluster.runtime.privacy import QUIET_ENV
 from rigserve.common.errors import StartError, UserError
@@ -21,7 +21,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo.demo, serve.serve, probe.probe, plan.plan, dry_run.dry_run, configs.configs):
+for command in (demo.demo, init.init, serve.serve, probe.probe, plan.plan, dry_run.dry_run, configs.configs):
     app.command()(command)
 for operation in (operate.doctor, operate.status, operate.logs, operate.resume):
     app.command()(operation)

@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
@@ -91,7 +92,12 @@ def _with_server(
 @app.command()
 def run(
     url: Url,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for report.md and each section's JSON.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The folder for report.md and each section's JSON.")
+    ] = None,
+    share: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write the plan and its speeds, with no name or address.")
+    ] = None,
     only: Annotated[str | None, typer.Option(metavar="SECTIONS", help="Such as decode,prefill. Default: all.")] = None,
     concurrency: Annotated[str, typer.Option(metavar="LIST", help="Stream counts to time decode at.")] = "1,2,4,8",
     seconds: Annotated[float, typer.Option(min=0.5, max=600, help="Seconds to time decode at each stream count.")] = 20,
@@ -119,7 +125,18 @@ def run(
     from rigserve.validate.sections.job import Settings
     from rigserve.validate.sections.reference import read_reference
     from rigserve.validate.sections.tasks import read_tasks
+    from rigserve.validate.share import read_shared, write_shared
 
+    if share and (share.is_dir() or not os.access(share.parent, os.W_OK)):
+        raise UserError(f"cannot write the file {share}")
+    if share and share.exists():
+        read_shared(share)  # Only an earlier file of this kind is replaced.
+    keeps_report = bool(out)
+    if not out:
+        if not share:
+            raise UserError("give --out, --share or both")
+        scratch = TemporaryDirectory()
+        out, only = Path(scratch.name), only or "provenance,decode,prefill"
     sections = tuple(SECTIONS if only is None else items(only.lower().strip(", ")) or ())
     if unknown := [name for name in sections if name not in SECTIONS]:
         raise UserError(f"there is no section {unknown[0][:40]!r}; {suggest(unknown[0], SECTIONS)}")
@@ -151,8 +168,11 @@ def run(
         failed = [gate_text(gate) for gate in section.gates if not gate.passed]
         why = failed or gaps(section) or section.notes[:1] * (section.status == "not measured")
         print(f"{name:<12} {section.status:<13} {'; '.join(why)}".rstrip())
-    if fresh:
+    if fresh and keeps_report:
         print(f"The report is {out / REPORT}")
+    if share and completed:
+        write_shared(folder, share)
+        print(f"Wrote {share}. It holds no address, name, path or prompt, and nothing was sent anywhere.")
     if not completed:
         left = ",".join(name for name in sections if name not in fresh or name == "thermals")
         print(f"Interrupted. Finished sections are kept{left and f'; go on with --only {left}'}", file=sys.stderr)

@@ -172,3 +172,16 @@ def check_keys(data: Any, model: type[BaseModel]) -> Any:
             if key not in model.model_fields:
                 raise UnknownKeyError(str(key), model.model_fields)
     return data
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
+        return super().represent_scalar(tag, value, "|" if "\n" in value else style)
+
+    def increase_indent(self, flow: bool = False, indentless: bool = False) -> None:
+        super().increase_indent(flow, indentless=False)
+
+
+def dump_yaml(data: Any) -> str:
+    """Return YAML as people write it: in the given order, with indented lists, and with long texts as blocks."""
+    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True)

@@ -1,6 +1,7 @@
 """Write `cluster.yaml`, the Serve config, the firewall rules, and the folder that `ray up` copies to every host."""
 
 import re
+import shlex
 from importlib.resources import files
 from ipaddress import AddressValueError, IPv4Address
 from pathlib import Path
@@ -18,6 +19,7 @@ from rigserve.serve_apps.protocol.service import Service
 
 IMPORT_PATH = "rigserve.app:build"
 HOSTS_FOLDER = "hosts"
+DEFAULT_SSH_KEY = "~/.ssh/rigserve"
 
 _ON_HOST = "~/.rigserve/incoming"
 _NODE_START = f"~/.rigserve/current/bin/rigserve node start --rig {_ON_HOST}/rig.yaml"
@@ -86,11 +88,25 @@ def serve_config_name(served_name: str) -> str:
     return f"{stem if stem not in ('', 'cluster') else 'serve'}.yaml"
 
 
+def shell_word(path: Path) -> str:
+    """Return the path as one word of a shell command, which no program takes for a flag."""
+    return shlex.quote(f"./{path}" if str(path).startswith("-") else str(path))
+
+
 def write_configs(folder: Path, rig: Rig, service: Service, access: HostAccess, pool_tokens: int | None) -> list[Path]:
     """Write every file, and return the paths of the cluster config and the Serve config.
 
     An existing .yaml or .nft file that differs is kept beside the new one, as `NAME.old`.
     """
+    contents = config_files(folder, rig, service, access, pool_tokens)
+    for path, data in contents.items():
+        write_keeping_old(path, data, keep=path.suffix in (".yaml", ".nft"))
+    return list(contents)[:2]
+
+
+def config_files(
+    folder: Path, rig: Rig, service: Service, access: HostAccess, pool_tokens: int | None
+) -> dict[Path, bytes]:
     pool = f"# The planner predicts a KV cache of {pool_tokens:,} tokens for each replica.\n" if pool_tokens else ""
     configs = {
         folder / "cluster.yaml": _text("ray up", cluster_config(rig, access, folder)),
@@ -106,11 +122,9 @@ def write_configs(folder: Path, rig: Rig, service: Service, access: HostAccess, 
         **units(access.ssh_user, _NODE_START, f"{_addresses(rig)[0]}:6379"),
     }
     others = {folder / "firewall.nft": firewall} | {folder / HOSTS_FOLDER / n: data for n, data in for_hosts.items()}
-    for path, data in (configs | others).items():
-        write_keeping_old(path, data, keep=path.suffix in (".yaml", ".nft"))
-    return list(configs)
+    return configs | others
 
 
 def _text(command: str, config: dict[str, Any], comment: str = "") -> bytes:
-    heading = f"# For `{command}`. Written by `rigserve configs`.\n"
+    heading = f"# For `{command}`. Written by rigserve.\n"
     return (heading + comment + yaml.safe_dump(config, sort_keys=False, width=200)).encode()

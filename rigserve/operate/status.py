@@ -10,6 +10,8 @@ from rich.text import Text
 
 from rigserve.cluster.checks.preflight import preflight_here
 from rigserve.cluster.runtime.survey import ask_each, roll_call
+from rigserve.cluster.runtime.weights import FETCHING
+from rigserve.cluster.state.notices import read_downloads, read_urls
 from rigserve.cluster.state.progress import read_progress
 from rigserve.cluster.state.replicas import read_records
 from rigserve.report.rows import tabulate
@@ -32,8 +34,15 @@ def read_status() -> dict[str, Any]:
         )
     held = {record.name for record in (*live, *crashed)}
     waiting = (each.failure.message if each.failure else each.phase for n, each in progress.items() if n not in held)
+    applications = serve.status().applications
+    starting = {name: each.phase for name, each in progress.items() if not each.failure}
     return {
-        "applications": {name: each.status.value for name, each in serve.status().applications.items()},
+        "applications": {name: each.status.value for name, each in applications.items()},
+        "messages": [each.message for each in applications.values() if each.message],
+        "urls": {name: url for name, url in read_urls().items() if name in applications},
+        "starting": starting,
+        "failures": {name: each.failure.message for name, each in progress.items() if each.failure},
+        "downloads": read_downloads() if FETCHING in starting.values() else {},
         "replicas": replicas,
         "waiting": list(dict.fromkeys(waiting)),
         "crashes": [record.cause for record in crashed],
@@ -60,6 +69,7 @@ def status_report(status: dict[str, Any]) -> Iterator[RenderableType]:
     yield Text(
         ", ".join(f"{name} is {state}" for name, state in status["applications"].items()) or "Nothing is deployed"
     )
+    yield from (Text(f"The API is at {url}/v1") for url in status["urls"].values())
     for replica in status["replicas"]:
         load = f"{replica['requests']} request(s), {replica['kv_use']:.0%} of the KV cache"
         title = f"\n{replica['model']}, replica {replica['name']}: {replica['state']}, context {replica['context']:,}"
@@ -75,7 +85,8 @@ def status_report(status: dict[str, Any]) -> Iterator[RenderableType]:
         if replica["start_s"]:
             yield from map(Text, start_summary([stage["kernels"] for stage in replica["stages"]], replica["start_s"]))
         yield from map(Text, filter(None, [replica["failure"], *replica["notes"]]))
-    yield from (Text(f"\nA replica has no cards: {reason}") for reason in status["waiting"])
+    yield from (Text(f"\nA replica is not loading yet: {reason}") for reason in status["waiting"])
+    yield from (Text(f"Host {host}: {line}") for host, line in status["downloads"].items())
     yield from (Text(f"Crashed: {cause}") for cause in status["crashes"])
     yield Text()
     shown = {"temperature_celsius": 1, "power_watts": 1, "utilization_ratio": 100, "memory_used_bytes": 2**-30}

@@ -39,7 +39,7 @@ class Calibration(NamedTuple):
         return {"fits": [fit._asdict() for fit in self.fits], "notes": self.notes}
 
 
-def _speeds(run: RunFolder) -> Iterator[Measurement]:
+def measured_speeds(run: RunFolder) -> Iterator[Measurement]:
     """Yield the run's usable decode and prefill rates.
 
     A flagged cell is left out, because it does not show what the hardware can do. So is a cell of several streams that
@@ -58,7 +58,7 @@ def _speeds(run: RunFolder) -> Iterator[Measurement]:
 
 def calibration_from(run: RunFolder, assumed: Callable[[], Pipeline | None]) -> Calibration:
     """Fit the constants to `run`. If its server did not report a plan, `assumed` supplies the pipeline."""
-    measurements, notes = list(_speeds(run)), []
+    measurements, notes = list(measured_speeds(run)), []
     if not measurements:
         raise UserError(f"{run.path} has no decode or prefill cell without flags, so there is nothing to fit")
     if described := run.get(Provenance).deployed:

@@ -10,6 +10,7 @@ from pydantic import ByteSize, Field, PositiveFloat, PositiveInt, ValidationInfo
 
 from rigserve.common.errors import UserError
 from rigserve.placement.launch.passed_args import check_stored_args
+from rigserve.placement.models.identity import Identity
 from rigserve.placement.options import Goal
 from rigserve.placement.plan import Frozen, Layout
 from rigserve.placement.replanner import Choice
@@ -93,6 +94,9 @@ class RouterSettings(Frozen):
             raise ValueError("give a command, and a power limit with it")
         return command
 
+    def url_at(self, host: str) -> str:
+        return f"{'https' if self.tls_cert else 'http'}://{f'[{host}]' if ':' in host else host}:{self.port}"
+
     def require_keys(self, has_keys: bool) -> None:
         """Raise `UserError` if the router would listen beyond loopback without keys, unless `allow_no_keys` is set."""
         if "*" in self.allow_origin and not (has_keys or self.allow_no_keys):
@@ -120,6 +124,12 @@ class Model(RoutedModel):
     model: str = Field(min_length=1)
     """Every host that `model_paths` does not name loads this folder or Hugging Face id."""
     model_paths: dict[str, str] = Field(default_factory=dict)
+    source: str | None = Field(None, pattern=r"^\w[\w.-]*/\w[\w.-]*@[0-9a-f]{40}$")
+    """A host that lacks its shards fetches them from this Hugging Face id and commit."""
+    checkpoint: Identity | None = None
+    """The plan was made for this checkpoint, and a host that holds another is refused."""
+    wait_for_hosts: tuple[str, ...] = ()
+    """A replica that lacks cards waits for these hosts to join, as they do only once `ray up` has installed them."""
     layout: Layout
     rdma: bool = False
     network_gbit_s: float = Field(10, ge=0.01, le=1e5)
@@ -150,6 +160,12 @@ class Model(RoutedModel):
         except UserError as error:
             raise ValueError(str(error)) from None
         return args
+
+    @model_validator(mode="after")
+    def _fetched_into_folders(self) -> Self:
+        if self.source and not all(path.startswith(("/", "~")) for path in (self.model, *self.model_paths.values())):
+            raise ValueError("with a `source`, `model` and `model_paths` must be folders that start with / or ~")
+        return self
 
     def model_on(self, host: str) -> str:
         return self.model_paths.get(host, self.model)

@@ -14,7 +14,7 @@ from ray import serve
 
 from rigserve.cluster.host.node import Node
 from rigserve.cluster.runtime.claim import Claim, claim
-from rigserve.cluster.runtime.survey import installed_on, require_shards
+from rigserve.cluster.runtime.survey import installed_on
 from rigserve.cluster.state.background import Latest, Writer
 from rigserve.cluster.state.progress import Reporter, forget_failures, read_progress
 from rigserve.common.errors import HostError, PlacementError, StartError
@@ -26,9 +26,22 @@ from rigserve.serve_apps.protocol import link
 from rigserve.serve_apps.protocol.ports import bind_to_node_address
 from rigserve.serve_apps.protocol.service import Model
 from rigserve.serve_apps.replica.activity import ActivityReporter
-from rigserve.serve_apps.replica.launching import Survey, cards_for_api, launch_for, replicas_possible, survey
+from rigserve.serve_apps.replica.launching import (
+    Survey,
+    cards_for_api,
+    launch_for,
+    replicas_possible,
+    survey,
+    wait_for_hosts,
+)
 from rigserve.serve_apps.replica.link_server import Handler, LinkServer
-from rigserve.serve_apps.replica.preparing import copy_companions, read_model_config, require_ready_hosts, tune_hosts
+from rigserve.serve_apps.replica.preparing import (
+    copy_companions,
+    read_model_config,
+    require_ready_hosts,
+    require_weights,
+    tune_hosts,
+)
 from rigserve.serve_apps.replica.replanning import replan
 from rigserve.serve_apps.replica.start_summary import start_summary, with_tuning
 from rigserve.serve_apps.replica.start_watch import StartWatch
@@ -98,6 +111,7 @@ class Engine:
     async def _start(self) -> list[dict[str, Any]]:
         """Start on the best hosts that pass their checks. Return a description of each stage's kernels."""
         await self.supervision.wait_until_allowed(self.progress.phase)
+        await asyncio.to_thread(wait_for_hosts, self.settings, self.progress.phase)
         while True:
             try:
                 return await self._claim_and_load()
@@ -114,7 +128,7 @@ class Engine:
         self.progress.phase("checking the model")
         here, launch = Node.here(), launch_for(self.settings, claimed, self.progress.key)
         self._set_environment(here, launch, claimed)
-        await asyncio.to_thread(require_shards, launch, claimed.nodes, self.settings.vllm_args)
+        await asyncio.to_thread(require_weights, self.settings, launch, claimed.nodes, self.progress.phase)
         model = await asyncio.to_thread(self._model_for_api, here, claimed)
         config = await asyncio.to_thread(read_model_config, model)
         self.supervision.record_claim(claimed, self.settings.rdma, self._notes)
@@ -135,7 +149,8 @@ class Engine:
     def _model_for_api(self, here: Node, claimed: Claim) -> str:
         """Return where this process finds the config and the tokenizer. Serve may have put it on any host."""
         first = claimed.nodes[claimed.plan.assignment.placements[0].host]
-        usable = any(node.host.name == here.host.name for node in self._survey.nodes)
+        holders = claimed.nodes.values() if self.settings.source else self._survey.nodes
+        usable = any(node.host.name == here.host.name for node in holders)
         model = self.settings.model_on((here if usable else first).host.name)
         if usable or not model.startswith(("/", "~")):
             return str(Path(model).expanduser())

@@ -1,5 +1,7 @@
 """Finds the hosts that can run a replica, and builds the `Launch` that gives each rank its host's settings."""
 
+import time
+from collections.abc import Callable
 from ipaddress import ip_address
 from typing import NamedTuple
 
@@ -16,6 +18,8 @@ from rigserve.placement.hardware.rig import Host
 from rigserve.placement.launch.settings import HostSettings, Launch
 from rigserve.placement.plan import Layout
 from rigserve.serve_apps.protocol.service import Model
+
+JOIN_LIMIT_S, _JOIN_POLL_S = 3600, 2
 
 
 class Survey(NamedTuple):
@@ -50,7 +54,8 @@ class Survey(NamedTuple):
 def survey(settings: Model) -> Survey:
     """Check every host in the cluster, and return those that can run this model and the faults of the rest."""
     here, (nodes, left_out) = Node.here(), roll_call()
-    left_out |= model_problems(nodes, {node.host.name: settings.model_on(node.host.name) for node in nodes})
+    if not settings.source:  # Otherwise a host fetches what it lacks, once it has been chosen.
+        left_out |= model_problems(nodes, {node.host.name: settings.model_on(node.host.name) for node in nodes})
     nodes = [node for node in nodes if node.host.name not in left_out]
     found = Survey([], [f"Host {name}: {reason}." for name, reason in left_out.items()], [])
     same_release = {node.host.name: (node,) for node in nodes if node.release == here.release}
@@ -70,6 +75,18 @@ def survey(settings: Model) -> Survey:
             found.faults.extend(f"Host {name}: {reason}." for reason in check.barred.values())
             found.warnings.extend(f"Host {name}: {f.message}." for f in check.findings if f.level in ("warn", "fail"))
     return found
+
+
+def wait_for_hosts(settings: Model, announce: Callable[[str], None]) -> None:
+    """Wait, for up to an hour, while hosts that the config names are missing and the others cannot hold a replica."""
+    deadline_s = time.monotonic() + JOIN_LIMIT_S
+    while settings.wait_for_hosts and time.monotonic() < deadline_s:
+        nodes, left_out = roll_call()
+        missing = set(settings.wait_for_hosts) - {node.host.name for node in nodes} - set(left_out)
+        if not missing or replicas_that_fit(settings.layout, [node.host for node in nodes]):
+            return
+        announce(f"waiting for hosts: {', '.join(sorted(missing))}")
+        time.sleep(_JOIN_POLL_S)
 
 
 def replicas_possible(settings: Model, ruled_out: dict[str, str]) -> int | None:

@@ -1,4 +1,4 @@
-"""Checks and tunes the cards on all of a replica's hosts in parallel, before any weights load."""
+"""Readies the checkpoint, and checks and tunes the cards, on all of a replica's hosts in parallel before the load."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -9,7 +9,8 @@ from rigserve.cluster.checks import readiness
 from rigserve.cluster.checks.readiness import TUNING_LIMIT_S, Announce, ModelNeeds
 from rigserve.cluster.checks.self_checks import LIMIT_S
 from rigserve.cluster.host.node import Node
-from rigserve.cluster.runtime.survey import ask_each
+from rigserve.cluster.runtime.survey import ask_each, require_shards
+from rigserve.cluster.runtime.weights import FETCHING, fetch_weights, require_one_checkpoint
 from rigserve.common.errors import HostError, UserError, file_errors
 from rigserve.placement.launch.settings import Launch
 from rigserve.placement.models.config import config_from_folder
@@ -18,10 +19,21 @@ from rigserve.placement.models.recognise import planned_family
 from rigserve.placement.models.shards import INDEX, companions
 from rigserve.placement.plan import Layout
 from rigserve.placement.tuning.workload import KernelShapes, kernel_shapes_of
+from rigserve.serve_apps.protocol.service import Model
 
 _ANSWER_S = 60
 PREPARING_LIMIT_S = LIMIT_S + TUNING_LIMIT_S + 2 * _ANSWER_S
 """The checks and the tuning of one workload take at most this long together."""
+
+
+def require_weights(settings: Model, launch: Launch, nodes: Mapping[str, Node], announce: Announce) -> None:
+    """Fetch what is missing if the config names a source. Then require every host's shards of the planned model."""
+    if settings.source:
+        announce(FETCHING)
+        fetch_weights(launch, nodes, settings.source)
+        announce("checking the model")
+    require_shards(launch, nodes, settings.vllm_args)
+    require_one_checkpoint(launch, nodes, settings.checkpoint)
 
 
 def _read_companions(model: str) -> dict[str, bytes]:

@@ -11,8 +11,11 @@ import socket
 import time
 import traceback
 
+import ray
+from ray import serve
 from ray.serve.handle import DeploymentHandle
 
+from rigserve.cluster.state.notices import report_url
 from rigserve.common.errors import StartError
 from rigserve.serve_apps.protocol.ports import bind_to_node_address, listen
 from rigserve.serve_apps.protocol.service import RoutedModel, RouterSettings
@@ -56,6 +59,9 @@ class Router:
         self.server = HttpServer(self.gateway, limits, self.certificate)
         self._serving = asyncio.create_task(self.server.serve(await _take_port(settings.host, settings.port)))
         self._tasks.append(self._serving)
+        everywhere = settings.host in ("0.0.0.0", "::")
+        url = settings.url_at(ray.util.get_node_ip_address() if everywhere else settings.host)
+        await asyncio.to_thread(report_url, serve.get_replica_context().app_name, url)
 
     async def _reload(self) -> None:
         while True:

@@ -6,8 +6,8 @@ import resource
 
 import pytest
 
-from rigserve.checkpoint.manifest import MANIFEST
 from rigserve.placement.models.headers import read_entries
+from rigserve.placement.models.shards import MANIFEST
 from tests.checkpoint.by_hand import checkpoint, contents, edit_json, shard_of
 
 SHARD = "model-00003-of-00008.safetensors"

@@ -1,6 +1,7 @@
 """Test what is done with a run's folder: predictions, comparison and calibration."""
 
 import json
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -57,6 +58,28 @@ def test_a_rigs_run_stands_beside_its_predictions_and_calibrates_the_planner(cli
     measured = (550_016, done.decode["cells"][0]["aggregate_tok_s"], done.prefill["cells"][0]["client_tok_s"])
     assert fitted == pytest.approx(measured, rel=0.01)
     assert "Predicted before" in cli(*PLAN, "--calibrate", done.folder).out
+
+
+def test_a_shared_file_has_no_name_and_the_cost_models_fit_reads_it(cli, deployed, tmp_path):
+    from scripts.published import shared_figures
+
+    described = json.loads(deployed.model_dump_json().replace('"cmp"', '"alices-box"'))
+    described["config"] |= {"base_model": "/home/alice/glm", "trained_by": "alice"}
+    described["config"]["quantization_config"] |= {"calibration": {"data": "/home/alice/prompts.jsonl"}}
+    host = {"host": "alices-box", "driver": "580.1", "versions": {"vllm": "0.35.0+alice", "alice": "1"}}
+    model, file = {"replicas": 1, "hosts": [host], "deployed": described}, tmp_path / "run.json"
+    with Paced(tok_s=60, prefill_tok_s=2000, pages={"/provenance.json": {"models": {"paced <b>|": model}}}) as server:
+        options = ("--concurrency", 1, "--seconds", 0.5, "--contexts", 512, "--repeats", 1)
+        assert cli("validate", server.url, "--share", file, *options).status == 0
+    assert not re.search(r"alice|127\.0|paced|/", file.read_text()) and file.stat().st_size < 5000
+    stored = Path(__file__).with_name("stored") / "shared-v1.json"
+    for path in (file, stored):
+        pool, decode, prefill = shared_figures([path])
+        assert (pool.quoted, decode.quantity, prefill.quantity) == (550_016, "decode_tok_s", "prefill_tok_s")
+        assert decode.predict(FITTED) == pytest.approx(deployed.pipeline().decode_tok_s())
+    (tmp_path / "notes.txt").write_text("mine")
+    assert cli("validate", server.url, "--share", tmp_path / "notes.txt").status == 2
+    assert [path.name for path in sorted(tmp_path.iterdir())] == ["notes.txt", "run.json"]
 
 
 def test_a_calibration_carries_over_to_a_layout_that_was_not_measured(deployed):

@@ -195,6 +195,7 @@ class DeepseekV4(CompressedAttention):
     NAME = "deepseek-v4"
     TITLE = "DeepSeek-V4-Flash"
     MODEL_TYPES: ClassVar[Mapping[str, Mapping[str, Any]]] = {"deepseek_v4": {}}
+    SOURCES: ClassVar[Mapping[str, str]] = {"deepseek-v4-flash": "deepseek-ai/DeepSeek-V4-Flash"}
     PRESETS: ClassVar[Mapping[str, dict[str, Any]]] = {"deepseek-v4-flash": _V4_FLASH}
 
     compress_ratios: tuple[Literal[0, 4, 128], ...]

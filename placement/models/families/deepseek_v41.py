@@ -54,6 +54,7 @@ class DeepseekV41(CompressedAttention):
     HARMLESS_KEYS = CompressedAttention.HARMLESS_KEYS | {
         *("engram_vocab_size", "engram_compressed_vocab_size", "candidate_topk_blocks", "candidate_block_size")
     }
+    SOURCES: ClassVar[Mapping[str, str]] = {"deepseek-v4.1-flash": "deepseek-ai/DeepSeek-V4.1-Flash"}
     PRESETS: ClassVar[Mapping[str, dict[str, Any]]] = {"deepseek-v4.1-flash": _V41_FLASH}
     COUNTS_HOST_TABLES = False
 

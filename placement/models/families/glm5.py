@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Literal
 from rigserve.placement.models import exl3
 from rigserve.placement.models.family import Count, ModelFamily, Size
 from rigserve.placement.models.layers import Attention, Cache, CacheSettings, Linear, context_cache
+from rigserve.placement.models.quantization import method_of
 from rigserve.placement.plan import BLOCK_TOKENS, KvCache
 
 GLM_5: dict[str, Any] = {
@@ -41,6 +42,7 @@ GLM_5: dict[str, Any] = {
     "index_skip_topk_offset": 3,
 }
 
+CONVERTED_METHODS = ("nvfp4", "modelopt", "modelopt-fp4")
 HYBRID: dict[str, Any] = {
     "quant_method": "compressed-tensors",
     "config_groups": {
@@ -49,6 +51,17 @@ HYBRID: dict[str, Any] = {
     },
     "ignore": ["lm_head", "indexer", "model.layers.78"],
 }
+
+
+def as_converted(config: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Return a config with the hybrid's sizes if this is a GLM-5 with ModelOpt's NVFP4 experts, or else None."""
+    block = config.get("quantization_config")
+    if config.get("model_type") != "glm_moe_dsa" or exl3.KEY in config or not isinstance(block, dict):
+        return None
+    if method_of(block) not in CONVERTED_METHODS:
+        return None
+    ignored = ["lm_head", "indexer", f"model.layers.{config.get('num_hidden_layers')}"]
+    return {**config, "quantization_config": HYBRID | {"ignore": ignored}}
 
 
 def index_key_bytes(width: int) -> int:
@@ -123,6 +136,11 @@ class Glm5(LatentAttention):
     PRESETS: ClassVar[Mapping[str, dict[str, Any]]] = {
         **dict.fromkeys(("glm-5.3", "glm-5.2"), GLM_5 | {"quantization_config": HYBRID}),
         "glm-5.2-exl3": GLM_5 | {exl3.KEY: {"format": "exl3-trellis", "tp": 4}},
+    }
+    SOURCES: ClassVar[Mapping[str, str]] = {
+        "glm-5.3": "nvidia/GLM-5.3-NVFP4",
+        "glm-5.2": "nvidia/GLM-5.2-NVFP4",
+        "glm-5.2-exl3": "brandonmusic/GLM-5.2-EXL3-TR3-3.0bpw",
     }
     PAGED_ONLY = True
 
