@@ -1,11 +1,13 @@
 """Fetch from a stand-in for the hub, through the hub's real client."""
 
+import os
 import random
 import shutil
 import subprocess
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -127,9 +129,10 @@ def test_hosts_must_hold_the_planned_checkpoint_and_one_revision(source, hybrid,
 
 def used_bytes(folder):
     total = 0
-    for path in folder.rglob("*"):
-        with suppress(FileNotFoundError):
-            total += path.stat().st_size * path.is_file()
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(FileNotFoundError):
+                total += Path(parent, name).stat().st_size
     return total
 
 

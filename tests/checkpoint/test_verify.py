@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from rigserve.checkpoint.manifest import Manifest
 from rigserve.checkpoint.sample.nvfp4 import quantise_experts
+from rigserve.placement.models.identity import Identity
 from tests.checkpoint.by_hand import as_hybrid, checkpoint, edit, edit_json, load, store, unpacked
 
 EXPERT = "model.layers.2.mlp.experts.3.up_proj"
@@ -172,6 +173,8 @@ def test_a_checkpoint_that_the_first_release_wrote(tmp_path):
         archive.extractall(tmp_path, filter="data")
     report = verdict(tmp_path / "hybrid", "--source", tmp_path / "source")
     assert (report["ok"], report["hashed_files"]) == (True, 3)
+    planned = Identity.model_validate_json((Path(__file__).parent / "stored/identity-v1.json").read_text())
+    assert Identity.of_folder(tmp_path / "hybrid") == planned
     assert "is complete" in checkpoint("convert", tmp_path / "source", tmp_path / "hybrid").out
     for name in Manifest.load(tmp_path / "hybrid").files:
         (tmp_path / "hybrid" / name).unlink()

@@ -90,7 +90,7 @@ def test_each_fault_of_a_host_gives_one_clear_message_within_half_a_minute(rig):
     assert f"ssh-copy-id -i '{other}' {HOSTS[0]}" in wrong_key
     rig.hosts[1].run("mkdir /var/tmp/full; mount -t tmpfs -o size=64k none /var/tmp/full")
     (full,) = refusal(HOSTS[1], "--model-path", f"/var/tmp/full/{WEIGHTS}")
-    assert re.search(rf"The disk of /var/tmp/full/{re.escape(WEIGHTS)} has 64.* free, and needs", full)
+    assert re.search(rf"The disk of /var/tmp/full/{re.escape(WEIGHTS)} has 0.1 MiB free, and needs", full)
 
 
 def files_under(host):
@@ -109,7 +109,7 @@ def test_three_commands_lead_to_an_answer_and_each_host_has_only_its_shards(rig)
     assert commands == ["ray up deploy/cluster.yaml", "serve deploy deploy/glm.yaml", "rigserve status --watch deploy"]
 
     rig.hub.faults += ["cut", 429, "corrupt"]
-    print(rig.launch(f"yes | {commands[0]}"), rig.launch(commands[1]))
+    print(rig.launch(f"{commands[0]} --yes"), rig.launch(commands[1]))
     watched = rig.run(*commands[2].split(), timeout=START_S)
     print(watched.stdout, watched.stderr)
     assert watched.stdout.endswith(
