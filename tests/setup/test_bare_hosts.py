@@ -69,7 +69,7 @@ def rig(tmp_path_factory):
             )
 
         def launch(command):
-            return namespaces.checked(["sh", "-c", f"cd {shlex.quote(str(home))}; {command}"], 300, env)
+            return namespaces.checked(["sh", "-c", f"cd {shlex.quote(str(home))}; {command}"], 120, env)
 
         yield SimpleNamespace(folder=folder, deploy=home / "deploy", hosts=hosts, hub=hub, run=run, launch=launch)
 
@@ -100,9 +100,9 @@ def files_under(host):
 def test_three_commands_lead_to_an_answer_and_each_host_has_only_its_shards(rig):
     before = list(map(files_under, rig.hosts))
     python = "{}.{}".format(*sys.version_info)
-    done = rig.run(
-        "rigserve", "init", *HOSTS, "--model", REPOSITORY, *PLAN, "--python", python, "--model-path", f"~/{WEIGHTS}"
-    )
+    # ssh expands ~ from the password file, which does not know the laptop's home folder.
+    access = ("--python", python, "--ssh-key", rig.deploy.parent / ".ssh/rigserve")
+    done = rig.run("rigserve", "init", *HOSTS, "--model", REPOSITORY, *PLAN, *access, "--model-path", f"~/{WEIGHTS}")
     print(done.stdout, done.stderr)
     assert (done.returncode, list(map(files_under, rig.hosts)), rig.hub.downloads) == (0, before, [])
     commands = [line.strip() for line in done.stdout.splitlines()[-3:]]
