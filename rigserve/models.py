@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,10 @@ from rigserve.common.errors import UserError
 from rigserve.common.yaml_file import suggest
 from rigserve.placement.hardware.rig import Rig
 from rigserve.placement.models.config import config_from_folder, shape_from_config, shape_from_folder
+from rigserve.placement.models.families.glm5 import as_converted
 from rigserve.placement.models.presets import PRESETS, SOURCES
 from rigserve.placement.models.shape import ModelShape
+from rigserve.placement.models.shards import INDEX, read_index
 
 HUB_TIMEOUT_S = 20
 SERVING_FILES = [
@@ -52,16 +55,25 @@ def is_preset(model: str) -> bool:
 
 def default_source(model: str) -> str | None:
     """Return the Hugging Face id from which hosts fetch this model, or None for a folder or a preset that has none."""
-    return None if _folder(model) else SOURCES.get(model.lower()) if is_preset(model) else model
+    if _folder(model):
+        return None
+    if is_preset(model):
+        return SOURCES.get(model.lower())
+    _require_hub_id(model.partition("@")[0])
+    return model
 
 
-def _snapshot(model: str, patterns: Sequence[str] = ()) -> Path:
-    """Download the model's config and the files that match `patterns` from the hub, and return their folder."""
+def _require_hub_id(model: str) -> None:
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model):
         raise UserError(
             f"unknown model {model[:200]!r}: it is not a folder, a Hugging Face id (owner/name) or a preset; "
             f"{suggest(model, PRESETS)}"
         )
+
+
+def _snapshot(model: str, patterns: Sequence[str] = ()) -> Path:
+    """Download the model's config and the files that match `patterns` from the hub, and return their folder."""
+    _require_hub_id(model)
     # Imported late, because planning with a preset should start at once.
     from huggingface_hub import errors, get_session, hf_hub_download, snapshot_download
     from huggingface_hub.utils import disable_progress_bars
@@ -99,6 +111,15 @@ def read_shape(model: str) -> ModelShape:
 
 def read_config(model: str) -> dict[str, Any]:
     return PRESETS[model.lower()] if is_preset(model) else config_from_folder(_folder(model) or _snapshot(model))
+
+
+def shape_as_fetched(folder: Path, where: object = "config.json") -> ModelShape:
+    """Return the shape that a source has once it is fetched. `folder` holds its config and any index."""
+    config = config_from_folder(folder)
+    shape = shape_from_config(config := as_converted(config) or config, where=where)
+    # The index gives no sizes, but it shows whether the MTP layer that the config names is there.
+    indexed = shape_from_config(config, dict.fromkeys(read_index(folder), 0)) if (folder / INDEX).exists() else shape
+    return shape if indexed.mtp else replace(shape, mtp=None, mtp_layers=0)
 
 
 def index_folder(model: str, rig: Rig) -> Path:

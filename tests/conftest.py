@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -16,6 +17,17 @@ settings.load_profile("seeded")
 # Triton reads this when it is imported. With a card, the kernel tests run on the card.
 if not shutil.which("nvidia-smi"):
     os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector off what torch, vLLM and Ray import, or its passes take a quarter of the time."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -35,8 +35,10 @@ def _fetch_here(host: Host, source: str, path: str, layout: Layout, stages: Coll
                 report_download(host.name, line.strip()[:400])
     finally:
         report_download(host.name, "")
-    if child.returncode:
-        raise UserError(line.strip().removeprefix(_OUR_ERROR) or f"the fetch ended with status {child.returncode}")
+    if status := child.returncode:
+        cause = line.strip().removeprefix(_OUR_ERROR) if status > 0 else f"signal {-status} ended the fetch"
+        report_download(host.name, f"the fetch failed: {cause[:400]}")  # The other hosts may go on for hours.
+        raise UserError(cause or f"the fetch ended with status {status}")
 
 
 def fetch_weights(launch: Launch, nodes: Mapping[str, Node], source: str) -> None:

@@ -13,8 +13,10 @@ from pydantic import Field
 from rigserve.common.errors import UserError, file_errors
 from rigserve.common.files import parse_json, read_bytes
 from rigserve.placement.models.config import MAX_CONFIG_BYTES, config_from_folder
+from rigserve.placement.models.exl3 import exl3_of
+from rigserve.placement.models.presets import PRESETS
 from rigserve.placement.models.recognise import family_of
-from rigserve.placement.models.shards import MANIFEST, read_index
+from rigserve.placement.models.shards import CONFIG, MANIFEST, read_index
 from rigserve.placement.plan import Frozen
 
 _SAMPLES, _SAMPLE_BYTES, _DIGITS = 8, 4096, 4
@@ -31,15 +33,17 @@ class Identity(Frozen):
     """This has four digits of a hash for each shard in order of name, and dashes for one that is not there."""
     source: str | None = None
     """The manifest names this source: a repository at a commit, or the fingerprint of a conversion's source."""
+    name: str | None = None
+    """The plan was made for this preset or Hugging Face id, without the checkpoint's files."""
 
     @classmethod
     def of_config(cls, config: Mapping[str, Any]) -> Self:
         try:
-            family = family_of(config)
+            family, exl3 = family_of(config), exl3_of(config, CONFIG)
         except UserError:  # A stored config may serve a model that the planner does not know.
             return cls()
         sizes = {"layers": family.num_hidden_layers, "hidden size": family.hidden_size, "experts": family.experts}
-        return cls(sizes=sizes | {"vocabulary": family.vocab_size})
+        return cls(sizes=sizes | {"vocabulary": family.vocab_size, "EXL3 parts": exl3.tp if exl3 else 0})
 
     @classmethod
     def of_folder(cls, folder: Path) -> Self:
@@ -57,6 +61,8 @@ class Identity(Frozen):
         for name, size in self.sizes.items():
             if other.sizes.get(name, size) != size:
                 return f"its config gives {name} as {size:,}, and not {other.sizes[name]:,}"
+        if other.name and self.source and "@" in self.source and not _may_be(self.source, other.name):
+            return f"it was fetched from {self.source[:200]}, which is not {other.name}"
         # A fetch and a conversion of one revision give the same shards, but name their source in different ways.
         if (
             self.source
@@ -71,6 +77,14 @@ class Identity(Frozen):
         if count := sum(ours != theirs and _ABSENT not in (ours, theirs) for ours, theirs in pairs):
             return f"the weights differ in {count} shard(s)"
         return None
+
+
+def _may_be(source: str, name: str) -> bool:
+    """A preset stands for any build of its model, so only a repository that is named after another is ruled out."""
+    repository, name = source.partition("@")[0].lower(), name.lower()
+    if name not in PRESETS:
+        return repository == name
+    return max((preset for preset in PRESETS if preset in repository), key=len, default=name) == name
 
 
 def _split(shards: str | None) -> list[str]:

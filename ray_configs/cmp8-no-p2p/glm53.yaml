@@ -19,6 +19,8 @@ applications:
         hidden size: 6144
         experts: 256
         vocabulary: 154880
+        EXL3 parts: 0
+      name: glm-5.3
     wait_for_hosts: []
     layout:
       version: 1

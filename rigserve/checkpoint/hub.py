@@ -65,7 +65,10 @@ class Repository:
 
         self.source, self._attempts, self._api = source, attempts, HfApi()
         ask = {"revision": source.revision, "files_metadata": True, "timeout": TIMEOUT_S}
-        info = self._retrying(lambda: self._api.model_info(source.repository, **ask), Reader())
+        try:
+            info = self._retrying(lambda: self._api.model_info(source.repository, **ask), Reader())
+        except ValueError as error:  # The hub allows no such name, or the endpoint's reply is not JSON.
+            raise UserError(f"cannot look {source} up at {self.endpoint}: {str(error)[:200].rstrip('.')}") from None
         if not _COMMIT.fullmatch(info.sha or ""):
             raise UserError(f"{self.endpoint} names no commit for {source}")
         self.source, self.needs_token = source._replace(revision=info.sha), bool(info.gated or info.private)

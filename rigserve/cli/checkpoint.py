@@ -15,12 +15,10 @@ from rigserve.cli.common import AsJson, require_serve_extra
 from rigserve.cli.options import ReplicaCount, with_plan_options
 from rigserve.common.errors import UserError
 from rigserve.common.files import write_keeping_old
-from rigserve.models import index_folder, read_shape
+from rigserve.models import index_folder, read_shape, shape_as_fetched
 from rigserve.placement import planner
 from rigserve.placement.hardware.rig import MIN_READ_MB_S, Host, load_rig
-from rigserve.placement.models.config import config_from_folder, shape_from_config
 from rigserve.placement.models.exl3 import Exl3
-from rigserve.placement.models.families.glm5 import as_converted
 from rigserve.placement.models.presets import SOURCES
 from rigserve.placement.models.shards import Shards, summary
 from rigserve.placement.options import PlanOptions
@@ -90,8 +88,8 @@ def fetch(
             return Shards(folder, Layout.model_validate_json(layout)).of_stages(list(map(int, stages.split(","))))
         if not (rig and entry):
             return all_shards(folder)
-        config, chosen = config_from_folder(folder), options.model_copy(update={"replicas": replicas})
-        planned = planner.plan(rig, shape_from_config(as_converted(config) or config), chosen).plan.layout
+        chosen = options.model_copy(update={"replicas": replicas})
+        planned = planner.plan(rig, shape_as_fetched(folder), chosen).plan.layout
         return [
             name
             for name in shards_by_host(folder, rig, planned, replicas)[entry.name].files

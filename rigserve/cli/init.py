@@ -16,6 +16,7 @@ from rigserve.cli.options import with_plan_options
 from rigserve.cli.router.options import with_model_options, with_router_options
 from rigserve.common.errors import UserError, file_errors
 from rigserve.common.ssh import Login
+from rigserve.common.yaml_file import suggest
 from rigserve.configs.service import default_path, model_paths, plan_service, planned_identity, replica_range
 from rigserve.configs.write import DEFAULT_SSH_KEY, HostAccess
 from rigserve.models import default_source, is_preset, read_shape
@@ -32,12 +33,26 @@ _HOSTS_HELP = "The hosts, with the head first. With none, this machine."
 _PATH_HELP = "Where each host keeps the weights. By default, a folder in ~/.rigserve/models."
 _SOURCE_HELP = "The Hugging Face id to fetch, with an optional @REVISION. By default, MODEL or its preset's source."
 _OF_THE_MODEL = ("source", "model_path", "fetch", "served_name")
+_FORGET_HELP = "Forget this option of an earlier run, as in --forget layers. Repeatable."
+_RECALLED = "rigserve.recalled"
 
 
-def _recall(ctx: typer.Context, out: Path) -> Path:
-    """Make the options of the folder's last run the defaults of this one."""
-    ctx.default_map = Memory.load(out).options
-    return out
+def _recall(ctx: typer.Context, param: typer.CallbackParam, value: Any) -> Any:
+    """Once --out and --forget are both known, make the options of the folder's last run the defaults of this one."""
+    given = ctx.meta.setdefault(_RECALLED, {})
+    given[param.name] = value
+    if len(given) == 2:
+        memory, flags = Memory.load(given["out"]), _flags(ctx)
+        for flag in given["forget"] or ():
+            if (flag := f"--{flag.lstrip('-')}") not in flags.values():
+                raise UserError(f"there is no option {flag[:40]} to forget; {suggest(flag, flags.values())}")
+            memory.options = {name: each for name, each in memory.options.items() if flags.get(name) != flag}
+        ctx.default_map, ctx.meta[_RECALLED] = memory.options, memory
+    return value
+
+
+def _flags(ctx: Any) -> dict[str, str]:
+    return {param.name: param.opts[0] for param in ctx.command.params if param.opts[0].startswith("--")}
 
 
 @with_plan_options
@@ -53,6 +68,9 @@ def init(
     out: Annotated[
         Path, typer.Option(metavar="DIR", is_eager=True, callback=_recall, help="The folder to write.")
     ] = Path("deploy"),
+    forget: Annotated[
+        list[str] | None, typer.Option(metavar="OPTION", is_eager=True, callback=_recall, help=_FORGET_HELP)
+    ] = None,
     source: Annotated[str | None, typer.Option(metavar="ID", help=_SOURCE_HELP)] = None,
     fetch: Annotated[bool, typer.Option(help="Have each host download its own shards.")] = True,
     model_path: Annotated[str | None, typer.Option(metavar="DIR", help=_PATH_HELP)] = None,
@@ -70,13 +88,15 @@ def init(
 
     Run again, it keeps the earlier options and your edits to the files, and shows what changed.
     """
-    memory = Memory.load(out)
+    memory: Memory = ctx.meta[_RECALLED]
     typed = {name: value for name, value in ctx.params.items() if _source_of(ctx, name) == "COMMANDLINE"}
     if memory.options.get("model", model) != model:  # What was said of the last model does not hold for this one.
         memory.options = {name: value for name, value in memory.options.items() if name not in _OF_THE_MODEL}
         source, model_path, served_name = map(typed.get, ("source", "model_path", "served_name"))
         fetch = typed.get("fetch", True)
-    memory.options |= {name: value for name, value in typed.items() if name != "out"}
+    if recalled := [flag for name, flag in _flags(ctx).items() if name in memory.options and name not in typed]:
+        print(f"As in the last run: {', '.join(recalled)}. --forget drops one.")
+    memory.options |= {name: value for name, value in typed.items() if name not in ("out", "forget")}
     hosts = [Login.parse(each, getpass.getuser(), ssh_key) for each in logins or ()]
     if not (model_path or "/").startswith(("/", "~/")):
         raise UserError("--model-path is a path on each host, so start it with / or ~/")
@@ -99,7 +119,8 @@ def init(
         except UserError as error:
             others.append(f"The model: {error}.")
         path = model_path or (hub.default_path if hub else "~" if others else default_path(model))
-        survey, folder = Survey(hosts, path, edited_model_paths(out)), DeployFolder(out)
+        edited = {} if "model_path" in typed else edited_model_paths(out)
+        survey, folder = Survey(hosts, path, edited, python), DeployFolder(out, typed)
         downloads, planned = {}, None
         if survey.can_plan and not others:
             rig = survey.stage_rig(folder)
@@ -120,14 +141,14 @@ def init(
                 downloads = hub.downloads(rig, planned.service.layout, planned.replicas) if hub else {}
             except UserError as error:
                 others.append(f"The plan: {error}.")
-    sizes = {rig.host(name).address: each.disk_bytes for name, each in downloads.items()}
     for host in survey.answered:
         if not others or hub:
             host.problems += requirements.folder_problems(host, str(hub.source) if hub else None)
-        if hub and hub.repository.needs_token and host.address in sizes:
-            entry = next(each for each in rig.hosts if each.address == host.address)
+        entry = host.host_in(rig) if downloads else None
+        download = downloads.get(entry.name) if entry else None
+        if hub and hub.repository.needs_token and entry and download:
             host.problems += requirements.token_problems(host, hub.source.repository, entry.env)
-        host.problems += requirements.disk_problems(host, sizes.get(host.address, 0))
+        host.problems += requirements.disk_problems(host, download.disk_bytes if download else 0)
     survey.require_no_problem(others)
 
     assert planned

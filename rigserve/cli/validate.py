@@ -8,6 +8,7 @@ import signal
 import sys
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -125,7 +126,7 @@ def run(
     from rigserve.validate.sections.job import Settings
     from rigserve.validate.sections.reference import read_reference
     from rigserve.validate.sections.tasks import read_tasks
-    from rigserve.validate.share import read_shared, write_shared
+    from rigserve.validate.share import read_shared, shared_plan, write_shared
 
     if share and (share.is_dir() or not os.access(share.parent, os.W_OK)):
         raise UserError(f"cannot write the file {share}")
@@ -161,6 +162,10 @@ def run(
     folder = RunFolder(out)
     if "quality" in sections and not reference and folder.get(Quality).figures:
         raise UserError(f"{out} holds quality figures that would be lost; give --reference, --only or another --out")
+    if not keeps_report:  # Nothing would be left of a run that cannot be shared, so find that out first.
+        first = replace(settings, sections=("provenance",))
+        _with_server(url, model, api_key, timeout, lambda e: runner.run(e, first, folder, lambda *_: None))
+        shared_plan(folder)
     earlier = dict(folder.sections)
     completed = _with_server(url, model, api_key, timeout, lambda e: runner.run(e, settings, folder, _progress()))
     fresh = {name: each for name, each in folder.sections.items() if each is not earlier.get(name)}
@@ -175,7 +180,8 @@ def run(
         print(f"Wrote {share}. It holds no address, name, path or prompt, and nothing was sent anywhere.")
     if not completed:
         left = ",".join(name for name in sections if name not in fresh or name == "thermals")
-        print(f"Interrupted. Finished sections are kept{left and f'; go on with --only {left}'}", file=sys.stderr)
+        kept = f" Finished sections are kept{left and f'; go on with --only {left}'}" if keeps_report else ""
+        print(f"Interrupted.{kept}", file=sys.stderr)
         raise typer.Exit(INTERRUPTED)
     raise typer.Exit(int(any(section.status == "failed" for section in fresh.values())))
 

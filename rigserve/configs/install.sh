@@ -24,7 +24,7 @@ step() {
 mkdir -p "$root"
 
 if [ ! -e "$release/.complete" ]; then
-    PATH=$PATH:$root/uv/bin
+    PATH=$PATH:$HOME/.local/bin:$root/uv/bin
     if ! command -v uv >/dev/null; then
         step uv python3 -m venv "$root/uv"
         step uv "$root/uv/bin/pip" install --quiet --constraint "$here/constraints.txt" uv

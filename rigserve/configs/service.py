@@ -26,6 +26,12 @@ class Planned(NamedTuple):
     @property
     def notes(self) -> list[str]:
         notes = list(memory_warnings(self.service.vllm_args))
+        planned, paths = self.service.checkpoint, {self.service.model, *self.service.model_paths.values()}
+        if planned and planned.name and (folders := sorted(paths - {planned.name})):
+            notes.append(
+                f"See that {', '.join(folders)} holds {planned.name}. Unless `checkpoint fetch` filled it, a replica "
+                "cannot tell another model of the same sizes from it; for that, give --model the checkpoint's folder."
+            )
         if self.replicas < self.service.replicas.max:
             notes.append(
                 f"This plan is for {self.replicas} replica(s), since the rig holds no more until other hosts join."
@@ -75,7 +81,9 @@ def default_path(model: str) -> str:
 
 def planned_identity(model: str) -> Identity:
     folder = _local_folder(model)
-    return Identity.of_folder(folder) if folder else Identity.of_config(read_config(model))
+    if folder:
+        return Identity.of_folder(folder)
+    return Identity.of_config(read_config(model)).model_copy(update={"name": model})
 
 
 def model_paths(rig: Rig, model: str, is_fetched: bool = False) -> dict[str, Any]:

@@ -85,7 +85,7 @@ def serve_config(service: Service) -> dict[str, Any]:
 def serve_config_name(served_name: str) -> str:
     """Name the Serve config after the model: `glm-5.3` gives `glm53.yaml`."""
     stem = re.sub(r"[^a-z0-9]", "", Path(served_name).name.lower())[:60]
-    return f"{stem if stem not in ('', 'cluster') else 'serve'}.yaml"
+    return f"{stem if stem not in ('', 'cluster', 'rig') else 'serve'}.yaml"
 
 
 def shell_word(path: Path) -> str:
@@ -104,13 +104,17 @@ def write_configs(folder: Path, rig: Rig, service: Service, access: HostAccess, 
     return list(contents)[:2]
 
 
+def serve_file(service: Service, pool_tokens: int | None) -> bytes:
+    pool = f"# The planner predicts a KV cache of {pool_tokens:,} tokens for each replica.\n" if pool_tokens else ""
+    return _text("serve deploy", serve_config(service), pool)
+
+
 def config_files(
     folder: Path, rig: Rig, service: Service, access: HostAccess, pool_tokens: int | None
 ) -> dict[Path, bytes]:
-    pool = f"# The planner predicts a KV cache of {pool_tokens:,} tokens for each replica.\n" if pool_tokens else ""
     configs = {
         folder / "cluster.yaml": _text("ray up", cluster_config(rig, access, folder)),
-        folder / serve_config_name(service.served_name): _text("serve deploy", serve_config(service), pool),
+        folder / serve_config_name(service.served_name): serve_file(service, pool_tokens),
     }
     firewall = firewall_rules(_addresses(rig), service.router).encode()
     for_hosts = {

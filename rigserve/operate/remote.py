@@ -82,7 +82,9 @@ class RemoteCluster:
         done = self._rigserve(["status", "--json"], 80, _STATUS_S)
         if done.returncode:
             raise UserError(_cause(done))
-        return dict(json.loads(done.stdout))
+        if "starting" not in (status := dict(json.loads(done.stdout))):
+            raise UserError("the head runs an earlier release, which cannot be watched; run `ray up` first")
+        return status
 
     def installs(self) -> dict[str, str]:
         """Return how far `ray up` has got with each host's install."""

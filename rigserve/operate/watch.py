@@ -11,6 +11,9 @@ IDLE_S = 900
 """The watch ends if nothing is deployed or installed for this long, or if the head does not answer for as long."""
 LIMIT_S = 50 * 3600
 INSTALL_FAILED = "the install failed"
+_RETRY_S = 120
+"""A failure from before the watch may be an earlier install's. The head begins a host's new one within this time."""
+_INSTALL_S = 2 * 3600
 
 Status = dict[str, Any]
 
@@ -44,13 +47,14 @@ def watch(
     earlier: set[str] | None = None
     while True:
         lines, status = read_installs(), None
-        if failed := [f"Host {host}: {line}" for host, line in lines.items() if line.startswith(INSTALL_FAILED)]:
-            raise StartError(" ".join(failed))
         try:
             status = read_status()
             lines |= _lines(status)
         except UserError as error:
             lines["cluster"] = str(error)
+        for host, line in lines.items():
+            if line.startswith(INSTALL_FAILED) and (shown.get(host, line) != line or clock() - began_s > _RETRY_S):
+                raise StartError(f"Host {host}: {line}")
         states = set(status["applications"].values()) if status else set()
         if status and states == {"RUNNING"} and any(each["state"] == "serving" for each in status["replicas"]):
             return list(status["urls"].values())
@@ -66,7 +70,8 @@ def watch(
             if shown.get(name) != line:
                 print(f"[{clock() - began_s:4.0f} s] {name}: {line}", flush=True)
         shown = lines
-        if states or any(line.startswith("installing") for line in lines.values()):
+        installing = any(line.startswith("installing") for line in lines.values())
+        if states or (installing and clock() - began_s < _INSTALL_S):
             busy_s = clock()
         if clock() - busy_s > IDLE_S or clock() - began_s > LIMIT_S:
             raise StartError(f"gave up after {clock() - began_s:.0f} s: {lines.get('cluster') or lines['replica']}")

@@ -3,13 +3,18 @@
 import socket
 from collections.abc import Iterator
 
+import yaml
+from pydantic import ValidationError
+
 from rigserve.checkpoint.units import format_size
-from rigserve.common.errors import file_errors
+from rigserve.common.errors import UserError, file_errors
 from rigserve.common.files import save_durably, state_folder
+from rigserve.common.invalid import InvalidValue
 from rigserve.configs.key_file import add_key
 from rigserve.configs.service import Planned
-from rigserve.configs.write import HOSTS_FOLDER, HostAccess, config_files, serve_config_name, shell_word
+from rigserve.configs.write import HOSTS_FOLDER, HostAccess, config_files, serve_config_name, serve_file, shell_word
 from rigserve.placement.hardware.rig import Rig
+from rigserve.serve_apps.protocol.service import Service
 from rigserve.setup.deploy_folder import DeployFolder
 from rigserve.setup.inspection import Inspection
 from rigserve.setup.survey import RIG_FILE
@@ -30,14 +35,23 @@ def _is_own(address: str) -> bool:
 
 class Finish:
     def __init__(self, folder: DeployFolder, rig: Rig, planned: Planned, access: HostAccess, head: Inspection) -> None:
-        self._folder, self._service, self._head = folder.path, planned.service, head
-        for path, data in config_files(
-            folder.path, rig, planned.service, access, planned.proposal.kv_pool_tokens
-        ).items():
-            if path.parent == folder.path and path.suffix == ".yaml":
+        self._folder, self._head, pool_tokens = folder.path, head, planned.proposal.kv_pool_tokens
+        self._name = serve_config_name(planned.service.served_name)
+        text = folder.merge(self._name, serve_file(planned.service, pool_tokens).decode())
+        try:
+            self._service = Service.model_validate(yaml.safe_load(text)["applications"][0]["args"])
+        except (ValidationError, LookupError, TypeError) as error:
+            fault = InvalidValue(error) if isinstance(error, ValidationError) else "it has no application"
+            raise UserError(f"with your edits, {folder.path / self._name} would not be valid: {fault}") from None
+        # The firewall rules follow the owner's edits of the router's settings.
+        service = planned.service.model_copy(update={"router": self._service.router})
+        for path, data in config_files(folder.path, rig, service, access, pool_tokens).items():
+            if path == folder.path / "cluster.yaml":
                 folder.merge(path.name, data.decode())
-            else:
+            elif path != folder.path / self._name:
                 folder.add(path, data)
+        if not (ignored := folder.path / ".gitignore").exists():
+            folder.add(ignored, f"/{KEY_COPY}\n".encode())
 
     @staticmethod
     def download_lines(hub: HubModel | None, downloads: dict[str, Download]) -> Iterator[str]:
@@ -55,7 +69,7 @@ class Finish:
             return
         file = self._folder / HOSTS_FOLDER / "keys.yaml" if self._head.login else state_folder() / "keys.yaml"
         if "keys.yaml" in self._head.lines("state"):
-            yield f"\nThe head's API keys stay as they are, in {HEAD_KEY_FILE}."
+            yield f"\nThe head's API keys stay as they are, in {HEAD_KEY_FILE}. `rigserve keys add` makes another."
         elif not file.exists():
             secret = add_key(file, {"name": "first"})
             with file_errors("write", self._folder / KEY_COPY):
@@ -63,9 +77,7 @@ class Finish:
             yield f"\nYour API key is {secret}, and {self._folder / KEY_COPY} has a copy."
 
     def next_commands(self) -> Iterator[str]:
-        cluster, serve = (
-            shell_word(self._folder / name) for name in ("cluster.yaml", serve_config_name(self._service.served_name))
-        )
+        cluster, serve = (shell_word(self._folder / name) for name in ("cluster.yaml", self._name))
         yield "\nNext, from this folder:\n  export RAY_AUTH_MODE=token"
         if not self._head.login:
             yield f"  rigserve node start --head --rig {shell_word(self._folder / RIG_FILE)}"

@@ -12,9 +12,10 @@ from rigserve.cluster.host.probe import catalogue_name, other_name
 from rigserve.common.errors import UserError
 from rigserve.common.ssh import KeyRefused, Login, Unreachable
 from rigserve.placement.hardware.cards import CATALOGUE, to_label
+from rigserve.placement.hardware.rig import Host, Rig
 
-LIMIT_S = 14
-"""A host is asked at most twice, so that even one that hangs is reported within half a minute."""
+LIMIT_S = 150
+"""Without persistence mode, each of three calls of `nvidia-smi` wakes every card. A dead host is found sooner."""
 _SCRIPT = files(__package__).joinpath("inspect.sh").read_text("utf-8")
 
 
@@ -79,7 +80,7 @@ class Inspection:
     def _ask(self, login: Login | None) -> bytes:
         if not login:
             command = ["sh", "-c", _SCRIPT, "sh", self.model_path]
-            return subprocess.run(command, capture_output=True, timeout=4 * LIMIT_S).stdout
+            return subprocess.run(command, capture_output=True, timeout=LIMIT_S).stdout
         try:
             return bytes(login.run(_SCRIPT, [self.model_path], LIMIT_S).stdout)
         except Unreachable as error:
@@ -126,6 +127,11 @@ class Inspection:
     def has_peer_access(self) -> bool:
         rows = [line.split()[1:] for line in self.lines("peers") if re.match(r"\s*GPU\d+\s+(?!GPU)\S", line)]
         return len(rows) > 1 and {cell for row in rows for cell in row} == {"X", "OK"}
+
+    def host_in(self, rig: Rig) -> Host | None:
+        """Find this host in a rig, where the owner may have changed its name or its address."""
+        uuids = {card.uuid for card in self.cards}
+        return next((host for host in rig.hosts if host.address == self.address or uuids & set(host.uuids)), None)
 
     @property
     def entry(self) -> dict[str, Any]:

@@ -31,11 +31,13 @@ def card_problems(host: Inspection) -> Iterator[str]:
         )
 
 
-def software_problems(host: Inspection) -> Iterator[str]:
+def software_problems(host: Inspection, python: str) -> Iterator[str]:
     programs = host.lines("programs")
     yield from (remedy for name, remedy in _PROGRAMS.items() if name not in programs and (host.login or name == "gcc"))
     if host.login and not {"uv", "venv"} & set(programs):
         yield "It has neither uv nor Python's venv. Install one, as with `apt install python3-venv python3-dev`"
+    if host.login and (version := ".".join(python.split(".")[:2])) in host.lines("no headers"):
+        yield f"Its Python lacks the headers that Triton needs. Install them, as with `apt install python{version}-dev`"
 
 
 def driver_warnings(host: Inspection) -> Iterator[str]:

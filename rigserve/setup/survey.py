@@ -14,29 +14,30 @@ from rigserve.common.invalid import InvalidValue
 from rigserve.common.ssh import Login
 from rigserve.placement.hardware.rig import MAX_RIG_GPUS, Rig, dump_rig, load_rig
 from rigserve.setup import requirements
-from rigserve.setup.deploy_folder import GENERATED, DeployFolder
+from rigserve.setup.deploy_folder import ABSENT, GENERATED, DeployFolder, twin
 from rigserve.setup.inspection import Inspection
 
 RIG_FILE = "rig.yaml"
 
 
 def edited_model_paths(folder: Path) -> dict[str, str]:
-    """Return, by address, each `model_path` that the owner has set in the folder's rig file."""
+    """Return each `model_path` that the owner has set in the folder's rig file, by the address that was inspected."""
     own, old = (
-        load_rig(path).hosts if path.exists() else () for path in (folder / RIG_FILE, folder / GENERATED / RIG_FILE)
+        load_rig(path).model_dump()["hosts"] if path.exists() else ()
+        for path in (folder / RIG_FILE, folder / GENERATED / RIG_FILE)
     )
-    generated = {host.address: host.model_path for host in old}
-    return {
-        str(host.address): host.model_path
-        for host in own
-        if host.model_path and host.model_path != generated.get(host.address)
-    }
+    paths = {}
+    for host in own:
+        before = twin(host, list(old))
+        if host["model_path"] and (before is ABSENT or host["model_path"] != before["model_path"]):
+            paths[str((host if before is ABSENT else before)["address"])] = host["model_path"]
+    return paths
 
 
 class Survey:
     """Holds what the hosts said, and every problem that has been found with them so far."""
 
-    def __init__(self, logins: list[Login], model_path: str, edited: dict[str, str]) -> None:
+    def __init__(self, logins: list[Login], model_path: str, edited: dict[str, str], python: str) -> None:
         """Inspect the hosts at once. With no `logins`, inspect this machine."""
         if len(logins) > MAX_RIG_GPUS:
             raise UserError(f"{len(logins)} hosts are more than the limit of {MAX_RIG_GPUS}")
@@ -56,7 +57,7 @@ class Survey:
         for host in self.answered:
             about_cards = list(requirements.card_problems(host))
             self.can_plan &= not about_cards
-            host.problems += [*about_cards, *requirements.software_problems(host)]
+            host.problems += [*about_cards, *requirements.software_problems(host, python)]
 
     def stage_rig(self, folder: DeployFolder) -> Rig:
         """Stage the rig file, and return the rig with the owner's edits."""

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 from rigserve.checkpoint.hub import Repository, Source
 from rigserve.checkpoint.progress import Limits
+from rigserve.models import shape_as_fetched
 from rigserve.patches.loader.reader import Reader
 from rigserve.placement.hardware.assign import assign_replicas
 from rigserve.placement.hardware.rig import Rig
-from rigserve.placement.models.config import config_from_folder, shape_from_config
+from rigserve.placement.models.config import config_from_folder
 from rigserve.placement.models.families.glm5 import as_converted
 from rigserve.placement.models.shards import CONFIG, INDEX, Shards, stages_by_host
 from rigserve.placement.plan import Layout
@@ -32,7 +33,7 @@ class HubModel:
             self.repository.download(name, folder / name, Reader())
         self.source, given = self.repository.source, config_from_folder(folder)
         self.converts, self.config = bool(as_converted(given)), as_converted(given) or given
-        self.shape = shape_from_config(self.config, where=f"{CONFIG} of {source.repository}")
+        self.shape = shape_as_fetched(folder, f"{CONFIG} of {source.repository}")
 
     @property
     def default_path(self) -> str:

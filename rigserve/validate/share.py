@@ -47,14 +47,17 @@ def read_shared(path: Path) -> SharedRun:
     return read_stored(path, SharedRun, "a file from `rigserve validate --share`")
 
 
-def write_shared(run: RunFolder, path: Path) -> None:
-    provenance = run.get(Provenance)
+def shared_plan(run: RunFolder) -> Deployed:
     try:
-        deployed = _anonymous(Deployed.model_validate(provenance.deployed))
+        return _anonymous(Deployed.model_validate(run.get(Provenance).deployed))
     except ValidationError:
         raise UserError(
             "--share needs the plan, which only a rigserve router gives, in the section `provenance`"
         ) from None
+
+
+def write_shared(run: RunFolder, path: Path) -> None:
+    provenance, deployed = run.get(Provenance), shared_plan(run)
     pipeline = deployed.pipeline()
     pool = Measurement("pool", deployed.plan.layout.context, deployed.kv_pool_tokens)
     figures = [

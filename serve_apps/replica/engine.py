@@ -167,7 +167,7 @@ class Engine:
 
     def _find_nodes(self) -> list[Node]:
         self._survey = survey(self.settings).without(self._ruled_out)
-        return self._survey.nodes_for(self.settings.layout)
+        return self._survey.nodes_for(self.settings.layout, self.settings.replicas.max)
 
     def _claim_layout(self) -> Claim:
         return claim(

@@ -24,10 +24,12 @@ JOIN_LIMIT_S, _JOIN_POLL_S = 3600, 2
 
 class Survey(NamedTuple):
     nodes: list[Node]
-    """These nodes have the model, run the same versions as this one, and passed their preflight checks."""
+    """These nodes have or can fetch the model, run the same versions as this one, and passed their preflight checks."""
     faults: list[str]
     """Each sentence says why a host or a card cannot be used."""
     warnings: list[str]
+    unfetched: frozenset[str] = frozenset()
+    """These hosts would have to fetch the model first."""
 
     @property
     def hosts_and_gpus(self) -> tuple[list[Host], dict[str, list[int]]]:
@@ -37,13 +39,19 @@ class Survey(NamedTuple):
     def without(self, reasons: dict[str, str]) -> "Survey":
         """Leave out the hosts that `reasons` names, and warn of each."""
         nodes = [node for node in self.nodes if node.host.name not in reasons]
-        return Survey(nodes, [*self.faults, *reasons.values()], [*self.warnings, *reasons.values()])
+        return Survey(nodes, [*self.faults, *reasons.values()], [*self.warnings, *reasons.values()], self.unfetched)
 
     def holds(self, layout: Layout) -> bool:
         return replicas_that_fit(layout, *self.hosts_and_gpus) > 0
 
-    def nodes_for(self, layout: Layout) -> list[Node]:
-        """Return the nodes, or raise `PlacementError` if they could not hold the layout even when idle."""
+    def nodes_for(self, layout: Layout, replicas: int = 1) -> list[Node]:
+        """Return the nodes, or raise `PlacementError` if they could not hold the layout even when idle.
+
+        Hosts that lack the model are left out while the others hold that many `replicas`.
+        """
+        fetched = self.without(dict.fromkeys(self.unfetched, ""))
+        if self.unfetched and replicas_that_fit(layout, *fetched.hosts_and_gpus) >= replicas:
+            return fetched.nodes
         try:
             assign(layout, *self.hosts_and_gpus)
         except PlacementError as shortage:
@@ -54,10 +62,11 @@ class Survey(NamedTuple):
 def survey(settings: Model) -> Survey:
     """Check every host in the cluster, and return those that can run this model and the faults of the rest."""
     here, (nodes, left_out) = Node.here(), roll_call()
+    lacking = model_problems(nodes, {node.host.name: settings.model_on(node.host.name) for node in nodes})
     if not settings.source:  # Otherwise a host fetches what it lacks, once it has been chosen.
-        left_out |= model_problems(nodes, {node.host.name: settings.model_on(node.host.name) for node in nodes})
+        left_out |= lacking
     nodes = [node for node in nodes if node.host.name not in left_out]
-    found = Survey([], [f"Host {name}: {reason}." for name, reason in left_out.items()], [])
+    found = Survey([], [f"Host {name}: {reason}." for name, reason in left_out.items()], [], frozenset(lacking))
     same_release = {node.host.name: (node,) for node in nodes if node.release == here.release}
     checks = ask_each(preflight_here, same_release)
     for node in nodes:

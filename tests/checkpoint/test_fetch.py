@@ -125,6 +125,14 @@ def test_hosts_must_hold_the_planned_checkpoint_and_one_revision(source, hybrid,
     with pytest.raises(UserError, match="host b holds another checkpoint"):
         check(None, a=hybrid, b=own_hybrid)
     assert "made from a/b@1" in Identity(source="a/b@1").difference(Identity(source="a/b@2"))
+    for source, name, refused in [
+        ("nvidia/GLM-5.2-NVFP4@1", "glm-5.3", True),
+        ("owner/GLM-5.3-own-build@1", "glm-5.3", False),
+        ("owner/renamed@1", "glm-5.3", False),
+        ("owner/old@1", "owner/new", True),
+    ]:
+        assert bool(Identity(source=source).difference(Identity(name=name))) == refused
+    assert "EXL3" in Identity.of_config(PRESETS["glm-5.2-exl3"]).difference(Identity.of_config(PRESETS["glm-5.3"]))
 
 
 def used_bytes(folder):

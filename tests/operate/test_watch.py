@@ -44,7 +44,10 @@ def test_it_ends_with_the_cause_of_a_failed_start_a_failed_install_or_an_idle_ri
     states = iter([DEPLOYING, DEPLOYING | {"failures": {"r": "Host a has no room."}}])
     with pytest.raises(StartError, match="Host a has no room"):
         watch(lambda: next(states))
+    installs = iter(["the install failed: yesterday", "installing: uv", "the install failed: no space"])
     with pytest.raises(StartError, match="Host b: the install failed: no space"):
-        watch(no_cluster, lambda: {"a": "installed", "b": "the install failed: no space"})
+        watch(no_cluster, lambda: {"a": "installed", "b": next(installs)})
+    with pytest.raises(StartError, match="Host b: the install failed: for good"):
+        watch(no_cluster, lambda: {"b": "the install failed: for good"}, itertools.count(0, 10).__next__)
     with pytest.raises(StartError, match=r"gave up after .*no cluster is running"):
         watch(no_cluster, clock=itertools.count(0, IDLE_S / 4).__next__)

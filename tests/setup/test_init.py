@@ -17,7 +17,7 @@ from rigserve.configs.check import check_config
 from rigserve.placement.hardware.rig import load_rig
 from rigserve.placement.models.families.glm5 import GLM_5
 from rigserve.serve_apps.router.requests.keys import Keyring
-from rigserve.setup.deploy_folder import Memory, merged
+from rigserve.setup.deploy_folder import Memory, Merge
 from tests.fake_hub import REPOSITORY, FakeHub, commit_of
 from tests.setup.fake_smi import CMP, LOCKED_CMP, OTHER, write_smi
 
@@ -77,11 +77,36 @@ def test_it_writes_a_rig_a_config_and_a_key_and_a_second_run_keeps_the_owners_ed
     assert {path: path.read_bytes() for path in OUT.glob("*.*") if path.is_file()} == before
 
     write_smi(tmp_path / "bin", CMP, CMP, peers="OK")
-    said = init("--context", "16K")
+    said = init("--context", "16K", "--hosts", f"{host.name},{host.name}")
     (host,), args = load_rig(OUT / "rig.yaml").hosts, serve_args()
     assert (host.p2p, host.read_mb_s, args["drain_s"], args["source"]) == (True, 500, 60, source)
     assert [args["layout"]["context"], *(stage["layers"] for stage in args["layout"]["stages"])] == [16_384, 4, 4]
     assert "+    p2p: true" in said and "The drive runs hot" in (OUT / "rig.yaml.old").read_text()
+
+
+def test_an_option_replaces_an_edit_a_layout_is_never_mixed_and_an_option_can_be_forgotten(hub, tmp_path):
+    config, rig = OUT / "tinynvfp4.yaml", OUT / "rig.yaml"
+    OUT.mkdir()
+    config.write_text("applications: [{name: rigserve, args: {drain_s: 1}}]  # Not from init.")
+    init("--model", REPOSITORY, "--layers", "4,4", "--context", "8K", "--replan")
+    assert (serve_args()["drain_s"], serve_args()["layout"]["mtp"]) == (900, 0)  # The index has no MTP layer.
+    assert "Not from init" in (OUT / "tinynvfp4.yaml.old").read_text()
+    config.write_text(config.read_text().replace("layers: 4", "layers: 3", 1).replace("port: 8000", "port: 81"))
+    rig.write_text(rig.read_text().replace("~/.rigserve/models/", "~/mine/"))
+    said = init("--tp", 2, "--forget", "layers", "--forget=--replan", "--model-path", "~/typed")
+    args = serve_args()
+    assert (len(args["layout"]["stages"]), args["replan"], args["model"]) == (1, False, "~/typed")
+    assert args["router"]["port"] == 81 and "As in the last run: " in said and "Replaced your edits in rig" in said
+    config.write_text(config.read_text().replace("drain_s: 900.0", "drain_s: soon"))
+    for args, message in [((), "with your edits.*drain_s"), (("--forget", "layer"), "--layers")]:
+        with pytest.raises(UserError, match=message):
+            init(*args)
+
+
+@pytest.mark.parametrize(("model", "message"), [("glm5.3", "did you mean"), ("a/b--c", "cannot look a/b--c up")])
+def test_a_mistyped_model_is_named(hub, model, message):
+    with pytest.raises(UserError, match=message):
+        init("--model", model)
 
 
 def test_all_that_is_missing_is_listed_at_once_and_nothing_is_written(hub, tmp_path):
@@ -129,4 +154,14 @@ VALUES = st.recursive(st.integers(0, 2), lambda inner: st.dictionaries(st.sample
 @settings(max_examples=40)
 @given(VALUES, VALUES)
 def test_a_merge_takes_whichever_side_has_changed(old, changed):
-    assert merged(old, changed, old, "", []) == changed == merged(old, old, changed, "", [])
+    assert Merge().of(old, changed, old) == changed == Merge().of(old, old, changed)
+
+
+def test_a_host_keeps_its_place_under_another_address_and_leaves_when_it_is_no_longer_named():
+    head, worker, added = ({"name": name, "address": name * 2} for name in "abc")
+    moved = head | {"address": "fast"}
+    assert Merge().of([head, worker], [moved, worker], [head | {"p2p": True}, worker]) == [
+        moved | {"p2p": True},
+        worker,
+    ]
+    assert Merge().of([head, worker], [head, worker | {"read_mb_s": 5}, added], [head]) == [head, added]

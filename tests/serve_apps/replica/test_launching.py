@@ -43,3 +43,10 @@ def test_the_replicas_own_process_never_sees_a_lost_card():
 def test_loopback_in_a_plan_across_hosts_is_refused(monkeypatch, address, interface):
     with pytest.raises(UserError, match="host b is on loopback"):
         launch(monkeypatch, address, interface)
+
+
+def test_a_host_that_would_have_to_fetch_is_used_only_when_the_others_are_too_few():
+    nodes = [Node(host=logical_host(name, 1), on_cpu=True) for name in "ab"]
+    found, layout = Survey(nodes, [], [], frozenset("a")), Layout(tp=1, stages=[Stage(gpu="cpu", layers=4)], context=64)
+    assert (found.nodes_for(layout), found.nodes_for(layout, replicas=2)) == (nodes[1:], nodes)
+    assert found.without({"b": "Its card is dead."}).nodes_for(layout) == nodes[:1]
