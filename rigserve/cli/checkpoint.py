@@ -13,7 +13,7 @@ from rigserve.checkpoint.lists import read_list, shards_by_host
 from rigserve.checkpoint.units import format_size
 from rigserve.cli.common import AsJson, require_serve_extra
 from rigserve.cli.options import ReplicaCount, with_plan_options
-from rigserve.common.errors import UserError
+from rigserve.common.errors import UserError, file_errors
 from rigserve.common.files import write_keeping_old
 from rigserve.models import index_folder, read_shape, shape_as_fetched
 from rigserve.placement import planner
@@ -241,10 +241,13 @@ def sample(
 ) -> None:
     """Write a small random GLM, with a tokenizer and a multi-token prediction (MTP) layer."""
     require_serve_extra()
-    from rigserve.checkpoint.sample.model import write_sample
-
     if tp > 1 and (form != "exl3" or tp == 3):
         raise UserError("--tp is for --format exl3, and takes 1, 2 or 4")
+    with file_errors("write", folder):
+        if folder.exists() and any(folder.iterdir()):
+            raise UserError(f"{folder} is not empty; name a new folder")
+    from rigserve.checkpoint.sample.model import write_sample  # This imports torch, which takes seconds.
+
     nvfp4, exl3 = form == "nvfp4", Exl3(format="exl3-trellis", tp=tp) if form == "exl3" else None
     write_sample(folder, layers, real_attention, seed, nvfp4, shards or (8 if nvfp4 else 1), exl3)
     print(f"Wrote {folder}")

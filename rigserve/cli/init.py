@@ -9,7 +9,6 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
-from rigserve.checkpoint.hub import Source
 from rigserve.cli.common import ServedName, Tune, show_proposal
 from rigserve.cli.configs import MaxReplicas, MinReplicas, Port, Python, Replan, SshKey, check_head_settings
 from rigserve.cli.options import with_plan_options
@@ -23,11 +22,7 @@ from rigserve.models import default_source, is_preset, read_shape
 from rigserve.placement.models.identity import Identity
 from rigserve.placement.options import PlanOptions
 from rigserve.serve_apps.protocol.service import RouterSettings
-from rigserve.setup import requirements
 from rigserve.setup.deploy_folder import DeployFolder, Memory
-from rigserve.setup.finish import HEAD_KEY_FILE, Finish
-from rigserve.setup.survey import Survey, edited_model_paths
-from rigserve.setup.weights import HubModel
 
 _HOSTS_HELP = "The hosts, with the head first. With none, this machine."
 _PATH_HELP = "Where each host keeps the weights. By default, a folder in ~/.rigserve/models."
@@ -88,6 +83,12 @@ def init(
 
     Run again, it keeps the earlier options and your edits to the files, and shows what changed.
     """
+    from rigserve.checkpoint.hub import Source
+    from rigserve.setup import requirements
+    from rigserve.setup.finish import HEAD_KEY_FILE, Finish
+    from rigserve.setup.survey import Survey, edited_model_paths
+    from rigserve.setup.weights import HubModel
+
     memory: Memory = ctx.meta[_RECALLED]
     typed = {name: value for name, value in ctx.params.items() if _source_of(ctx, name) == "COMMANDLINE"}
     if memory.options.get("model", model) != model:  # What was said of the last model does not hold for this one.

@@ -187,8 +187,6 @@ def write_sample(
 ) -> None:
     """Write a sample into a new or empty folder. The folder appears complete or not at all."""
     with file_errors("write", folder), _rust_errors():
-        if folder.exists() and any(folder.iterdir()):
-            raise UserError(f"{folder} is not empty; name a new folder")
         folder = folder.resolve()
         if well_formed(str(folder)) != str(folder):
             raise UserError(f"the path {folder} is not UTF-8, which tokenizers needs; name another folder")
