@@ -37,7 +37,7 @@ lint: install
 	$(BIN)/lint-imports
 
 check: lint
-	$(BIN)/pytest -q -ra -n 2 -m 'not engine and not alone and not interpreted and not long'
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -ra -n 2 --dist worksteal -m 'not engine and not alone and not interpreted and not long'
 
 test: check model
 	$(BIN)/pytest -q -ra -n 2 --dist loadfile -m '(interpreted or engine or alone) and not long' $(WITHOUT_RAY)

@@ -25,7 +25,7 @@ echo "== programs"; for program in gcc rsync uv nvidia-smi; do has "$program" &&
 has python3 && python3 -B -c 'import ensurepip, venv' 2>/dev/null && echo venv
 echo "== no headers"
 headers='import os, sys, sysconfig; sys.exit(not os.path.exists(sysconfig.get_path("include") + "/Python.h"))'
-for version in 3.11 3.12 3.13; do
+for version in ${SSH_CONNECTION:+3.11 3.12 3.13}; do
     set -- "$HOME"/.local/share/uv/python/cpython-$version*  # uv prefers a Python of its own, which has them.
     [ ! -e "$1" ] && "python$version" -B -c '' 2>/dev/null && ! "python$version" -B -c "$headers" && echo $version
 done
