@@ -63,6 +63,17 @@ class TestFourStages:
         counts = engine.run(calls.chunk_outcomes) - before
         assert (counts["context_accepted"] > 150, counts["stood"] > 0) == (True, True)
 
+    def test_a_thinking_budget_holds_inside_chunks(self, engine, model, oracle):
+        begin, end = AutoTokenizer.from_pretrained(model).convert_tokens_to_ids(["<think>", "</think>"])
+        given, before = [*prompt(50), begin], engine.run(calls.chunk_outcomes)
+        thoughts = oracle.greedy(given, 120)
+        for budget in (7, 100, 101, 107, 120):
+            options = {"max_tokens": budget + 11, "ignore_eos": True, "thinking_token_budget": budget}
+            ended = [*thoughts[:budget], end]
+            assert engine.run(calls.generate, (given, options, 0)) == [ended + oracle.greedy(given + ended, 10)]
+        counts = engine.run(calls.chunk_outcomes) - before
+        assert (counts["context_accepted"] > 20, counts["stood"] > 0) == (True, True)
+
     def test_a_seed_repeats_a_sampled_answer(self, engine):
         request = (prompt(5), {"temperature": 0.3, "seed": 1, "max_tokens": 100, "ignore_eos": True}, 0)
         before = engine.run(calls.chunk_outcomes)
