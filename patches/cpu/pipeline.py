@@ -10,12 +10,23 @@ from vllm.v1.worker.gpu.pp_utils import PPHandler
 
 from rigserve.patches.swap import swapped
 
+_RECENT_S, _RECHECK_MS = 1, 10
+
 
 class SleepingCondition(SpinCondition):
     """Sleeps at once. vLLM's queue readers spin for a second after each message, which starves the busy ranks."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs | {"busy_loop_s": 0})
+
+    def wait(self, timeout_ms: int | None = None) -> None:
+        """Look again soon if a message has just been read.
+
+        The writer drops a wake-up that closely follows another, as those of a step with a grammar do. vLLM's spinning
+        hides that, and without it the reader would sleep for five seconds.
+        """
+        recent = time.monotonic() < self.last_read + _RECENT_S
+        super().wait(min(timeout_ms or _RECHECK_MS, _RECHECK_MS) if recent else timeout_ms)
 
 
 def nap() -> None:
