@@ -1,8 +1,10 @@
 """Serve one replica on this host, on a Ray cluster of its own."""
 
+import atexit
 import errno
 import logging
 import signal
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -26,10 +28,18 @@ _BEFORE_LOAD_S = 300
 
 
 def free_port(port: int, host: str = LOOPBACK) -> int:
-    """Return `port` if it is free, and raise `UserError` otherwise. For 0, return any free port."""
+    """Return `port` if it is free, and raise `UserError` otherwise. For 0, return any free port.
+
+    The port stays bound here but does not listen. The router can then take it, and no process that asks the kernel for
+    any port, as Ray's do, is given it first.
+    """
     try:
         with listen(host, port) as trial:
-            return int(trial.getsockname()[1])
+            family, address = trial.family, trial.getsockname()
+        atexit.register((reserved := socket.socket(family)).close)
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(address)
+        return int(address[1])
     except OSError as error:
         if error.errno not in (errno.EADDRINUSE, errno.EACCES):
             raise UserError(f"--host takes an address of this machine, or 0.0.0.0 for all, not {host!r}") from None

@@ -48,6 +48,16 @@ def test_a_mistake_gets_one_line_and_status_2(tiny_glm, args, message):
     assert message in lines[0]
 
 
+def test_a_chosen_port_is_kept_for_the_router():
+    from rigserve.embedded import free_port, listen
+
+    port = free_port(0)
+    with socket.socket() as other, pytest.raises(OSError, match="in use"):
+        other.bind(("127.0.0.1", port))
+    with listen("127.0.0.1", port) as router:
+        assert router.getsockname()[1] == port
+
+
 def test_a_busy_port_is_named(tiny_glm):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
