@@ -43,6 +43,10 @@ class GpuWorker(PlannedWorker):
 
     def load_model(self, **kwargs: Any) -> None:
         super().load_model(**kwargs)
+        for module in (module for model in self.models for module in model.modules()):
+            # Qwen3.5's norms take FlashInfer's kernels, which nvcc must build. Their Triton kernel needs no toolkit.
+            if type(module).__name__.endswith("RMSNorm") and hasattr(module, "use_flashinfer"):
+                module.use_flashinfer = False
         card = torch.cuda.get_device_name(self.device)
         try:
             tuning.active = tuning_file.load(card)
