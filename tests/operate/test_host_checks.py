@@ -146,6 +146,7 @@ def test_rdma_counts_only_if_a_port_carries_data(tmp_path):
 
 
 @pytest.mark.long
+@pytest.mark.alone  # The doctor would find another test's cluster, and examine that.
 def test_the_doctor_alone_runs_the_kernels_and_names_missing_weights(tmp_path):
     rig = {"hosts": [{"name": "a", "gpu": "cpu", "topology": " GPU0\nGPU0 X", "model_path": "nowhere"}]}
     (tmp_path / "rig.yaml").write_text(json.dumps(rig))
