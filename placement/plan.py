@@ -21,6 +21,9 @@ PORTABLE_CACHES = ("int8", "nvfp4")
 VLLM_CACHE_TYPES = {"bf16": "bfloat16", "int8": "fp8_ds_mla", "fp8": "fp8_ds_mla", "nvfp4": "nvfp4_ds_mla"}
 """vLLM has one cache type for an engine. Our int8 rows pass as its fp8 rows, whose size they share."""
 
+WIDE_CHUNKS = (6, 10, 16)
+"""A chunk of context drafts has as many tokens as an ordinary step, or one of these numbers."""
+
 BLOCK_TOKENS = 64
 """The number of tokens in a page of the KV cache, unless the model's family needs another. All stages must agree, and
 GLM-5's indexer takes no other size."""

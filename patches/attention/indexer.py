@@ -13,7 +13,7 @@ from vllm.v1.worker.workspace import current_workspace_manager
 
 from rigserve.patches.attention.backend import PortableBackend, logits_budget_bytes
 from rigserve.patches.attention.dcp import choose_among_ranks, own_dcp_rank
-from rigserve.patches.kernels import reference
+from rigserve.patches.kernels import reference, tuning
 from rigserve.patches.kernels.device import kernels_for
 from rigserve.patches.kernels.formats import INDEX_DIM, NO_OFFER, Norm, Rope
 
@@ -44,13 +44,14 @@ class PortableIndexer(DeepseekV32Indexer):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Store the tokens' keys, and return their queries and head weights."""
         kernels, context = kernels_for(hidden.device), get_forward_context()
+        index_format = tuning.index_format(self.n_head)
         keys, weights = self.wk_weights_proj(hidden)[0].split([INDEX_DIM, self.n_head], -1)
         if context.attn_metadata is not None:
             norm = Norm(self.k_norm.weight, self.k_norm.eps, self.k_norm.bias)
             slots = context.slot_mapping[self.k_cache.prefix]
-            kernels.write_index_keys(keys, positions, norm, rope, self.k_cache.kv_cache, slots)
+            kernels.write_index_keys(keys, positions, norm, rope, self.k_cache.kv_cache, slots, index_format)
         queries = self.wq_b(query_latents)[0].view(-1, self.n_head, INDEX_DIM)
-        return kernels.index_queries(queries, weights, positions, rope)
+        return kernels.index_queries(queries, weights, positions, rope, index_format)
 
     def select(self, queries: torch.Tensor, weights: torch.Tensor, out: torch.Tensor) -> None:
         """Write each token's chosen positions to its row of `out`, followed by -1."""

@@ -18,11 +18,11 @@ An `nvfp4` row is vLLM's `nvfp4_ds_mla` row, of 352 bytes:
     256-319  the rotated part, in e4m3 with no scale
     320-351  one e4m3 scale for each 16 latent values. Scale s is byte 8 x (s mod 4) + s / 4.
 
-The index cache is [pages, 64, 132] bytes and is vLLM's: a page holds 64 keys of 128 e4m3 values, then their 64 fp32
-scales.
+The index cache is [pages, 64, 132] bytes: a page holds 64 keys of 128 values, then their 64 fp32 scales. `e4m3` keys
+are vLLM's. An `int8` key's scale is its largest magnitude over 127. The indexer's queries are rounded as its keys are.
 """
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -42,6 +42,7 @@ FP4_SCALES_AT = FP4_ROTATED_AT + ROTATED
 FP4_ROW_BYTES = FP4_SCALES_AT + LATENT // FP4_GROUP
 INDEX_DIM = 128
 INDEX_ROW_BYTES = INDEX_DIM + 4
+IndexFormat = Literal["e4m3", "int8"]
 
 E4M3_MAX = 448.0
 # vLLM puts these floors on a latent tile's scale and on an index vector's largest magnitude. Using the same ones

@@ -1,8 +1,9 @@
 """Compute the indexer's logits straight from the paged index cache, for decode and prefill alike.
 
 Up to four tokens of one request share each read of a page, so a step's draft tokens cost no more bytes than one token.
-Keys are read as pairs of bytes, which `ldmatrix` can move, and are decoded in registers. That separates the even
-dimensions from the odd ones, so each token's score is the sum of two products.
+The kernel here reads e4m3 keys as pairs of bytes, which `ldmatrix` can move, and decodes them in registers. That
+separates the even dimensions from the odd ones, so each token's score is the sum of two products. `indexer_int8` has
+the kernel for int8 keys.
 """
 
 import torch
@@ -12,6 +13,7 @@ import triton.language as tl
 from rigserve.patches.kernels import formats, numerics
 from rigserve.patches.kernels.card import current_limits
 from rigserve.patches.kernels.formats import Span, Tokens
+from rigserve.patches.kernels.indexer_int8 import index_logits_int8
 from rigserve.patches.kernels.numerics import E4M3_OVER_FP16, INDEX_DIM, PAGE
 
 MAX_GROUP = 4
@@ -19,6 +21,8 @@ _ROW_ALIGNMENT = 256
 # Triton divides its software-pipeline stages between loading a page's number and loading its keys. Five stages keep
 # two pages in flight.
 _STAGES = tl.constexpr(5)
+_INT8_PIPELINES = {**dict.fromkeys(range(1, MAX_GROUP), (2, 3)), MAX_GROUP: (1, 4)}
+"""For each group size, the int8 kernel takes this many pages at a time, and has this many slots for them."""
 
 
 @triton.jit(do_not_specialize=["start", "stop"])
@@ -96,8 +100,8 @@ def index_logits(
 ) -> torch.Tensor:
     """Return fp32 logits [span tokens, `logits_width(span.keys)`], as `reference.index_logits` defines them.
 
-    `queries` is fp16 [tokens, heads, 128] and `weights` is fp32 [tokens, heads], both contiguous and for the whole
-    batch. `cache` is the index cache. The grid is (groups of tokens, parts), with enough parts to fill the card.
+    `queries` is fp16 or int8 [tokens, heads, 128] and `weights` is fp32 [tokens, heads], both contiguous and for the
+    whole batch. `cache` is the index cache. The grid is (groups of tokens, parts), with enough parts to fill the card.
     """
     assert span.group <= MAX_GROUP
     count, heads = span.stop - span.start, queries.shape[1]
@@ -105,13 +109,15 @@ def index_logits(
     if span.keys > top_k:
         groups = triton.cdiv(count, span.group)
         limits = current_limits()
-        # This many programs are resident at once: each takes up to 50 KiB, and nearly a third of the registers.
-        programs = limits.sms * (3 if limits.shared_bytes >= 160 << 10 else 2)
+        int8, roomy = queries.dtype == torch.int8, limits.shared_bytes >= 160 << 10
+        kernel, pipeline = (index_logits_int8, _INT8_PIPELINES[span.group]) if int8 else (_index_logits, ())
+        # This many programs are resident at once. Each takes a third of the registers, or half with int8 keys.
+        programs = limits.sms * (3 if roomy and not int8 else 2)
         # A long prefill chunk gets more parts than would fill the card, so that its last wave of programs is short.
         parts = max(programs // groups, triton.cdiv(span.keys, 128 * formats.PAGE))
-        _index_logits[groups, min(parts, triton.cdiv(span.keys, formats.PAGE))](
+        kernel[groups, min(parts, triton.cdiv(span.keys, formats.PAGE))](
             *(queries, weights, cache.view(torch.int8), cache.stride(0)),
             *(tokens.requests, tokens.lengths, tokens.pages, tokens.pages.stride(0), logits, logits.stride(0)),
-            *(span.start, span.stop, top_k, span.group, heads, max(16, triton.next_power_of_2(heads))),
+            *(span.start, span.stop, top_k, span.group, heads, max(16, triton.next_power_of_2(heads)), *pipeline),
         )
     return logits

@@ -138,6 +138,13 @@ def threads(loads: tl.constexpr, warps: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def in_thread_order(values: tl.tensor) -> tl.tensor:
+    """Reorder the columns of [rows, n] so that each quarter of them lies where a product wants one thread's values."""
+    quarters = tl.reshape(values, (values.shape[0], 4, values.shape[1] // 8, 2))
+    return tl.reshape(tl.permute(quarters, (0, 2, 1, 3)), values.shape)
+
+
+@triton.jit
 def _dequantize(ptx: tl.constexpr, words: tl.tensor, scales: tl.tensor) -> tl.tuple:
     """Run `ptx` on each int32 word of four codes and its fp32 scale. Return the bits of four BF16 values as int16."""
     inputs = (words, scales.to(tl.int32, bitcast=True))
@@ -201,9 +208,13 @@ def decode_floats(words: tl.tensor, stored: tl.constexpr, dtype: tl.constexpr) -
 
 
 @triton.jit
-def index_scale(peak: tl.tensor) -> tl.tensor:
-    """Return the power-of-two e4m3 scale for an index vector whose largest magnitude is `peak`."""
-    return round_up(tl.div_rn(tl.maximum(peak, INDEX_PEAK_FLOOR), E4M3_MAX), 23)
+def index_scale(peak: tl.tensor, index_format: tl.constexpr) -> tl.tensor:
+    """Return the scale for an index vector whose largest magnitude is `peak`."""
+    if index_format == "int8":
+        scale = tl.maximum(tl.div_rn(peak, 127.0), INT8_SCALE_FLOOR)
+    else:
+        scale = round_up(tl.div_rn(tl.maximum(peak, INDEX_PEAK_FLOOR), E4M3_MAX), 23)
+    return scale
 
 
 @triton.jit

@@ -14,7 +14,9 @@ import torch
 import triton
 import triton.language as tl
 
-from rigserve.patches.kernels import numerics, tuning
+from rigserve.patches.kernels import numerics, projection_async, tuning
+from rigserve.patches.kernels.card import current_limits
+from rigserve.patches.kernels.projection_async import AsyncVariant
 
 GROUP = 128
 _GROUP = tl.constexpr(GROUP)
@@ -34,10 +36,16 @@ def variants_for(count: int) -> tuple[ProjectionVariant, ...]:
     return tuple(variant for variant in VARIANTS if variant.warps < 16 or count <= 8)
 
 
-def tuned_variant(count: int, inputs: int, outputs: int) -> ProjectionVariant | None:
+def tuned_variant(count: int, inputs: int, outputs: int) -> ProjectionVariant | AsyncVariant | None:
     """Return the variant that tuning chose, or None if our kernel has not been measured to beat Marlin at this size."""
     tuned = tuning.active.projections.get(tuning.product_key(count, inputs, outputs))
-    return ProjectionVariant(*tuned) if tuned in variants_for(count) else None
+    if tuned is None:
+        return None
+    variants: tuple[ProjectionVariant | AsyncVariant, ...] = (
+        *variants_for(count),
+        *projection_async.variants_for(inputs, current_limits()),
+    )
+    return variants[variants.index(tuned)] if tuned in variants else None
 
 
 @triton.jit
@@ -97,7 +105,7 @@ def _project(
 
 
 def project(
-    tokens: torch.Tensor, words: torch.Tensor, scales: torch.Tensor, variant: ProjectionVariant
+    tokens: torch.Tensor, words: torch.Tensor, scales: torch.Tensor, variant: ProjectionVariant | AsyncVariant
 ) -> torch.Tensor:
     """Return `tokens` [count, inputs] times the weight, as a contiguous [count, outputs].
 
@@ -105,6 +113,8 @@ def project(
     Marlin's layout, and `scales` has the tokens' dtype. The grid is (outputs / `variant.outputs`, blocks of 8 or 16
     tokens).
     """
+    if isinstance(variant, AsyncVariant):
+        return projection_async.project(tokens, words, scales, variant)
     count, (groups, outputs) = len(tokens), scales.shape
     out, rows = tokens.new_empty(count, outputs), 8 if count <= 8 else 16
     _project[outputs // variant.outputs, triton.cdiv(count, rows)](

@@ -8,7 +8,19 @@ from torch.nn import functional
 
 from rigserve.patches.kernels import formats
 from rigserve.patches.kernels.attention.rows import pack_rows, round_up, unpack_rows
-from rigserve.patches.kernels.formats import INDEX_DIM, LATENT, NO_DCP, PAGE, ROTATED, DcpRank, Norm, Rope, Span, Tokens
+from rigserve.patches.kernels.formats import (
+    INDEX_DIM,
+    LATENT,
+    NO_DCP,
+    PAGE,
+    ROTATED,
+    DcpRank,
+    IndexFormat,
+    Norm,
+    Rope,
+    Span,
+    Tokens,
+)
 from rigserve.placement.plan import KvCache
 
 _ROWS_AT_ONCE = 32  # This bounds the gathered keys, which take 4.5 MiB for each token at the real top-k.
@@ -47,11 +59,19 @@ def write_latents(
     return _rms_norm(query, q_norm).to(projected.dtype)
 
 
-def write_index_keys(keys: Tensor, positions: Tensor, norm: Norm, rope: Rope, cache: Tensor, slots: Tensor) -> None:
+def write_index_keys(
+    keys: Tensor,
+    positions: Tensor,
+    norm: Norm,
+    rope: Rope,
+    cache: Tensor,
+    slots: Tensor,
+    index_format: IndexFormat = "e4m3",
+) -> None:
     """Normalise, rotate and quantise `keys` [tokens, 128] into their slots. A negative slot stores nothing."""
     assert norm.bias is not None
     normed = functional.layer_norm(keys.float(), (INDEX_DIM,), norm.weight.float(), norm.bias.float(), norm.eps)
-    values, scales = round_index_vectors(_rotate(normed, positions, rope))
+    values, scales = round_index_vectors(_rotate(normed, positions, rope), index_format)
     kept = slots[: len(keys)] >= 0
     at = slots[: len(keys)][kept]
     stored_values, stored_scales = index_cache_views(cache)
@@ -65,29 +85,33 @@ def absorb_queries(queries: Tensor, weight: Tensor, positions: Tensor, rope: Rop
     return torch.einsum("thp,hpl->thl", nope, weight), _rotate(rotary.float(), positions, rope).to(queries.dtype)
 
 
-def index_queries(queries: Tensor, weights: Tensor, positions: Tensor, rope: Rope) -> tuple[Tensor, Tensor]:
-    """Rotate `queries` [tokens, heads, 128] and round them to e4m3, held in fp16.
+def index_queries(
+    queries: Tensor, weights: Tensor, positions: Tensor, rope: Rope, index_format: IndexFormat = "e4m3"
+) -> tuple[Tensor, Tensor]:
+    """Rotate `queries` [tokens, heads, 128] and round them to int8, or to e4m3 held in fp16.
 
     Also return `weights` [tokens, heads] in fp32, with the queries' scales and the score's constant folded in.
     """
-    values, scales = round_index_vectors(_rotate(queries.float(), positions, rope))
-    return values.half(), weights.float() * scales[..., 0] * (INDEX_DIM * queries.shape[1]) ** -0.5
+    values, scales = round_index_vectors(_rotate(queries.float(), positions, rope), index_format)
+    held = values if index_format == "int8" else values.half()
+    return held, weights.float() * scales[..., 0] * (INDEX_DIM * queries.shape[1]) ** -0.5
 
 
 def index_logits(queries: Tensor, weights: Tensor, cache: Tensor, tokens: Tokens, span: Span, top_k: int) -> Tensor:
     """Score every visible key for the span's tokens, as fp32 [span tokens, at least `span.keys`].
 
     Entries past a token's length are undefined. So is the whole row of a token that sees at most `top_k` keys,
-    since it attends to them all.
+    since it attends to them all. The keys are read as int8 if the queries are int8, and as e4m3 otherwise.
     """
     values, scales = index_cache_views(cache)
+    stored = torch.int8 if queries.dtype == torch.int8 else torch.float8_e4m3fn
     logits = weights.new_full((span.stop - span.start, span.keys), -torch.inf)
     for start in range(span.start, span.stop, span.group):
         rows = slice(start, min(start + span.group, span.stop))
         length = int(tokens.lengths[rows].max())
         if length > top_k:
             pages = tokens.pages[tokens.requests[start], : -(-length // PAGE)].long()
-            keys = values[pages].view(torch.float8_e4m3fn).float().flatten(0, 1)[:length]
+            keys = values[pages].view(stored).float().flatten(0, 1)[:length]
             scores = ((queries[rows].float() @ keys.T).relu() * weights[rows, :, None]).sum(1)
             logits[start - span.start : rows.stop - span.start, :length] = scores * scales[pages].flatten()[:length]
     return logits
@@ -174,8 +198,11 @@ def index_cache_views(cache: Tensor) -> tuple[Tensor, Tensor]:
     return values.unflatten(1, (PAGE, INDEX_DIM)), scales.view(torch.float32)
 
 
-def round_index_vectors(vectors: Tensor) -> tuple[Tensor, Tensor]:
-    """Quantise each vector, and return its e4m3 values and its power-of-two scale."""
+def round_index_vectors(vectors: Tensor, index_format: IndexFormat = "e4m3") -> tuple[Tensor, Tensor]:
+    """Quantise each vector, and return its values and its scale. An e4m3 scale is a power of two."""
+    if index_format == "int8":
+        scales = (vectors.abs().amax(-1, keepdim=True) / 127).clamp(min=formats.INT8_SCALE_FLOOR)
+        return (vectors / scales).round().to(torch.int8), scales
     peaks = vectors.abs().amax(-1, keepdim=True).clamp(min=formats.INDEX_PEAK_FLOOR)
     scales = round_up(peaks / formats.E4M3_MAX, dropped_bits=23)
     return (vectors / scales).to(torch.float8_e4m3fn), scales

@@ -85,7 +85,9 @@ def _experts(kernels: ModuleType) -> Outputs:
     trellises = [torch.randint(-(2**15), 2**15, (*shape, TILE * bits)).short() for bits in (3, 4) for shape in shapes]
     vectors = torch.randn(2, 2, hidden), torch.randn(2, 3, width) / hidden**0.5, torch.randn(2, hidden)
     experts = exl3_reference.Experts.pack(trellises, *(each.half() for each in vectors))
-    return (kernels.run_experts(_noise(2, hidden), torch.rand(2, 2), torch.tensor([[0, 1], [1, 0]]).int(), experts),)
+    counts = (2, 80) if _on_a_card() else (2,)  # A prefill has a kernel of its own, which is slow to interpret.
+    batches = ((_noise(count, hidden), torch.rand(count, 2), torch.rand(count, 2).argsort().int()) for count in counts)
+    return tuple(kernels.run_experts(*batch, experts) for batch in batches)
 
 
 def _trials(caches: Sequence[KvCache], dcp: bool, exl3: bool) -> dict[str, tuple[Trial, ModuleType, ModuleType]]:

@@ -1,4 +1,4 @@
-"""Make random inputs on the default device, for timing attention and NVFP4 experts."""
+"""Make random inputs on the default device, for timing attention, the indexer and NVFP4 experts."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,8 +11,19 @@ from vllm.model_executor.layers.fused_moe.experts.marlin_moe import fused_marlin
 from vllm.scalar_type import scalar_types
 
 from rigserve.patches.kernels import portable, reference
+from rigserve.patches.kernels.experts import grouped
 from rigserve.patches.kernels.experts.nvfp4 import PackedExperts
-from rigserve.patches.kernels.formats import LATENT, PAGE, ROTATED, Tokens
+from rigserve.patches.kernels.formats import (
+    INDEX_DIM,
+    INDEX_ROW_BYTES,
+    LATENT,
+    PAGE,
+    ROTATED,
+    IndexFormat,
+    Span,
+    Tokens,
+)
+from rigserve.patches.kernels.indexer import MAX_GROUP
 from rigserve.patches.weights.repack import repack_nvfp4
 from rigserve.placement.plan import KvCache
 from rigserve.placement.tuning.workload import ExpertShape
@@ -22,6 +33,7 @@ SCALE = 0.0625
 
 Batch = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 """A batch holds the tokens, `topk_weights` and `topk_ids`."""
+ExpertLayer = tuple[PackedExperts, PackedExperts]
 
 
 def last_tokens(count: int, keys: int) -> Tokens:
@@ -52,7 +64,28 @@ class Queries:
         return partial(portable.sparse_attention, self.latent, self.rotated, *keys, SCALE, kv_cache, self._counts)
 
 
-def nvfp4_layer(shape: ExpertShape) -> tuple[PackedExperts, PackedExperts]:
+class IndexQueries:
+    """These are random index queries for the last `count` tokens of a request, and its `keys` random keys."""
+
+    def __init__(self, count: int, keys: int, heads: int, index_format: IndexFormat) -> None:
+        self.tokens, self.weights = last_tokens(count, keys), torch.randn(count, heads)
+        self.keys, self.scales = reference.round_index_vectors(torch.randn(keys, INDEX_DIM), index_format)
+        self.queries = reference.round_index_vectors(torch.randn(count, heads, INDEX_DIM), index_format)[0]
+        self.cache = torch.empty(keys // PAGE, PAGE, INDEX_ROW_BYTES, dtype=torch.uint8)
+        contents = (self.keys.view(torch.uint8), self.scales)
+        for view, content in zip(reference.index_cache_views(self.cache), contents, strict=True):
+            view.copy_(content.view(view.shape))
+        # As in serving, a decode step's logits have room for the longest context.
+        span = Span(0, count, min(count, MAX_GROUP), keys if count > MAX_GROUP else POOL_TOKENS)
+        held = self.queries if index_format == "int8" else self.queries.half()
+        self.arguments = (held, self.weights, self.cache, self.tokens, span, 0)
+        """These are the arguments of `index_logits`."""
+
+    def logits(self) -> torch.Tensor:
+        return portable.index_logits(*self.arguments)
+
+
+def nvfp4_layer(shape: ExpertShape) -> ExpertLayer:
     """Return random gate and up projections, and random down projections, in Marlin's layout."""
     stored: tuple[Any, ...] = ()
     for rows, columns in ((2 * shape.width, shape.hidden), (shape.hidden, shape.width)):
@@ -78,7 +111,7 @@ def run_marlin(
     tokens: torch.Tensor,
     topk_weights: torch.Tensor,
     topk_ids: torch.Tensor,
-    weights: tuple[PackedExperts, PackedExperts],
+    weights: ExpertLayer,
 ) -> torch.Tensor:
     first, second = weights
     return fused_marlin_moe(
@@ -88,3 +121,11 @@ def run_marlin(
         global_scale2=second.multipliers,
         moe_sum=lambda results, out, *unused: ops.moe_sum(results, out) or out,  # As serving does.
     )
+
+
+def run_grouped(
+    tokens: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor, weights: ExpertLayer
+) -> torch.Tensor:
+    """Run our prefill kernel, with workspaces like those that vLLM gives it."""
+    first, second = tokens.new_empty(2, topk_ids.numel(), max(tokens.shape[1], 16 * weights[1].scales.shape[1]))
+    return grouped.run_experts(tokens, topk_weights, topk_ids, weights, (first, second), torch.empty_like(tokens))

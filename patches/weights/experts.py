@@ -7,7 +7,7 @@ from vllm.model_executor.layers.fused_moe.activation import ApplyMoEActivationCo
 from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExperts
 
 from rigserve.patches.kernels import tuning
-from rigserve.patches.kernels.experts import nvfp4
+from rigserve.patches.kernels.experts import grouped, nvfp4
 
 
 class TunedExperts(MarlinExperts):
@@ -18,14 +18,18 @@ class TunedExperts(MarlinExperts):
 
     def apply(self, **call: Any) -> None:
         tokens = call["hidden_states"]
-        variants = _variants(self, len(tokens))
+        variants, many = nvfp4.tuned_variants(len(tokens), *_shape(self)), grouped.is_tuned(len(tokens), *_shape(self))
         plain = call["expert_map"] is None and not call["apply_router_weight_on_input"] and self._lora_context is None
-        if variants is None or not plain or self._uses_post_gemm2_hook(len(tokens)):
+        if not (variants or many) or not plain or self._uses_post_gemm2_hook(len(tokens)):
             super().apply(**call)
             return
         first = nvfp4.PackedExperts(call["w1"], self.w1_scale, self.g1_alphas)
         second = nvfp4.PackedExperts(call["w2"], self.w2_scale, self.g2_alphas)
-        nvfp4.run_experts(tokens, call["topk_weights"], call["topk_ids"], (first, second), variants, call["output"])
+        layer = (tokens, call["topk_weights"], call["topk_ids"], (first, second))
+        if variants:
+            nvfp4.run_experts(*layer, variants, call["output"])
+        else:
+            grouped.run_experts(*layer, (call["workspace13"], call["workspace2"]), call["output"])
 
 
 def use_tuned(model: torch.nn.Module) -> int:
@@ -38,9 +42,10 @@ def use_tuned(model: torch.nn.Module) -> int:
     return changed
 
 
-def _variants(marlin: MarlinExperts, count: int) -> tuple[nvfp4.ExpertVariant, nvfp4.ExpertVariant] | None:
+def _shape(marlin: MarlinExperts) -> tuple[int, int]:
+    """Return the hidden size and an expert's width."""
     _, tiles, hidden = marlin.w2_scale.shape
-    return nvfp4.tuned_variants(count, hidden, 16 * tiles)
+    return hidden, 16 * tiles
 
 
 def _is_tuned(marlin: MarlinExperts) -> bool:
@@ -49,5 +54,8 @@ def _is_tuned(marlin: MarlinExperts) -> bool:
     return (
         form == (True, torch.bfloat16, MoEActivation.SILU, ApplyMoEActivationConfig())
         and marlin.w1_bias is marlin.w2_bias is None
-        and any(_variants(marlin, count) for count in tuning.TUNED_TOKENS)
+        and any(
+            nvfp4.tuned_variants(count, *_shape(marlin)) or grouped.is_tuned(count, *_shape(marlin))
+            for count in (*tuning.TUNED_TOKENS, *tuning.PREFILL_TOKENS)
+        )
     )

@@ -18,10 +18,12 @@ class Tuning(BaseModel):
 
     version: int = Field(1, ge=1, le=1)
     attention: dict[str, tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt]] = {}
-    projections: dict[str, _Variant] = {}
+    projections: dict[str, _Variant | tuple[PositiveInt, PositiveInt, PositiveInt]] = {}
     """A shape is listed only if our kernel beat Marlin on it."""
     experts: dict[str, tuple[_Variant, _Variant]] = {}
     """Here too, a shape is listed only if our kernels beat Marlin."""
+    choices: dict[str, str] = {}
+    """This names the winner where a kernel with no variants beat the default, as int8 index keys may beat e4m3 ones."""
     workloads: dict[str, str] = {}
     """This maps the `KernelShapes.key` of each tuned workload to the release that tuned it."""
 

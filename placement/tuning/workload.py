@@ -8,9 +8,10 @@ from pydantic import Field
 
 from rigserve.placement.models.config import shape_from_config
 from rigserve.placement.models.quantization import INT8, NVFP4, Quantization
-from rigserve.placement.plan import Frozen, KvCache, Layout, Stage
+from rigserve.placement.plan import WIDE_CHUNKS, Frozen, KvCache, Layout, Stage
 
 _STREAMS = (1, 2, 3, 4, 6, 8)
+_INDEX_DIM = 128
 _COLUMN_TILE = 64
 """Marlin pads a weight whose outputs are no multiple of this, and our kernels do not."""
 
@@ -45,6 +46,7 @@ class AttentionShape(Frozen):
     kv_cache: KvCache
     heads: int
     """Under context parallelism, a rank attends for all of its group's heads."""
+    index_heads: int
     top_k: int
     dcp: int
     token_counts: tuple[int, ...]
@@ -102,12 +104,14 @@ def kernel_shapes_of(config: Mapping[str, Any], layout: Layout, stage: Stage) ->
     experts = ExpertShape(
         experts=family.experts, per_token=per_token, hidden=shape.hidden, width=family.expert_width // tp
     )
+    steps = (streams * tokens for streams in _STREAMS for tokens in (1, 1 + layout.mtp))
     attention = AttentionShape(
         kv_cache=stage.kv_cache,
         heads=family.num_attention_heads // tp * layout.dcp,
+        index_heads=int(shape.blocks[0].attention.index_products) // _INDEX_DIM,
         top_k=shape.blocks[0].attention.top_k,
         dcp=layout.dcp,
-        token_counts=tuple(sorted({streams * tokens for streams in _STREAMS for tokens in (1, 1 + layout.mtp)})),
+        token_counts=tuple(sorted({*steps, *(WIDE_CHUNKS if layout.context_drafts else ())})),
     )
     return KernelShapes(
         projections={

@@ -11,12 +11,24 @@ from typing import get_args
 import torch
 
 from rigserve.bench.processes import in_own_processes
-from rigserve.patches.kernels import formats, offline, portable, projection
-from rigserve.patches.kernels.attention.sparse import choose_tiling
-from rigserve.patches.kernels.experts import nvfp4
+from rigserve.patches.kernels import formats, offline, portable, projection, projection_async
+from rigserve.patches.kernels.attention import async_int8
+from rigserve.patches.kernels.attention.sparse import Tiling, choose_tiling
+from rigserve.patches.kernels.experts import grouped, nvfp4
 from rigserve.patches.kernels.experts.exl3.portable import run_experts
 from rigserve.patches.kernels.experts.exl3.reference import Experts
-from rigserve.patches.kernels.formats import INDEX_DIM, LATENT, PAGE, ROTATED, DcpRank, Norm, Rope, Span, Tokens
+from rigserve.patches.kernels.formats import (
+    INDEX_DIM,
+    LATENT,
+    PAGE,
+    ROTATED,
+    DcpRank,
+    IndexFormat,
+    Norm,
+    Rope,
+    Span,
+    Tokens,
+)
 from rigserve.patches.kernels.indexer import MAX_GROUP
 from rigserve.placement.plan import KvCache
 
@@ -33,18 +45,10 @@ def _tokens(count: int) -> Tokens:
 
 def _attention_launches(arch: str) -> Iterator[tuple[str, Callable[[], object]]]:
     rope, numbers, starts = Rope(_empty(64, ROTATED)), _empty(4, dtype=torch.int64), _empty(3, dtype=torch.int32)
-    index_cache, index_queries = _empty(_PAGES, PAGE, formats.INDEX_ROW_BYTES).byte(), _empty(4, _HEADS, INDEX_DIM)
-    index_norm = Norm(_empty(INDEX_DIM).float(), 1e-6, _empty(INDEX_DIM).float())
     yield "", partial(portable.locate_tokens, starts, starts, _tokens(4))
-    yield "", partial(portable.write_index_keys, _empty(4, INDEX_DIM), numbers, index_norm, rope, index_cache, numbers)
     for count in (4, 2048):
         raw, absorbed = _empty(count, _HEADS, _NOPE + ROTATED), _empty(_HEADS, _NOPE, LATENT)
         yield f"{count} tokens", partial(portable.absorb_queries, raw, absorbed, numbers, rope)
-        index_inputs = _empty(count, _HEADS, INDEX_DIM), _empty(count, _HEADS)
-        yield f"index, {count} tokens", partial(portable.index_queries, *index_inputs, numbers, rope)
-    for group in range(1, MAX_GROUP + 1):
-        inputs = (index_queries.half(), _empty(4, _HEADS).float(), index_cache, _tokens(4))
-        yield f"group {group}", partial(portable.index_logits, *inputs, Span(0, 4, group, _PAGES * PAGE), _TOP_K)
     for kv_cache in get_args(KvCache):
         row_bytes = formats.FP4_ROW_BYTES if kv_cache == "nvfp4" else formats.ROW_BYTES
         cache = _empty(_PAGES, PAGE, LATENT + ROTATED) if kv_cache == "bf16" else _empty(_PAGES, PAGE, row_bytes).byte()
@@ -57,11 +61,28 @@ def _attention_launches(arch: str) -> Iterator[tuple[str, Callable[[], object]]]
             keys = cache, _empty(count, _TOP_K).int(), _tokens(count)
             attend = partial(portable.sparse_attention, *queries, *keys, 1.0, kv_cache, None, tiling)
             yield f"{kv_cache}, {count} tokens", attend
+        if kv_cache == "int8":
+            tiling = Tiling(16, async_int8.KEYS, 1, async_int8.WARPS)  # Tuning may choose this on any card.
+            yield "int8, 16 heads", partial(portable.sparse_attention, *queries, *keys, 1.0, kv_cache, None, tiling)
         if kv_cache != "bf16":
             queries = _empty(12, 2 * _HEADS, LATENT), _empty(12, 2 * _HEADS, ROTATED)
             keys, counts = (cache, _empty(12, _TOP_K).int(), _tokens(12)), _empty(12).int()
             attend = partial(portable.sparse_attention, *queries, *keys, 1.0, kv_cache, counts)
             yield f"{kv_cache}, a DCP rank", attend
+
+
+def _index_launches(index_format: IndexFormat) -> Iterator[tuple[str, Callable[[], object]]]:
+    rope, numbers = Rope(_empty(64, ROTATED)), _empty(4, dtype=torch.int64)
+    cache, norm = _empty(_PAGES, PAGE, formats.INDEX_ROW_BYTES).byte(), _empty(INDEX_DIM).float()
+    keys = _empty(4, INDEX_DIM), numbers, Norm(norm, 1e-6, norm), rope, cache, numbers
+    yield index_format, partial(portable.write_index_keys, *keys, index_format)
+    for count in (4, 2048):
+        queries = _empty(count, _HEADS, INDEX_DIM), _empty(count, _HEADS), numbers, rope
+        yield f"{index_format} index, {count} tokens", partial(portable.index_queries, *queries, index_format)
+    rounded = _empty(4, _HEADS, INDEX_DIM, dtype=torch.int8 if index_format == "int8" else torch.float16)
+    for group in range(1, MAX_GROUP + 1):
+        inputs = (rounded, _empty(4, _HEADS).float(), cache, _tokens(4))
+        yield f"group {group}", partial(portable.index_logits, *inputs, Span(0, 4, group, _PAGES * PAGE), _TOP_K)
 
 
 def _dcp_launches() -> Iterator[tuple[str, Callable[[], object]]]:
@@ -72,12 +93,15 @@ def _dcp_launches() -> Iterator[tuple[str, Callable[[], object]]]:
         yield f"{ranks} ranks", partial(portable.own_keys, picks, DcpRank(1, ranks))
 
 
-def _weight_launches() -> Iterator[tuple[str, Callable[[], object]]]:
+def _weight_launches(arch: str) -> Iterator[tuple[str, Callable[[], object]]]:
     weight = _empty(_HIDDEN // 16, 4 * _QUERY_RANK).int(), _empty(_HIDDEN // projection.GROUP, _QUERY_RANK)
     for count in (8, 16):
         for variant in projection.variants_for(count):
             name = f"{count} tokens, {variant.outputs} outputs, {variant.warps} warps"
             yield name, partial(projection.project, _empty(count, _HIDDEN), *weight, variant)
+    for shared in projection_async.variants_for(_HIDDEN, offline.ARCHITECTURES[arch]):
+        name = f"32 tokens, {shared.outputs} outputs, {shared.warps} warps"  # Fewer tokens need less of everything.
+        yield name, partial(projection.project, _empty(32, _HIDDEN), *weight, shared)
     first, second = (
         nvfp4.PackedExperts(_empty(256, k // 16, 2 * n).int(), _empty(256, k // 16, n).char(), _empty(256).float())
         for k, n in ((_HIDDEN, 2 * _WIDTH), (_WIDTH, _HIDDEN))
@@ -86,6 +110,9 @@ def _weight_launches() -> Iterator[tuple[str, Callable[[], object]]]:
     for each in nvfp4.VARIANTS:
         name = f"NVFP4, teams of {each.team}, {each.tiles} tiles"
         yield name, partial(nvfp4.run_experts, tokens, *routing, (first, second), (each, each), tokens)
+    chunk, spaces = _empty(2048, _HIDDEN), (_empty(8 * 2048, _HIDDEN), _empty(8 * 2048, _HIDDEN))
+    routing = _empty(2048, 8).float(), _empty(2048, 8).int()
+    yield "NVFP4, 2048 tokens", partial(grouped.run_experts, chunk, *routing, (first, second), spaces, chunk)
     vectors = (_empty(256, *shape).half() for shape in ((2, _HIDDEN), (3, 512), (_HIDDEN,)))
     trellises = Experts(_empty(16).int(), _empty(256, 3).long(), _empty(256, 3).int(), *vectors)
     for count in (2, 16, 256, 2048):
@@ -95,7 +122,8 @@ def _weight_launches() -> Iterator[tuple[str, Callable[[], object]]]:
 
 def _build_for(arch: str) -> list[offline.Build]:
     builds = {}
-    for variant, launch in chain(_attention_launches(arch), _dcp_launches(), _weight_launches()):
+    indexers = map(_index_launches, get_args(IndexFormat))
+    for variant, launch in chain(_attention_launches(arch), *indexers, _dcp_launches(), _weight_launches(arch)):
         for kernel in offline.compile_launches(arch, launch):
             name = kernel.name.strip("_") + (f" ({variant})" if variant else "")
             if kernel.hash not in builds:

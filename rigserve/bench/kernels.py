@@ -11,12 +11,11 @@ import torch
 from vllm.utils import deep_gemm
 from vllm.v1.attention.ops import flashmla
 
-from rigserve.bench import experts
-from rigserve.patches.kernels import portable, reference
+from rigserve.bench import experts, projections
+from rigserve.patches.kernels import tuning
 from rigserve.patches.kernels.card import current_limits
-from rigserve.patches.kernels.formats import FP4_ROW_BYTES, INDEX_DIM, INDEX_ROW_BYTES, LATENT, PAGE, ROW_BYTES, Span
-from rigserve.patches.kernels.indexer import MAX_GROUP
-from rigserve.patches.tuning.inputs import POOL_TOKENS, SCALE, Queries, last_tokens, latent_cache
+from rigserve.patches.kernels.formats import FP4_ROW_BYTES, INDEX_ROW_BYTES, LATENT, PAGE, ROW_BYTES
+from rigserve.patches.tuning.inputs import POOL_TOKENS, SCALE, IndexQueries, Queries, latent_cache
 from rigserve.patches.tuning.timing import KernelTiming, median_us
 
 HEADS, TOP_K, CHUNK, CHUNK_KEYS = 32, 2048, 2048, 65536
@@ -36,20 +35,15 @@ def _flashmla(queries: Queries, fp8: torch.Tensor) -> Callable[[], object]:
 
 def _indexer(count: int, keys: int) -> Pair:
     """Return calls of our indexer kernel and of DeepGEMM's, for the last `count` tokens of a request of `keys`."""
-    tokens, cache = last_tokens(count, keys), torch.empty(keys // PAGE, PAGE, INDEX_ROW_BYTES, dtype=torch.uint8)
-    values, scales = reference.round_index_vectors(torch.randn(keys, INDEX_DIM))
-    for view, content in zip(reference.index_cache_views(cache), (values.view(torch.uint8), scales), strict=True):
-        view.copy_(content.view(view.shape))
-    queries, weights = reference.round_index_vectors(torch.randn(count, HEADS, INDEX_DIM))[0], torch.randn(count, HEADS)
-    span = Span(0, count, min(count, MAX_GROUP), keys if count == CHUNK else POOL_TOKENS)
-    ours = partial(portable.index_logits, queries.half(), weights, cache, tokens, span, TOP_K)
+    ours, e4m3 = (IndexQueries(count, keys, HEADS, each) for each in (tuning.index_format(HEADS), "e4m3"))
+    queries, weights, tokens = e4m3.queries, e4m3.weights, e4m3.tokens
     if count == CHUNK:
-        flat = ((queries, None), (values, scales[:, 0]), weights, tokens.requests, tokens.lengths, keys)
-        return ours, partial(deep_gemm.fp8_fp4_mqa_logits, *flat)
+        flat = ((queries, None), (e4m3.keys, e4m3.scales[:, 0]), weights, tokens.requests, tokens.lengths, keys)
+        return ours.logits, partial(deep_gemm.fp8_fp4_mqa_logits, *flat)
     lengths = tokens.lengths[:, None]
     plan = deep_gemm.get_paged_mqa_logits_metadata(lengths, PAGE, current_limits().sms) if _has_deep_gemm() else None
-    paged = (queries[:, None], None), cache[:, :, None], weights, lengths, tokens.pages.repeat(count, 1)
-    return ours, partial(deep_gemm.fp8_fp4_paged_mqa_logits, *paged, plan, POOL_TOKENS)
+    paged = (queries[:, None], None), e4m3.cache[:, :, None], weights, lengths, tokens.pages.repeat(count, 1)
+    return ours.logits, partial(deep_gemm.fp8_fp4_paged_mqa_logits, *paged, plan, POOL_TOKENS)
 
 
 def _on_hopper() -> bool:
@@ -77,7 +71,7 @@ def _attention_rows() -> Iterator[KernelTiming]:
 
 
 def measure() -> Iterator[KernelTiming]:
-    """Yield the timings of attention, the indexer and EXL3 experts on the current card."""
+    """Yield the timings of attention, the indexer, projections and experts on the current card."""
     torch.manual_seed(0)
     with torch.device("cuda"):
         yield from _attention_rows()
@@ -85,4 +79,5 @@ def measure() -> Iterator[KernelTiming]:
             ours, theirs = zip(*(_indexer(count, keys) for _ in range(sets)), strict=True)
             peer, nbytes = median_us(theirs) if _has_deep_gemm() else None, keys * (INDEX_ROW_BYTES + 4 * count)
             yield KernelTiming(f"Indexer logits, {count:,} x {keys:,}", median_us(ours), "DeepGEMM", peer, nbytes)
+        yield from projections.measure()
         yield from experts.measure()

@@ -14,6 +14,11 @@ CACHES = ["bf16", "int8", "fp8", "nvfp4"]
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a CUDA card")
 
 
+def on_a_card(*values):
+    """Return a test's parameters for a Gluon kernel, which Triton cannot interpret."""
+    return pytest.param(*values, marks=[needs_gpu, pytest.mark.gpu])
+
+
 def error(got, want):
     return ((got.double() - want.double()).norm() / want.double().norm()).item()
 
@@ -40,9 +45,10 @@ def latent_cache(pages, kv_cache, size=1.0):
     return rows.to(DTYPE) if kv_cache == "bf16" else rows
 
 
-def index_cache(pages):
+def index_cache(pages, index_format="e4m3", size=1.0):
     cache = torch.empty(pages, PAGE, 132, dtype=torch.uint8)
-    values, scales = reference.round_index_vectors(torch.randn(pages, PAGE, 128) * torch.rand(pages, PAGE, 1))
+    keys = torch.randn(pages, PAGE, 128) * torch.rand(pages, PAGE, 1) * size
+    values, scales = reference.round_index_vectors(keys, index_format)
     stored_values, stored_scales = reference.index_cache_views(cache)
     stored_values[:], stored_scales[:] = values.view(torch.uint8), scales[..., 0]
     return cache

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from rigserve.patches.kernels import formats, numerics
-from rigserve.patches.kernels.formats import Rope
+from rigserve.patches.kernels.formats import IndexFormat, Rope
 from rigserve.patches.kernels.numerics import LATENT, ROTATED
 
 _FEW_TOKENS = 32
@@ -33,14 +33,14 @@ def _prepare_queries(
     width: tl.constexpr,
     interleaved: tl.constexpr,
 ) -> None:
-    """Apply RoPE to the first 64 values of each query. Given `weights`, also round the query to e4m3 for the indexer.
+    """Apply RoPE to the first 64 values of each query. Given `weights`, also round the query for the indexer.
 
     Grid: (tokens, ceil(heads / block_heads)).
 
         queries      [tokens, heads, width], with strides `token_stride`, `head_stride` and 1
         positions    int64 [tokens]
         cos_sin      [positions, 64]
-        out          [tokens, heads, width], written; fp16 for the indexer
+        out          [tokens, heads, width], written; for the indexer, int8, or fp16 that holds e4m3 values
         weights      [tokens, heads], with rows `weights_stride` apart, or None
         weights_out  fp32 [tokens, heads], written as the weight times the query's scale times `factor`, or None
     """
@@ -53,9 +53,13 @@ def _prepare_queries(
     second = tl.load(source + right, real[:, None], 0.0).to(tl.float32)
     first, second = numerics.rotate(first, second, cos_sin, tl.load(positions + token))
     if weights is not None:
-        scales = numerics.index_scale(tl.max(tl.maximum(tl.abs(first), tl.abs(second)), 1))
-        first = numerics.round_to_e4m3(tl.div_rn(first, scales[:, None]))
-        second = numerics.round_to_e4m3(tl.div_rn(second, scales[:, None]))
+        index_format: tl.constexpr = "int8" if out.dtype.element_ty == tl.int8 else "e4m3"
+        scales = numerics.index_scale(tl.max(tl.maximum(tl.abs(first), tl.abs(second)), 1), index_format)
+        first, second = tl.div_rn(first, scales[:, None]), tl.div_rn(second, scales[:, None])
+        if index_format == "int8":
+            first, second = numerics.round_to_integer(first), numerics.round_to_integer(second)
+        else:
+            first, second = numerics.round_to_e4m3(first), numerics.round_to_e4m3(second)
         weight = tl.load(weights + token * weights_stride + head, real).to(tl.float32)
         tl.store(weights_out + token * heads + head, weight * scales * factor, real)
     target = out + (token * heads + head[:, None]) * width
@@ -135,16 +139,21 @@ def absorb_queries(
 
 
 def index_queries(
-    queries: torch.Tensor, weights: torch.Tensor, positions: torch.Tensor, rope: Rope
+    queries: torch.Tensor,
+    weights: torch.Tensor,
+    positions: torch.Tensor,
+    rope: Rope,
+    index_format: IndexFormat = "e4m3",
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the indexer's fp16 queries [tokens, heads, 128] and fp32 weights [tokens, heads], both contiguous.
+    """Return the indexer's queries [tokens, heads, 128] and fp32 weights [tokens, heads], both contiguous.
 
     The inputs have those shapes, and a last stride of 1. `_prepare` chooses the grid, and `reference.index_queries`
     holds the contract.
     """
     scaled = weights.new_empty(weights.shape, dtype=torch.float32)
     factor = (formats.INDEX_DIM * queries.shape[1]) ** -0.5
-    return _prepare(queries, positions, rope, torch.float16, (weights, weights.stride(0), scaled, factor)), scaled
+    dtype = torch.int8 if index_format == "int8" else torch.float16
+    return _prepare(queries, positions, rope, dtype, (weights, weights.stride(0), scaled, factor)), scaled
 
 
 def _prepare(

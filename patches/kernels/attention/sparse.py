@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 
 from rigserve.patches.kernels import formats, tuning
-from rigserve.patches.kernels.attention import fp4, gather
+from rigserve.patches.kernels.attention import async_int8, fp4, gather
 from rigserve.patches.kernels.attention.gather import SLICE, SLICES
 from rigserve.patches.kernels.card import DeviceLimits, current_limits
 from rigserve.patches.kernels.formats import Tokens
@@ -28,7 +28,10 @@ _MERGE_VALUES = 8192
 
 
 class Tiling(NamedTuple):
-    """A tiling gives a program's heads, its keys per iteration, the parts per token, and a program's warps."""
+    """A tiling gives a program's heads, its keys per iteration, the parts per token, and a program's warps.
+
+    On `int8` rows, 64 keys with four warps select the kernel in `async_int8`.
+    """
 
     heads: int
     keys: int
@@ -39,7 +42,10 @@ class Tiling(NamedTuple):
 @functools.cache
 def tilings_for(top_k: int, kv_cache: KvCache, limits: DeviceLimits) -> list[Tiling]:
     """Return the tilings that tuning may choose from."""
-    blocks = [(16, 32, 4), (32, 32, 4), *[(32, 64, 8)] * (kv_cache != "bf16" and limits.shared_bytes >= 160 << 10)]
+    roomy = limits.shared_bytes >= 160 << 10
+    blocks = [(16, 32, 4), (32, 32, 4), *[(32, 64, 8)] * (kv_cache != "bf16" and roomy)]
+    if kv_cache == "int8":
+        blocks += [(heads, async_int8.KEYS, async_int8.WARPS) for heads in (16, *[32] * roomy)]
     return [
         Tiling(heads, keys, parts, warps)
         for heads, keys, warps in blocks
@@ -58,7 +64,13 @@ def choose_tiling(tokens: int, heads: int, top_k: int, kv_cache: KvCache, limits
         return Tiling(*tuned)
     smem_kib = limits.shared_bytes >> 10
     slots = limits.sms * (2 if smem_kib >= 160 else 1)
-    if heads <= 16 or tokens * 2 * _MAX_PARTS <= slots:
+    if tokens * 2 * _MAX_PARTS <= slots:
+        block_heads, block_keys, warps = 16, 32, 4
+    elif kv_cache == "int8" and smem_kib >= 160:
+        # While each program has only a few blocks of keys, more programs are worth reading the keys twice.
+        few = heads <= 16 or tokens * triton.cdiv(heads, 32) * 16 <= slots
+        block_heads, block_keys, warps = 16 if few else 32, async_int8.KEYS, async_int8.WARPS
+    elif heads <= 16:
         block_heads, block_keys, warps = 16, 32, 4
     elif kv_cache == "nvfp4":
         # Dequantizing NVFP4 leaves four warps too few registers for 32 heads.
@@ -257,10 +269,12 @@ def sparse_attention(
     out = latent.new_empty(count * heads, tiling.parts, formats.LATENT)
     log_sums = latent.new_empty(count * heads, tiling.parts, dtype=torch.float32)
     rows = cache if kv_cache == "bf16" else cache.view(torch.int8)
-    _attend[count, tiling.parts, triton.cdiv(heads, tiling.heads)](
+    is_async = (kv_cache, tiling.keys, tiling.warps) == ("int8", async_int8.KEYS, async_int8.WARPS)
+    kernel, row_format = (async_int8.attend_async, ()) if is_async else (_attend, (kv_cache,))
+    kernel[count, tiling.parts, triton.cdiv(heads, tiling.heads)](
         *(latent, latent.stride(0), latent.stride(1), rotated, rows, rows.stride(0), rows.stride(1)),
         *(selected, selected.stride(0), tokens.requests, tokens.lengths, counts, tokens.pages, tokens.pages.stride(0)),
-        *(out, log_sums, scale * math.log2(math.e), selected.shape[1], heads, tiling.heads, tiling.keys, kv_cache),
+        *(out, log_sums, scale * math.log2(math.e), selected.shape[1], heads, tiling.heads, tiling.keys, *row_format),
         num_warps=tiling.warps,
         num_stages=1,
         maxnreg=255,  # Left to itself, ptxas spills to fit two programs of eight warps.

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from rigserve.patches.kernels import numerics
 from rigserve.patches.kernels.attention import fp4
-from rigserve.patches.kernels.formats import Norm, Rope
+from rigserve.patches.kernels.formats import IndexFormat, Norm, Rope
 from rigserve.patches.kernels.numerics import (
     E4M3_MAX,
     FP8_SCALE_FLOOR,
@@ -32,16 +32,21 @@ def _rms_norm(source: tl.tensor, weight: tl.tensor, eps: float, width: tl.conste
 
 
 @triton.jit
+def _encode(values: tl.tensor, stored: tl.constexpr) -> tl.tensor:
+    """Round scaled values to one byte each: an integer if `stored` is `int8`, and otherwise an e4m3 code."""
+    return numerics.round_to_integer(values).to(tl.int8) if stored == "int8" else numerics.encode_e4m3(values)
+
+
+@triton.jit
 def _store_tiles(row: tl.tensor, latent: tl.tensor, kv_cache: tl.constexpr) -> None:
     """Quantise an fp32 `latent` [512], and store its codes and scales in an `int8` or `fp8` row."""
     tiles = tl.reshape(latent, (TILES, TILE))
     peaks = tl.max(tl.abs(tiles), 1)
     if kv_cache == "int8":
         scales = numerics.round_up(tl.maximum(tl.div_rn(peaks, 127.0), INT8_SCALE_FLOOR), 16)
-        codes = numerics.round_to_integer(tl.div_rn(tiles, scales[:, None])).to(tl.int8)
     else:
         scales = numerics.round_up(tl.maximum(tl.div_rn(peaks, E4M3_MAX), FP8_SCALE_FLOOR), 23)
-        codes = numerics.encode_e4m3(tl.div_rn(tiles, scales[:, None]))
+    codes = _encode(tl.div_rn(tiles, scales[:, None]), kv_cache)
     tl.store(row.to(tl.pointer_type(tl.int8)) + tl.arange(0, LATENT), tl.reshape(codes, (LATENT,)))
     tl.store((row + SCALES_AT).to(tl.pointer_type(tl.float32)) + tl.arange(0, TILES), scales)
 
@@ -145,8 +150,9 @@ def _write_index_keys(
     page_stride: int,
     slots: tl.tensor,
     interleaved: tl.constexpr,
+    index_format: tl.constexpr,
 ) -> None:
-    """Apply a layer norm and RoPE to each token's index key, and store it in e4m3 with its scale.
+    """Apply a layer norm and RoPE to each token's index key, and store its codes and its scale.
 
     Grid: (tokens,).
 
@@ -170,16 +176,22 @@ def _write_index_keys(
         second = second * inv_std * tl.load(weight + right) + tl.load(bias + right)
         first, second = numerics.rotate(first, second, cos_sin, tl.load(positions + token))
 
-        scale = numerics.index_scale(tl.max(tl.maximum(tl.abs(first), tl.abs(second))))
+        scale = numerics.index_scale(tl.max(tl.maximum(tl.abs(first), tl.abs(second))), index_format)
         page = cache + slot // PAGE * page_stride
         codes = (page + slot % PAGE * INDEX_DIM).to(tl.pointer_type(tl.int8))
-        tl.store(codes + left, numerics.encode_e4m3(tl.div_rn(first, scale)))
-        tl.store(codes + right, numerics.encode_e4m3(tl.div_rn(second, scale)))
+        tl.store(codes + left, _encode(tl.div_rn(first, scale), index_format))
+        tl.store(codes + right, _encode(tl.div_rn(second, scale), index_format))
         tl.store((page + PAGE * INDEX_DIM).to(tl.pointer_type(tl.float32)) + slot % PAGE, scale)
 
 
 def write_index_keys(
-    keys: torch.Tensor, positions: torch.Tensor, norm: Norm, rope: Rope, cache: torch.Tensor, slots: torch.Tensor
+    keys: torch.Tensor,
+    positions: torch.Tensor,
+    norm: Norm,
+    rope: Rope,
+    cache: torch.Tensor,
+    slots: torch.Tensor,
+    index_format: IndexFormat = "e4m3",
 ) -> None:
     """Store `keys` [tokens, 128], which need a last stride of 1, in the index cache at `slots` [tokens].
 
@@ -187,6 +199,6 @@ def write_index_keys(
     """
     _write_index_keys[(len(keys),)](
         *(keys, keys.stride(0), positions, norm.weight, norm.bias, norm.eps, rope.cos_sin),
-        *(cache, cache.stride(0), slots, rope.interleaved),
+        *(cache, cache.stride(0), slots, rope.interleaved, index_format),
         num_warps=1,
     )

@@ -18,9 +18,8 @@ import triton.language as tl
 from rigserve.patches.kernels import numerics, tuning
 from rigserve.patches.kernels.experts.pairs import Blocks, sort_pairs
 
-ROWS, _OUTPUTS, _TILE = tl.constexpr(8), tl.constexpr(64), tl.constexpr(16)
-_SUMMED_AT_ONCE = 256
-_GAIN = tl.constexpr(2.0**-112)
+ROWS, OUTPUTS, TILE = tl.constexpr(8), tl.constexpr(64), tl.constexpr(16)
+GAIN = tl.constexpr(2.0**-112)
 """This undoes the 2^112 by which our decoded weights exceed Marlin's, for which the multipliers were made."""
 
 # As in `attention.fp4`, a multiplication moves two codes into place as BF16, where they stand for their values x
@@ -70,7 +69,7 @@ VARIANTS = tuple(ExpertVariant(team, tiles) for team in (1, 2, 4) for tiles in (
 
 def variants_for(inputs: int) -> tuple[ExpertVariant, ...]:
     """Return the variants whose inputs per loop iteration divide `inputs`."""
-    return tuple(variant for variant in VARIANTS if inputs % (variant.team * variant.tiles * _TILE.value) == 0)
+    return tuple(variant for variant in VARIANTS if inputs % (variant.team * variant.tiles * TILE.value) == 0)
 
 
 def tuned_variants(count: int, hidden: int, width: int) -> tuple[ExpertVariant, ExpertVariant] | None:
@@ -85,7 +84,7 @@ def tuned_variants(count: int, hidden: int, width: int) -> tuple[ExpertVariant, 
 
 
 @triton.jit
-def _decode(words: tl.tensor, scale_words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def decode(words: tl.tensor, scale_words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Dequantize `words` [n, 4] with `scale_words` [n, 2] to weights [n, 4, 2, 2, 2].
 
     An index of 1 on the three new axes adds 8 to the output, 8 to the input and 1 to the input, in that order.
@@ -150,34 +149,34 @@ def _multiply_fp4(
     if expert < 0:
         return
     # Offsets that are the same for every thread are added last, and so become part of the loads' instructions.
-    inputs = inputs + (source * input_stride + warp % team * tiles * _TILE + lane % 4 * 2 + tl.arange(0, 2)) + load * 8
+    inputs = inputs + (source * input_stride + warp % team * tiles * TILE + lane % 4 * 2 + tl.arange(0, 2)) + load * 8
     lane, warp, load = numerics.threads(tiles, warps)
-    start = expert.to(tl.int64) * (width // _TILE * columns) + tl.program_id(0) * _OUTPUTS
+    start = expert.to(tl.int64) * (width // TILE * columns) + tl.program_id(0) * OUTPUTS
     at = warp % team * tiles * columns + warp // team * outputs
     words = words + 2 * start + (2 * at + lane * 4 + tl.arange(0, 4)) + load * 2 * columns
     scales = (scales + start).to(tl.pointer_type(tl.int32)) + (at // 4 + lane // 4 * 2 + tl.arange(0, 2))
     scales += load * (columns // 4)
 
-    sums = tl.zeros([warps, _OUTPUTS, ROWS], tl.float32)
-    for turn in range(0, width // _TILE, team * tiles):
+    sums = tl.zeros([warps, OUTPUTS, ROWS], tl.float32)
+    for turn in range(0, width // TILE, team * tiles):
         tile = tl.cast(turn, tl.int64)
         packed = tl.load(words + tile * 2 * columns, cache_modifier=".cg")
         scale_words = tl.load(scales + tile * (columns // 4), cache_modifier=".cg")
-        rows = tl.reshape(tl.load(inputs + tile * _TILE), (2 * tiles, warps, ROWS, 4, 2))
-        rows = tl.reshape(tl.permute(rows, (1, 0, 3, 4, 2)), (warps, tiles * _TILE, ROWS))
-        weights = tl.reshape(_decode(packed, scale_words, rows.dtype), (tiles, warps, 8, 4, 4, 2, 2, 2))
-        weights = tl.reshape(tl.permute(weights, (1, 4, 5, 2, 0, 6, 3, 7)), (warps, _OUTPUTS, tiles * _TILE))
+        rows = tl.reshape(tl.load(inputs + tile * TILE), (2 * tiles, warps, ROWS, 4, 2))
+        rows = tl.reshape(tl.permute(rows, (1, 0, 3, 4, 2)), (warps, tiles * TILE, ROWS))
+        weights = tl.reshape(decode(packed, scale_words, rows.dtype), (tiles, warps, 8, 4, 4, 2, 2, 2))
+        weights = tl.reshape(tl.permute(weights, (1, 4, 5, 2, 0, 6, 3, 7)), (warps, OUTPUTS, tiles * TILE))
         sums = tl.dot(numerics.opaque(weights), numerics.opaque(rows), sums)
 
-    gain = tl.load(multipliers + expert) * _GAIN
+    gain = tl.load(multipliers + expert) * GAIN
     if projections == 2:
-        both = tl.sum(tl.reshape(sums, (2, team, _OUTPUTS, ROWS)), 1) * gain
+        both = tl.sum(tl.reshape(sums, (2, team, OUTPUTS, ROWS)), 1) * gain
         gate, up = tl.split(tl.permute(both, (1, 2, 0)))
         total = gate * tl.sigmoid(gate) * up
     else:
         total = tl.sum(sums, 0) * gain
     pair = tl.load(pairs + tl.arange(0, ROWS))[None, :]
-    tl.store(out + pair * outputs + tl.program_id(0) * _OUTPUTS + tl.arange(0, _OUTPUTS)[:, None], total, pair >= 0)
+    tl.store(out + pair * outputs + tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)[:, None], total, pair >= 0)
 
 
 @triton.jit
@@ -194,12 +193,12 @@ def _moe_sum(
 
     Grid: (tokens, ceil(hidden / block)).
 
-        results       fp32 [tokens x top_k, hidden]
+        results       [tokens x top_k, hidden]
         topk_weights  fp32 [tokens, top_k]
         topk_ids      integers [tokens, top_k]
         out           [tokens, hidden], written
     """
-    token, at = tl.program_id(0), tl.program_id(1) * block + tl.arange(0, block)
+    token, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
     total = tl.zeros([block], tl.float32)
     for choice in tl.static_range(top_k):
         pair = token * top_k + choice
@@ -217,13 +216,23 @@ def multiply(
     as `out`, the result is their SwiGLU. `blocks` must have ROWS rows. The grid is (outputs / 64, blocks).
     """
     outputs, (_, tiles, columns) = out.shape[1], weights.scales.shape
-    _multiply_fp4[outputs // _OUTPUTS.value, len(blocks.expert_ids)](
+    _multiply_fp4[outputs // OUTPUTS.value, len(blocks.expert_ids)](
         *(inputs, inputs.stride(0), weights.words, weights.scales.view(torch.int8), weights.multipliers, *blocks, out),
-        *(tiles * _TILE.value, outputs, len(out) // len(inputs), columns // outputs, *variant),
+        *(tiles * TILE.value, outputs, len(out) // len(inputs), columns // outputs, *variant),
         num_warps=columns // outputs * variant.team,
         num_stages=1,
         maxnreg=80 if variant.tiles == 4 else 96,  # Fewer registers allow more warps, which hide the loads.
     )
+
+
+def moe_sum(
+    results: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor, out: torch.Tensor
+) -> torch.Tensor:
+    """Launch `_moe_sum` and return `out`. A decode step gets small programs, since it has few tokens."""
+    (count, top_k), hidden = topk_ids.shape, out.shape[1]
+    block = 256 if count <= tuning.TUNED_TOKENS[-1] else 1024
+    _moe_sum[count, triton.cdiv(hidden, block)](results, topk_weights, topk_ids, out, top_k, hidden, block)
+    return out
 
 
 def run_experts(
@@ -237,15 +246,11 @@ def run_experts(
     """Write to `out` the weighted sum of each token's SwiGLU experts, and return it. A negative id adds nothing.
 
     `tokens` and `out` are [tokens, hidden], and `topk_weights` and `topk_ids` are [tokens, top-k]. All are contiguous,
-    except that `tokens` may have any row stride. This sorts the pairs, calls `multiply` twice, and sums on a grid of
-    (tokens, ceil(hidden / 256)).
+    except that `tokens` may have any row stride. This sorts the pairs, calls `multiply` twice, and then `moe_sum`.
     """
     (count, top_k), hidden, (experts, tiles, _) = topk_ids.shape, tokens.shape[1], weights[1].scales.shape
-    blocks, middle = sort_pairs(topk_ids, experts, ROWS.value), tokens.new_empty(count * top_k, tiles * _TILE.value)
+    blocks, middle = sort_pairs(topk_ids, experts, ROWS.value), tokens.new_empty(count * top_k, tiles * TILE.value)
     results = tokens.new_empty(count * top_k, hidden, dtype=torch.float32)
     multiply(tokens, weights[0], blocks, variants[0], middle)
     multiply(middle, weights[1], blocks, variants[1], results)
-    _moe_sum[count, triton.cdiv(hidden, _SUMMED_AT_ONCE)](
-        results, topk_weights, topk_ids, out, top_k, hidden, _SUMMED_AT_ONCE
-    )
-    return out
+    return moe_sum(results, topk_weights, topk_ids, out)

@@ -22,7 +22,16 @@ def test_no_kernel_spills_or_exceeds_shared_memory():
 
     for arch in ARCHS:
         names = "\n".join(build["name"] for build in builds if build["arch"] == arch)
-        for name in ("attend (int8", "attend (fp8", "attend (bf16", "merge", "index_logits (group 3)"):
+        for name in (
+            "attend (int8",
+            "attend (fp8",
+            "attend (bf16",
+            "merge",
+            "index_logits (group 3)",
+            "index_logits_int8",
+            "attend_async",
+            "multiply_grouped",
+        ):
             assert name in names
     assert all(0 < build["registers"] <= 255 for build in builds)
     assert [build for build in builds if build["spill_bytes"]] == []

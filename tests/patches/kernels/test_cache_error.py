@@ -41,3 +41,25 @@ def test_small_latents_cost_no_format_more_than_large_ones(size):
     print(f"\nRMS {size}:", ", ".join(f"{name} {each:.2%}" for name, each in lost.items()))
     assert lost["bf16"] < lost["int8"] < 0.025 < lost["fp8"] < 0.07 < lost["nvfp4 with its gain"] < 0.22
     assert (lost["nvfp4"] > 1.2 * lost["nvfp4 with its gain"]) == (size < 0.01)
+
+
+@pytest.mark.parametrize("outlier", [1, 8])
+def test_int8_index_keys_select_more_of_the_exact_top_k_than_e4m3_ones(outlier):
+    """`outlier` multiplies two dimensions of every vector, which coarsens an int8 vector's other dimensions."""
+    torch.manual_seed(0)
+    gains = torch.ones(128).index_fill(0, torch.tensor([3, 70]), outlier)
+    keys, queries, weights = torch.randn(16384, 128) * gains, torch.randn(4, 32, 128) * gains, torch.randn(4, 32, 1)
+
+    def selected(rounded):
+        logits = ((rounded(queries) @ rounded(keys).T).relu() * weights).sum(1)
+        return torch.zeros(logits.shape).scatter(1, logits.topk(2048).indices, 1)
+
+    def kept(index_format):
+        def rounded(vectors):
+            values, scales = reference.round_index_vectors(vectors, index_format)
+            return values.float() * scales
+
+        return (selected(rounded) * selected(torch.clone)).sum().item() / (4 * 2048)
+
+    print(f"\nshare of the exact top-k: int8 {kept('int8'):.3f}, e4m3 {kept('e4m3'):.3f}")
+    assert kept("int8") > kept("e4m3")

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from rigserve.patches.kernels.experts.exl3 import portable, products, reference
+from rigserve.patches.kernels.experts.exl3 import grouped, portable, products, reference
 from rigserve.patches.kernels.experts.exl3.reference import DOWN, Experts
 from rigserve.patches.kernels.experts.pairs import sort_pairs
 from tests.patches.batches import DTYPE, ON_GPU, error, needs_gpu
@@ -34,13 +34,13 @@ def digest(values):
     return hashlib.sha256(values.contiguous().cpu().numpy().tobytes()).hexdigest()
 
 
-def layer(shared=False):
+def layer(shared=False, width=WIDTH):
     def trellis(inputs, outputs):
         return torch.randint(-(2**15), 2**15, (inputs // 16, outputs // 16, 16 * int(torch.randint(3, 5, ()))))
 
-    shapes = [(HIDDEN, WIDTH), (HIDDEN, WIDTH), (WIDTH, HIDDEN)] * EXPERTS
+    shapes = [(HIDDEN, width), (HIDDEN, width), (width, HIDDEN)] * EXPERTS
     first, last = torch.randn(1 if shared else EXPERTS, 3, HIDDEN).half().split([2, 1], 1)
-    middle = (torch.randn(EXPERTS, 3, WIDTH) / HIDDEN**0.5).half()
+    middle = (torch.randn(EXPERTS, 3, width) / HIDDEN**0.5).half()
     return Experts.pack([trellis(*shape).short() for shape in shapes], first.contiguous(), middle, last[:, 0])
 
 
@@ -106,6 +106,19 @@ def test_a_layer_of_mixed_experts_with_padding(count, shared):
     assert error(got, reference.run_experts(tokens, topk_weights, topk_ids, experts)) < TOLERANCE
     assert not got[-1].any()
     assert not ON_GPU or torch.equal(got, portable.run_experts(tokens, topk_weights, topk_ids, experts))
+
+
+@pytest.mark.parametrize("size", [1e-9, 1e7] if ON_GPU else [1.0])
+def test_the_prefill_kernel_on_blocks_of_every_size(size):
+    sizes = torch.tensor([1, 75, 33, 32, *[9] * (EXPERTS - 3)])
+    topk_ids = torch.arange(-1, EXPERTS).repeat_interleave(sizes).int()[torch.randperm(int(sizes.sum()))][:, None]
+    experts, tokens = layer(width=max(WIDTH, 256)), (torch.randn(len(topk_ids), HIDDEN) * size).to(DTYPE)
+    assert grouped.suits(len(tokens) // EXPERTS, HIDDEN, max(WIDTH, 256))
+    assert experts.bits.unique().tolist() == [3, 4]
+    arguments = (tokens, torch.rand(len(tokens), 1), topk_ids, experts)
+    got = portable.run_experts(*arguments)
+    assert error(got, reference.run_experts(*arguments)) < TOLERANCE
+    assert not ON_GPU or torch.equal(got, portable.run_experts(*arguments))
 
 
 @pytest.mark.parametrize("size", [1e-9, 1e7])

@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 from rigserve.patches.kernels import tuning
-from rigserve.patches.kernels.experts import nvfp4
+from rigserve.patches.kernels.experts import grouped, nvfp4
 from rigserve.patches.weights.packed import dequantize_nvfp4
 from rigserve.placement.tuning import tuning_file
 from rigserve.placement.tuning.workload import ExpertShape
@@ -34,16 +34,21 @@ def matrices(outputs, inputs, size):
     return nvfp4.PackedExperts(*map(torch.stack, zip(*laid_out, strict=True))), plain
 
 
+def plain_products(tokens, topk_weights, topk_ids, gates_and_ups, downs):
+    want = torch.zeros(tokens.shape).double()
+    for token, choice in (topk_ids >= 0).nonzero().tolist():
+        gate, up = (gates_and_ups[topk_ids[token, choice]] @ tokens[token].double()).chunk(2)
+        want[token] += downs[topk_ids[token, choice]] @ (functional.silu(gate) * up) * topk_weights[token, choice]
+    return want
+
+
 @pytest.mark.parametrize(("count", "size"), [(1, 1.0), (3, 1e15), (17, 1e-2)])
 def test_every_variant_equals_the_plain_products(count, size):
     (first, gates_and_ups), (second, downs) = matrices(2 * WIDTH, HIDDEN, 1 / size), matrices(HIDDEN, WIDTH, 1)
     tokens, topk_weights = (torch.randn(count + 1, HIDDEN + 16) * size).to(DTYPE)[:, 16:], torch.rand(count + 1, 2)
     topk_ids = torch.rand(count + 1, EXPERTS).argsort()[:, :2].int().contiguous()
     topk_ids[0], tokens[0] = -1, torch.nan
-    want = torch.zeros(count + 1, HIDDEN).double()
-    for token, choice in (topk_ids >= 0).nonzero().tolist():
-        gate, up = (gates_and_ups[topk_ids[token, choice]] @ tokens[token].double()).chunk(2)
-        want[token] += downs[topk_ids[token, choice]] @ (functional.silu(gate) * up) * topk_weights[token, choice]
+    want = plain_products(tokens, topk_weights, topk_ids, gates_and_ups, downs)
 
     for variants in zip(nvfp4.variants_for(HIDDEN), cycle(nvfp4.variants_for(WIDTH))):
         arguments = (tokens, topk_weights, topk_ids, (first, second), variants)
@@ -52,10 +57,31 @@ def test_every_variant_equals_the_plain_products(count, size):
         assert not ON_GPU or torch.equal(got, nvfp4.run_experts(*arguments, torch.empty_like(got)))
 
 
+@pytest.mark.parametrize(("sizes", "size"), [((97, 64, 16), 1e15), ((0, 33, 65), 1e-2)])
+def test_the_prefill_kernel_equals_the_plain_products_on_blocks_of_every_size(sizes, size):
+    hidden, width = max(HIDDEN, 256), max(WIDTH, 128)
+    (first, gates_and_ups), (second, downs) = matrices(2 * width, hidden, 1 / size), matrices(hidden, width, 1)
+    topk_ids = torch.tensor([-1, 0, 1, 2]).repeat_interleave(torch.tensor([1, *sizes])).int()
+    topk_ids = topk_ids[torch.randperm(len(topk_ids))].view(-1, 2 - len(topk_ids) % 2)
+    tokens, topk_weights = (
+        (torch.randn(len(topk_ids), hidden + 16) * size).to(DTYPE)[:, 16:],
+        torch.rand(topk_ids.shape),
+    )
+    want = plain_products(tokens, topk_weights, topk_ids, gates_and_ups, downs)
+
+    def run():
+        spaces = torch.full((2, topk_ids.numel(), hidden), torch.nan, dtype=DTYPE)
+        out = spaces[0, : len(tokens)]  # As in vLLM.
+        return grouped.run_experts(tokens, topk_weights, topk_ids, (first, second), tuple(spaces), out)
+
+    assert error(run(), want) < TOLERANCE
+    assert not ON_GPU or torch.equal(run(), run())
+
+
 @needs_gpu
 @pytest.mark.gpu
 def test_an_expert_beyond_four_gib_gives_what_marlin_does():
-    from rigserve.patches.tuning.inputs import nvfp4_layer, routed, run_marlin
+    from rigserve.patches.tuning.inputs import nvfp4_layer, routed, run_grouped, run_marlin
 
     shape = ExpertShape(experts=256, per_token=8, hidden=6144, width=1024)
     layer, ((tokens, topk_weights, topk_ids),) = nvfp4_layer(shape), routed(shape, 32, 1)[0]
@@ -66,7 +92,9 @@ def test_an_expert_beyond_four_gib_gives_what_marlin_does():
     got = nvfp4.run_experts(
         tokens, topk_weights, topk_ids + 512, (far, last), nvfp4.VARIANTS[:2], torch.empty_like(tokens)
     )
-    assert error(got, run_marlin(tokens, topk_weights, topk_ids, layer)) < 2 * TOLERANCE  # Both round their results.
+    want = run_marlin(tokens, topk_weights, topk_ids, layer)
+    assert error(got, want) < 2 * TOLERANCE  # Both round their results.
+    assert error(run_grouped(tokens, topk_weights, topk_ids + 512, (far, last)), want) < 2 * TOLERANCE
 
 
 def test_only_a_variant_that_fits_the_layer_is_taken_from_a_stored_tuning(monkeypatch, request):

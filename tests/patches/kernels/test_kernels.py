@@ -1,5 +1,7 @@
 """Test each Triton kernel against its reference: in BF16 on a card, or in fp32 under Triton's interpreter."""
 
+from itertools import product
+
 import pytest
 import torch
 import triton
@@ -21,6 +23,7 @@ from tests.patches.batches import (
     index_cache,
     latent_cache,
     needs_gpu,
+    on_a_card,
     ragged,
     rope,
     selection,
@@ -138,15 +141,18 @@ def test_with_its_gain_an_nvfp4_row_loses_the_same_at_any_size(size):
 
 
 @pytest.mark.parametrize("interleaved", [True, False])
-def test_index_key_writer(interleaved):
+@pytest.mark.parametrize("index_format", ["e4m3", "int8"])
+def test_index_key_writer(interleaved, index_format):
     keys, positions = torch.randn(5, 160).to(DTYPE)[:, :128], torch.randint(500, (5,))
     arguments = (keys, positions, Norm(torch.rand(128), 1e-6, torch.randn(128)), rope(interleaved))
     slots, got = torch.tensor([63, 64, -1, 7, 130]), index_cache(3)
     want, before = got.clone(), got.clone()
-    portable.write_index_keys(*arguments, got, slots)
-    reference.write_index_keys(*arguments, want, slots)
+    portable.write_index_keys(*arguments, got, slots, index_format)
+    reference.write_index_keys(*arguments, want, slots, index_format)
     assert (want != before).sum() > 480
-    assert (got != want).sum() <= 2  # A value on a rounding boundary may fall either way.
+    (got_codes, got_scales), (want_codes, want_scales) = map(reference.index_cache_views, (got, want))
+    assert (got_codes != want_codes).sum() <= 2  # A value on a rounding boundary may fall either way.
+    assert error(got_scales, want_scales) < 1e-6
 
 
 @pytest.mark.parametrize("interleaved", [True, False])
@@ -159,15 +165,23 @@ def test_query_kernels(count, heads, plain, interleaved):
     both = (kernels.absorb_queries(queries, weight, positions, table) for kernels in (portable, reference))
     assert max(map(error, *both)) < TOLERANCE
     queries, weights = torch.randn(count, heads, 128).to(DTYPE), torch.randn(count, 128 + heads).to(DTYPE)[:, 128:]
-    got, want = (kernels.index_queries(queries, weights, positions, table) for kernels in (portable, reference))
-    assert (got[0] != want[0]).sum() <= 2
-    assert error(got[1], want[1]) < 1e-6
+    for index_format in ("e4m3", "int8"):
+        got, want = (
+            each.index_queries(queries, weights, positions, table, index_format) for each in (portable, reference)
+        )
+        assert got[0].dtype == want[0].dtype
+        assert (got[0] != want[0]).sum() <= 2
+        assert error(got[1], want[1]) < 1e-6
 
 
-def check_logits(cache, tokens, span, heads, top_k):
+def check_logits(cache, tokens, span, heads, top_k, index_format="e4m3", size=1.0):
     count = len(tokens.lengths)
     queries, weights = reference.index_queries(
-        torch.randn(count, heads, 128), torch.randn(count, heads), torch.zeros(count).long(), rope()
+        torch.randn(count, heads, 128) * size,
+        torch.randn(count, heads),
+        torch.zeros(count).long(),
+        rope(),
+        index_format,
     )
     got, want = (
         kernels.index_logits(queries, weights, cache, tokens, span, top_k) for kernels in (portable, reference)
@@ -191,14 +205,35 @@ def check_logits(cache, tokens, span, heads, top_k):
         ([1, 10], [90, 37], Span(3, 11, 4, 37)),
     ],
 )
-def test_index_logits(queries, seq_lens, span, heads):
+@pytest.mark.parametrize("index_format", ["e4m3", on_a_card("int8")])
+def test_index_logits(queries, seq_lens, span, heads, index_format):
     tokens, pages = ragged(queries, seq_lens, padding=3)
-    check_logits(index_cache(pages), tokens, span, heads, top_k=32)
+    check_logits(index_cache(pages, index_format), tokens, span, heads, 32, index_format)
 
 
-@pytest.mark.parametrize("tiling", [None, Tiling(32, 32, 1, 8), Tiling(16, 16, 5, 4)])
+@needs_gpu
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [1e-12, 1e12])
+def test_int8_logits_of_tiny_and_huge_vectors_and_of_the_largest_codes(size):
+    (tokens, pages), span = ragged([3], [700]), Span(0, 3, 3, 700)
+    cache = index_cache(pages, "int8", size)
+    check_logits(cache, tokens, span, 32, 32, "int8", size)
+    reference.index_cache_views(cache)[0].view(torch.int8).fill_(-127)
+    queries = torch.tensor([-127, 127], dtype=torch.int8).repeat(3, 16)[..., None].repeat(1, 1, 128)
+    got, want = (
+        each.index_logits(queries, torch.ones(3, 32), cache, tokens, span, 32) for each in (portable, reference)
+    )
+    assert error(got[:, :690], want[:, :690]) < 1e-6
+
+
 @pytest.mark.parametrize("heads", [2, 32])
-@pytest.mark.parametrize("kv_cache", CACHES)
+@pytest.mark.parametrize(
+    ("kv_cache", "tiling"),
+    [
+        *product(CACHES, [None, Tiling(32, 32, 1, 8), Tiling(16, 16, 5, 4)]),
+        *(on_a_card("int8", tiling) for tiling in (Tiling(32, 64, 1, 4), Tiling(16, 64, 3, 4))),
+    ],
+)
 def test_attention_on_a_ragged_batch(kv_cache, heads, tiling):
     tokens, pages = ragged([2, 1, 1], [300, 1, 40], padding=1)
     selected = selection(tokens, 96)
@@ -214,8 +249,10 @@ def test_attention_on_a_ragged_batch(kv_cache, heads, tiling):
     assert not got[-1].any()
 
 
-@pytest.mark.parametrize("kv_cache", CACHES)
-def test_attention_over_many_turns_uses_only_the_selected_rows(kv_cache):
+@pytest.mark.parametrize(
+    ("kv_cache", "tiling"), [*product(CACHES, [Tiling(16, 16, 3, 4)]), on_a_card("int8", Tiling(32, 64, 1, 4))]
+)
+def test_attention_over_many_turns_uses_only_the_selected_rows(kv_cache, tiling):
     tokens, pages = ragged([1, 1], [500, 150], first_page=1)
     selected, cache = selection(tokens, 200), latent_cache(pages + 1, kv_cache)
     selected[0, 32:64] = -1
@@ -226,7 +263,7 @@ def test_attention_over_many_turns_uses_only_the_selected_rows(kv_cache):
     position, unused = selected[request, entry], torch.ones(pages + 1, PAGE, dtype=torch.bool)
     unused[tokens.pages[request, position // PAGE], position % PAGE] = False
     cache.view(torch.uint8)[unused] = 255  # NaN in every format.
-    assert error(portable.sparse_attention(*arguments, None, Tiling(16, 16, 3, 4))[0], want) < TOLERANCE
+    assert error(portable.sparse_attention(*arguments, None, tiling)[0], want) < TOLERANCE
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
@@ -234,15 +271,18 @@ def test_parts_fill_most_of_one_wave(arch):
     limits = ARCHITECTURES[arch]
     slots = limits.sms * (2 if arch in ("sm_80", "sm_90") else 1)
     for tokens in (6, 12, 24):
-        assert 0.7 * slots < tokens * choose_tiling(tokens, 32, 2048, "int8", limits).parts <= slots
+        tiling = choose_tiling(tokens, 32, 2048, "int8", limits)
+        assert 0.7 * slots < tokens * tiling.parts * 32 // tiling.heads <= slots
 
 
 @pytest.mark.parametrize("size", [1e-12, 1e12])
-def test_attention_on_tiny_and_huge_keys(size):
+@pytest.mark.parametrize("tiling", [None, on_a_card(Tiling(32, 64, 1, 4))])
+def test_attention_on_tiny_and_huge_keys(size, tiling):
     tokens, pages = ragged([1], [200])
     queries, cache = attention_queries(1, 4, 1 / size), latent_cache(pages, "int8", size)
     arguments = (*queries, cache, selection(tokens, 64), tokens, 0.1, "int8")
-    assert error(portable.sparse_attention(*arguments)[0], reference.sparse_attention(*arguments)[0]) < TOLERANCE
+    got = portable.sparse_attention(*arguments, None, tiling)[0]
+    assert error(got, reference.sparse_attention(*arguments)[0]) < TOLERANCE
 
 
 def test_the_attention_reference_is_softmax_attention():
@@ -278,15 +318,16 @@ def test_latents_above_4_gib():
     assert error(portable.sparse_attention(*arguments)[0], reference.sparse_attention(*arguments)[0]) < TOLERANCE
 
 
-def test_index_keys_above_4_gib():
-    cache, first = far_pages(index_cache(2))
+@pytest.mark.parametrize("index_format", ["e4m3", on_a_card("int8")])
+def test_index_keys_above_4_gib(index_format):
+    cache, first = far_pages(index_cache(2, index_format))
     tokens, _ = ragged([1], [100], first_page=first)
     arguments = (torch.randn(1, 128), torch.tensor([3]), Norm(torch.rand(128), 1e-6, torch.randn(128)), rope())
     want = cache[first:].clone()
     portable.write_index_keys(*arguments, cache, torch.tensor([first * PAGE + 70]))
     reference.write_index_keys(*arguments, want, torch.tensor([70]))
     assert (cache[first:] != want).sum() <= 1
-    check_logits(cache, tokens, Span(0, 1, 1, 100), heads=4, top_k=32)
+    check_logits(cache, tokens, Span(0, 1, 1, 100), 4, 32, index_format)
 
 
 @needs_gpu
@@ -311,10 +352,11 @@ def test_attention_at_real_shapes_under_a_graph(queries, kv_cache):
 
 @needs_gpu
 @pytest.mark.gpu
-def test_index_logits_at_real_shapes():
+@pytest.mark.parametrize("index_format", ["e4m3", "int8"])
+def test_index_logits_at_real_shapes(index_format):
     tokens, pages = ragged([3, 3, 500], [131072, 2049, 20000])
     for span in (Span(0, 6, 3, 524288), Span(6, 506, 4, 20000)):
-        check_logits(index_cache(pages), tokens, span, heads=32, top_k=2048)
+        check_logits(index_cache(pages, index_format), tokens, span, 32, 2048, index_format)
 
 
 @needs_gpu

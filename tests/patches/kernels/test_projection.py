@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from rigserve.common.errors import UserError
-from rigserve.patches.kernels import projection, tuning
+from rigserve.patches.kernels import projection, projection_async, tuning
 from rigserve.patches.kernels.attention.sparse import Tiling, choose_tiling
+from rigserve.patches.kernels.card import current_limits
+from rigserve.patches.kernels.experts import grouped
 from rigserve.patches.kernels.offline import ARCHITECTURES
 from rigserve.placement.tuning import tuning_file
 from tests.patches.batches import DTYPE, ON_GPU, TOLERANCE, error
@@ -20,18 +22,21 @@ def layout():
     from vllm.model_executor.layers.quantization.utils.marlin_utils_test import get_weight_perm, marlin_weights
 
     def lay_out(codes, scales):
-        words = marlin_weights(codes + 128, INPUTS, OUTPUTS, 8, get_weight_perm(8))
-        return words, marlin_permute_scales(scales, INPUTS, OUTPUTS, projection.GROUP)
+        words = marlin_weights(codes + 128, *codes.shape, 8, get_weight_perm(8))
+        return words, marlin_permute_scales(scales, *codes.shape, projection.GROUP)
 
     return lay_out
 
 
 @pytest.mark.parametrize(("count", "size"), [(1, 1.0), (3, 1e-15), (12, 1e15), (24, 1.0)])
-def test_every_variant_equals_the_plain_product(layout, count, size):
-    codes, scales = torch.randint(-128, 128, (INPUTS, OUTPUTS)), (torch.rand(INPUTS // 128, OUTPUTS) / size).to(DTYPE)
-    tokens, weight = (torch.randn(count, INPUTS + 16) * size).to(DTYPE)[:, 16:], layout(codes, scales)
+@pytest.mark.parametrize("is_async", [False, True])
+def test_every_variant_equals_the_plain_product(layout, count, size, is_async):
+    inputs = INPUTS - 128 * is_async
+    codes, scales = torch.randint(-128, 128, (inputs, OUTPUTS)), (torch.rand(inputs // 128, OUTPUTS) / size).to(DTYPE)
+    tokens, weight = (torch.randn(count, inputs + 16) * size).to(DTYPE)[:, 16:], layout(codes, scales)
     want = tokens.double() @ (codes * scales.double().repeat_interleave(128, 0))
-    for variant in projection.variants_for(count)[:: 1 if ON_GPU else 4]:
+    variants = projection.variants_for(count)[:: 1 if ON_GPU else 4]
+    for variant in projection_async.variants_for(inputs, current_limits())[1 - ON_GPU :] if is_async else variants:
         got = projection.project(tokens, *weight, variant)
         assert error(got, want) < TOLERANCE, variant
         assert not ON_GPU or torch.equal(got, projection.project(tokens, *weight, variant))
@@ -48,6 +53,17 @@ def test_a_stored_tuning_steers_only_the_work_that_it_names(monkeypatch, request
     # These name variants that do not exist.
     assert projection.tuned_variant(12, 6144, 2624) is None
     assert choose_tiling(6, 32, 2048, "int8", limits) == usual
+
+
+def test_a_stored_tuning_chooses_kernels_and_the_format_of_index_keys(monkeypatch, request):
+    monkeypatch.setenv("RIGSERVE_STATE_DIR", str(request.path.parents[1] / "stored"))
+    assert tuning.index_format(32) == "e4m3"
+    monkeypatch.setattr(tuning, "active", tuning_file.load("Card v1 choices"))
+    assert [tuning.index_format(heads) for heads in (32, 64)] == ["int8", "e4m3"]
+    assert type(projection.tuned_variant(12, 8192, 6144)) is projection_async.AsyncVariant
+    assert type(projection.tuned_variant(3, 8192, 6144)) is projection.ProjectionVariant
+    assert projection.tuned_variant(12, 640, 128) is None  # That variant needs a multiple of 256 inputs.
+    assert [grouped.is_tuned(count, 6144, 1024) for count in (32, 1024, 1025, 8192)] == [False, False, True, True]
 
 
 def test_a_tuning_comes_back_as_saved_and_a_damaged_one_is_named():

@@ -36,7 +36,7 @@ def test_each_kernel_that_silently_does_nothing_is_found(monkeypatch):
 
 
 def test_tuning_stops_at_a_winner_that_computes_something_else():
-    from rigserve.patches.tuning.search import require_agreement
+    from rigserve.patches.tuning.results import require_agreement
 
     want = torch.randn(3, 64)
     require_agreement("INT8 output", want.bfloat16(), want)

@@ -4,7 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-from rigserve.patches.kernels.experts.exl3 import products
+from rigserve.patches.kernels import numerics
+from rigserve.patches.kernels.experts.exl3 import grouped, products
 from rigserve.patches.kernels.experts.exl3.reference import DOWN, GATE, Experts
 from rigserve.patches.kernels.experts.pairs import sort_pairs
 from rigserve.placement.models import exl3
@@ -30,8 +31,15 @@ def _hadamard(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _store_row(values: tl.tensor, out: tl.tensor, peaks: tl.tensor, row: tl.tensor, width: tl.constexpr) -> None:
-    """Store a row divided by its largest magnitude, since fp16 lacks BF16's range. Store that magnitude in `peaks`."""
+def _store_row(
+    values: tl.tensor, out: tl.tensor, peaks: tl.tensor, row: tl.tensor, width: tl.constexpr, reorder: tl.constexpr
+) -> None:
+    """Store a row divided by its largest magnitude, since fp16 lacks BF16's range. Store that magnitude in `peaks`.
+
+    With `reorder`, each 64 values are stored in the order that `grouped` reads.
+    """
+    if reorder:
+        values = tl.reshape(numerics.in_thread_order(tl.reshape(values, (values.shape[0] // 64, 64))), values.shape)
     at, peak = tl.arange(0, values.shape[0]), tl.maximum(tl.max(tl.abs(values)), 1e-30)
     tl.store(out + row * width + at, values * (1.0 / peak), at < width)
     tl.store(peaks + row, peak)
@@ -39,7 +47,7 @@ def _store_row(values: tl.tensor, out: tl.tensor, peaks: tl.tensor, row: tl.tens
 
 @triton.jit
 def _sum_parts(start: tl.tensor, real: tl.tensor, parts: tl.constexpr, width: tl.constexpr) -> tl.tensor:
-    total = tl.load(start, real, 0.0)
+    total = tl.load(start, real, 0.0).to(tl.float32)
     for part in tl.static_range(1, parts):
         total += tl.load(start + part * width, real, 0.0)
     return total
@@ -57,6 +65,7 @@ def _rotate_inputs(
     top_k: tl.constexpr,
     hidden: tl.constexpr,
     block: tl.constexpr,
+    reorder: tl.constexpr,
 ) -> None:
     """Scale each pair's token by its expert's `suh` and rotate it, once for the gate and once for the up projection.
 
@@ -72,7 +81,7 @@ def _rotate_inputs(
     vector = vectors + tl.maximum(tl.load(topk_ids + pair), 0) * expert_stride + projection * hidden
     values = tl.load(tokens + pair // top_k * token_stride + at, at < hidden, 0.0).to(tl.float32)
     values *= tl.load(vector + at, at < hidden, 0.0).to(tl.float32)
-    _store_row(_hadamard(values), out, peaks, 2 * pair + projection, hidden)
+    _store_row(_hadamard(values), out, peaks, 2 * pair + projection, hidden, reorder)
 
 
 @triton.jit
@@ -86,12 +95,13 @@ def _activate(
     parts: tl.constexpr,
     width: tl.constexpr,
     block: tl.constexpr,
+    reorder: tl.constexpr,
 ) -> None:
     """Finish the gate and up projections, apply SwiGLU, then scale and rotate the result for the down projection.
 
     Grid: (pairs,).
 
-        sums       fp32 [pairs, 2, parts, width], from `products.multiply`
+        sums       [pairs, 2, parts, width], from `products` or `grouped`
         peaks      fp32 [pairs, 2], from `_rotate_inputs`
         topk_ids   integers [pairs]
         vectors    fp16 [experts, 3, width], `Experts.middle`
@@ -108,7 +118,7 @@ def _activate(
         gains = tl.load(vector + projection * width, real, 0.0) * tl.load(peaks + 2 * pair + projection)
         both += (_hadamard(total) * gains,)
     values = both[0] * tl.sigmoid(both[0]) * both[1] * tl.load(vector + 2 * width, real, 0.0)
-    _store_row(_hadamard(values), out, out_peaks, pair, width)
+    _store_row(_hadamard(values), out, out_peaks, pair, width, reorder)
 
 
 @triton.jit
@@ -129,7 +139,7 @@ def _combine(
 
     Grid: (tokens, hidden / 128).
 
-        sums          fp32 [tokens x top_k, 1, parts, hidden], from `products.multiply`
+        sums          [tokens x top_k, 1, parts, hidden], from `products` or `grouped`
         peaks         fp32 [tokens x top_k, 1], from `_activate`
         topk_ids      integers [tokens, top_k]
         topk_weights  floats [tokens, top_k]
@@ -156,20 +166,24 @@ def run_experts(
     128).
     """
     (count, top_k), hidden, width = topk_ids.shape, tokens.shape[1], experts.middle.shape[-1]
-    pairs, blocks = count * top_k, sort_pairs(topk_ids, len(experts.bits))
+    pairs = count * top_k
+    many = grouped.suits(pairs // len(experts.bits), hidden, width)
+    multiply = grouped.multiply if many else products.multiply
+    blocks = sort_pairs(topk_ids, len(experts.bits), grouped.ROWS.value if many else None)
     peaks, middle_peaks = (tokens.new_empty(pairs, each, dtype=torch.float32) for each in (2, 1))
     rows = tokens.new_empty(pairs, 2, hidden, dtype=torch.float16)
     _rotate_inputs[pairs, 2](
         *(tokens, tokens.stride(0), topk_ids, experts.first, experts.first.stride(0), rows, peaks),
-        *(top_k, hidden, triton.next_power_of_2(hidden)),
+        *(top_k, hidden, triton.next_power_of_2(hidden), many),
         num_warps=8,
     )
-    sums = products.multiply(rows, blocks, experts, GATE, width)
+    sums = multiply(rows, blocks, experts, GATE, width)
     rows = rows.new_empty(pairs, 1, width)
     _activate[(pairs,)](
-        sums, peaks, topk_ids, experts.middle, rows, middle_peaks, sums.shape[2], width, triton.next_power_of_2(width)
+        *(sums, peaks, topk_ids, experts.middle, rows, middle_peaks),
+        *(sums.shape[2], width, triton.next_power_of_2(width), many),
     )
-    sums, out = products.multiply(rows, blocks, experts, DOWN, hidden), tokens.new_empty(count, hidden)
+    sums, out = multiply(rows, blocks, experts, DOWN, hidden), tokens.new_empty(count, hidden)
     _combine[count, hidden // exl3.BLOCK](
         *(sums, middle_peaks, topk_ids, topk_weights, experts.last, experts.last.stride(0), out),
         *(sums.shape[2], top_k, triton.next_power_of_2(top_k), hidden),

@@ -38,7 +38,7 @@ def _by_input(low: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _window(words: tl.tuple, number: tl.constexpr, bits: tl.constexpr) -> tl.tensor:
+def window(words: tl.tuple, number: tl.constexpr, bits: tl.constexpr) -> tl.tensor:
     """Return a word whose top 16 bits are those that encode value `number` of a run.
 
     It shifts left, because a left shift can run on the integer multiplier, which would otherwise be half idle.
@@ -50,7 +50,7 @@ def _window(words: tl.tuple, number: tl.constexpr, bits: tl.constexpr) -> tl.ten
 @triton.jit
 def _decode(words: tl.tuple, number: tl.constexpr, bits: tl.constexpr) -> tl.tensor:
     """Decode a run's values `number` and `number + 1` to fp16 halves. `words` start every 16 bits, from bit -16."""
-    windows = tl.join(_window(words, number, bits), _window(words, number + 1, bits))
+    windows = tl.join(window(words, number, bits), window(words, number + 1, bits))
     if numerics.HAS_PTX:
         mixed = tl.inline_asm_elementwise(_MCG, "=r,r", [windows], tl.uint32, is_pure=False, pack=1)
     else:
