@@ -32,7 +32,7 @@ class PlanOptions(Frozen):
     mtp: int | None = Field(None, ge=0, le=8)
     draft_weights: DraftWeights | None = None
     pipespec: bool | None = None
-    context_drafts: bool = False
+    context_drafts: bool | None = None
     host_cache: int | None = Field(None, ge=0, le=2**27)
     all_reduce: AllReduce | Literal["auto"] | None = None
     kernels: Kernels | Literal["auto"] | None = None

@@ -92,11 +92,18 @@ def _on_cpu(rig: Rig) -> bool:
     return rig.hosts[0].gpu_types[0] == CPU
 
 
+def _suits_context_drafts(layout: Layout) -> bool:
+    """Return whether they are on by default: with PipeSpec, on cards that have a CUDA graph for each width of chunk."""
+    has_graphs = all(stage.gpu != CPU and stage.kernels == "portable" for stage in layout.stages)
+    return layout.pipespec and has_graphs and layout.dcp == 1  # They have not been tested with DCP.
+
+
 def _finished(layout: Layout, options: PlanOptions) -> Layout:
     """Add the options that the search does not carry."""
     hosts = options.hosts or (None,) * len(layout.stages)
     stages = tuple(stage.model_copy(update={"host": host}) for stage, host in zip(layout.stages, hosts, strict=True))
-    extras = {"host_cache_tokens": options.host_cache or 0, "context_drafts": options.context_drafts}
+    context_drafts = _suits_context_drafts(layout) if options.context_drafts is None else options.context_drafts
+    extras = {"host_cache_tokens": options.host_cache or 0, "context_drafts": context_drafts}
     return layout.model_copy(update={"stages": stages, **extras})
 
 

@@ -64,7 +64,7 @@ applications:
       mtp: 2
       draft_weights: int8
       pipespec: true
-      context_drafts: false
+      context_drafts: true
       host_cache_tokens: 0
     rdma: true
     network_gbit_s: 100.0

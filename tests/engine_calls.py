@@ -76,6 +76,17 @@ def warm_up(worker):
     )
 
 
+def benchmark_chunks(worker):
+    """Run chunks as `bench stage` does. Return the number of requests left behind, and of tokens drafted."""
+    from rigserve.bench.stage.chunks import chunk_steps
+
+    for width in (1, 2, 4, 16):
+        with chunk_steps(worker, width, 100) as run:
+            run()
+            run()
+    return worker.model_runner.req_states.num_reqs, worker.model_runner.activity.totals["context_drafted"]
+
+
 def always_speculate(engine):
     from rigserve.patches.pipespec import policy
 

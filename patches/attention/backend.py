@@ -17,6 +17,8 @@ from rigserve.patches.attention.dcp import own_dcp_rank
 from rigserve.patches.attention.spans import cut_spans
 from rigserve.patches.kernels.device import kernels_for
 from rigserve.patches.kernels.formats import PAGE, Span, Tokens
+from rigserve.placement.launch.settings import DEEP_SCHEDULER_CLASS
+from rigserve.placement.plan import WIDE_CHUNKS
 
 
 def logits_budget_bytes() -> int:
@@ -45,6 +47,8 @@ class BatchBuilder(AttentionMetadataBuilder):
         self.requests = torch.zeros(capacity, dtype=torch.int32, device=device)
         self.lengths = torch.zeros_like(self.requests)
         self.dcp = own_dcp_rank(vllm_config)
+        wide = WIDE_CHUNKS if vllm_config.scheduler_config.scheduler_cls == DEEP_SCHEDULER_CLASS else ()
+        self._widest_decode = max((1 + vllm_config.num_speculative_tokens, *wide))
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
@@ -62,7 +66,7 @@ class BatchBuilder(AttentionMetadataBuilder):
         query_lens = step.query_start_loc_cpu.diff().tolist()
         bounds = step.seq_lens_cpu_upper_bound
         # A decode step may be captured in a graph, which then serves every context length.
-        decoding = step.max_query_len <= 1 + self.vllm_config.num_speculative_tokens
+        decoding = step.max_query_len <= self._widest_decode
         if bounds is None or (decoding and torch.device(self.device).type == "cuda"):
             return self._batch(step, query_lens, [self.vllm_config.model_config.max_model_len] * len(query_lens))
         return self._batch(step, query_lens, bounds.tolist())

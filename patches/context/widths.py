@@ -7,8 +7,9 @@ from statistics import mean, median
 import numpy as np
 from numpy.typing import NDArray
 
-WIDEST = 16
-_WIDER = (6, 10, WIDEST)
+from rigserve.placement.plan import WIDE_CHUNKS
+
+WIDEST = WIDE_CHUNKS[-1]
 _TOKEN_SHARE = 0.17
 """Until a width is timed, each token is taken to add this share of a chunk's fixed time, as owners' timings suggest."""
 _REMEMBERED, _LEAST_SAMPLES = 64, 3
@@ -21,7 +22,7 @@ MTP has PipeSpec too, is above its mean wherever text repeats, and loses a step 
 
 def chunk_widths(drafts: int, most_tokens: int) -> list[int]:
     """Return the widths that chunks may have. They are few, so that the warm-up can run each."""
-    return [drafts + 1, *(width for width in _WIDER if drafts + 1 < width <= most_tokens)]
+    return [drafts + 1, *(width for width in WIDE_CHUNKS if drafts + 1 < width <= most_tokens)]
 
 
 class ChunkTimes:

@@ -17,7 +17,8 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.structured_outputs import StructuredOutputsWorker
 
-from rigserve.patches.context.widths import WIDEST
+from rigserve.patches.attention.backend import PortableBackend
+from rigserve.patches.context.widths import WIDEST, chunk_widths
 from rigserve.patches.pipespec.messages import Chunk, ChunkOutput, ChunkStep
 from rigserve.patches.pipespec.runner import PipeSpecRunner
 from rigserve.patches.swap import swapped
@@ -37,6 +38,21 @@ class DeepRunner(PipeSpecRunner):
         """For each request, this says whether its latest chunk failed to yield what the next one assumes."""
         self._skipped: Any = None
         self._timed: deque[tuple[int, Any, Any]] = deque()
+
+    def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> Any:
+        """Have vLLM capture a whole CUDA graph for each width of chunk, for the model and for the drafter.
+
+        vLLM's own attention takes a wide chunk for a prefill, so a stage that runs it keeps piecewise graphs for those.
+        """
+        usual = type(self.vllm_config).get_decode_cudagraph_query_lens
+
+        def with_chunks(config: Any, decode_query_len: int) -> dict[int, int]:
+            portable = all(group.backend is PortableBackend for groups in self.attn_groups for group in groups)
+            widths = chunk_widths(self.drafts, self.max_num_tokens) if portable else []
+            return dict.fromkeys(widths, 1) | dict(usual(config, decode_query_len))
+
+        with swapped(type(self.vllm_config), get_decode_cudagraph_query_lens=with_chunks):
+            return super().initialize_kv_cache(*args, **kwargs)
 
     def most_packed_tokens(self) -> int:
         return max(super().most_packed_tokens(), WIDEST)

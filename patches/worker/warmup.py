@@ -47,7 +47,7 @@ def warm_up(worker: Any) -> None:
     """Run prefills of many sizes, then decodes with each batch size and kind of sampling."""
     runner, config = worker.model_runner, worker.vllm_config
     steps, most_streams = (
-        _StepBuilder(worker),
+        StepBuilder(worker),
         min(runner.max_num_reqs, runner.max_num_tokens // max(runner.decode_query_len, _PROMPT_TOKENS)),
     )
     runner.kv_connector.set_disabled(True)
@@ -79,7 +79,7 @@ def warm_up(worker: Any) -> None:
     runner.kv_connector.set_disabled(False)
 
 
-class _StepBuilder:
+class StepBuilder:
     """Builds and runs steps as the scheduler would. Each group of requests ends before the next one begins."""
 
     def __init__(self, worker: Any) -> None:
@@ -98,7 +98,7 @@ class _StepBuilder:
     def prefill_only(self, count: int, left: int = 0) -> None:
         """Prefill `count` tokens of one prompt. If `left` more remain, the step is a chunk in the middle of it."""
         self._prefill(1, count, _GREEDY, self._cached, left)
-        self._finish()
+        self.finish()
 
     def generate(self, streams: int, sampling: SamplingParams, grammar: bool = False, joining: int = 0) -> None:
         """Prefill and decode `streams` requests. `joining` more are prefilled beside their last step."""
@@ -116,23 +116,30 @@ class _StepBuilder:
         self._add_prompts(step, joining, _PROMPT_TOKENS, sampling, cached=0)
         self._run(step, self._allow_all(list(self._computed), self._runner.decode_query_len) if grammar else None)
         self._run(self._decode(drafts, next_drafts=0))
-        self._finish()
+        self.finish()
 
     def copy(self, sampling: SamplingParams, grammar: bool = False) -> None:
         """Prefill one request, and run a chunk of each width and source. Each starts at the end of the prompt."""
         if self.longest_prompt < _PROMPT_TOKENS + self._room:
             return
-        self._prefill(1, _PROMPT_TOKENS, sampling, min(self._cached, self.longest_prompt - _PROMPT_TOKENS - self._room))
-        ((req_id, start),) = self._computed.items()
+        req_id, start = self.begin_copy(sampling, min(self._cached, self.longest_prompt - _PROMPT_TOKENS - self._room))
         widths = chunk_widths(self._drafts, self._runner.max_num_tokens)
         chunks = [Chunk(req_id, start, [1] * width, "context") for width in widths]
         for chunk in (*chunks, chunks[0]._replace(source="mtp"), chunks[0]._replace(resumes_broadcast=True)):
-            self._computed[req_id] = start
-            step = ChunkStep(**vars(self._decode(len(chunk.tokens) - 1, next_drafts=self._drafts)), chunk=chunk)
-            self._run(step, self._allow_all([req_id], WIDEST) if grammar else None)
-        self._finish()
+            self.run_chunk(chunk, grammar)
+        self.finish()
         self._runner.activity.totals.update(context_drafted=0, context_accepted=0)
         self._runner.take_timings()
+
+    def begin_copy(self, sampling: SamplingParams, cached: int) -> tuple[str, int]:
+        """Prefill one short request that follows `cached` tokens, and return its id and its length."""
+        self._prefill(1, _PROMPT_TOKENS, sampling, cached)
+        return next(iter(self._computed.items()))
+
+    def run_chunk(self, chunk: Chunk, grammar: bool = False) -> None:
+        self._computed[chunk.req_id] = chunk.start
+        step = ChunkStep(**vars(self._decode(len(chunk.tokens) - 1, next_drafts=self._drafts)), chunk=chunk)
+        self._run(step, self._allow_all([chunk.req_id], WIDEST) if grammar else None)
 
     def _prefill(self, streams: int, count: int, sampling: SamplingParams, cached: int, left: int = 0) -> None:
         self._computed = {}
@@ -191,7 +198,7 @@ class _StepBuilder:
         for _ in range(self._stages - 1):
             self._worker.execute_model(SchedulerOutput.make_empty())
 
-    def _finish(self) -> None:
+    def finish(self) -> None:
         self._wait_for_tokens()
         step = SchedulerOutput.make_empty()
         step.finished_req_ids = set(self._computed)

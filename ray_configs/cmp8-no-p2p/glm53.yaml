@@ -58,7 +58,7 @@ applications:
       mtp: 2
       draft_weights: int8
       pipespec: true
-      context_drafts: false
+      context_drafts: true
       host_cache_tokens: 0
     rdma: false
     network_gbit_s: 10.0

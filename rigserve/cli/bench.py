@@ -39,7 +39,7 @@ def kernels(
     as_ampere: AsAmpere = False,
     as_json: AsJson = False,
 ) -> None:
-    """Time attention, the indexer and EXL3 experts beside FlashMLA, DeepGEMM and Marlin."""
+    """Time attention, the indexer, projections and EXL3 experts beside FlashMLA, DeepGEMM and Marlin."""
     require_serve_extra()
     if tune and (archs is not None or tp not in (1, 2, 4, 8)):
         raise UserError("--tune cannot be used with --compile, and needs a --tp of 1, 2, 4 or 8")
@@ -83,7 +83,7 @@ def stage(
     as_ampere: AsAmpere = False,
     as_json: AsJson = False,
 ) -> None:
-    """Time one GPU's half of a 12-layer, two-GPU last stage beside stock vLLM."""
+    """Time one GPU's half of a 12-layer, two-GPU last stage beside stock vLLM, and its chunks of draft tokens."""
     require_serve_extra()
     _require_card(need_gib=56, as_ampere=as_ampere)
     from rigserve.bench.stage.speed import extra_tables, measure

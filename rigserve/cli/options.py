@@ -31,8 +31,8 @@ _PIPESPEC_HELP = (
     "Default: on where it helps."
 )
 _CONTEXT_DRAFTS_HELP = (
-    "Also draft the text that a request copies from its own context, as in edits to files. It turns PipeSpec on, and "
-    "has not run on a GPU."
+    "Also draft the text that a request copies from its own context, as in edits to files. It turns PipeSpec on. "
+    "Default: on with PipeSpec."
 )
 
 
@@ -79,7 +79,7 @@ def _parse(
     ] = None,
     draft_weights: Annotated[DraftWeights | None, _option("The MTP layer's format. Default: int8 if possible.")] = None,
     pipespec: Annotated[bool | None, _option(_PIPESPEC_HELP)] = None,
-    context_drafts: Annotated[bool, typer.Option("--context-drafts", help=_CONTEXT_DRAFTS_HELP)] = False,
+    context_drafts: Annotated[bool | None, _option(_CONTEXT_DRAFTS_HELP)] = None,
     host_cache: Annotated[str | None, _option("Tokens of evicted prefixes to keep in host memory.", "N")] = None,
     all_reduce: Annotated[Literal["auto", "nccl", "custom"] | None, _option("auto chooses for each stage.")] = None,
     kernels: Annotated[

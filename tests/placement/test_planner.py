@@ -89,6 +89,14 @@ def test_the_default_context_is_not_given_up_for_a_sliver_of_speed():
     assert 1 < short.predicted.decode_tok_s[1] / default.predicted.decode_tok_s[1] < 1.02
 
 
+@pytest.mark.parametrize(
+    ("options", "on"),
+    [({}, True), ({"pipespec": False}, False), ({"context_drafts": False}, False), ({"dcp": 2}, False)],
+)
+def test_context_drafts_come_with_pipespec_by_default(options, on):
+    assert planned(EIGHT, **PUBLISHED | options).plan.layout.context_drafts is on
+
+
 def test_context_drafts_bring_pipespec_and_speed_up_only_edits():
     on, off = (planned(EIGHT, context_drafts=given, **PUBLISHED) for given in (True, False))
     assert on.plan.layout == off.plan.layout.model_copy(update={"context_drafts": True, "pipespec": True})

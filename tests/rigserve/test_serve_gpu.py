@@ -1,6 +1,7 @@
 """`rigserve serve` on a real card, beside stock vLLM. Run with `-s` to see the figures."""
 
 import json
+import os
 import random
 import re
 import statistics
@@ -8,13 +9,16 @@ import string
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from unittest import mock
 
 import pytest
 import torch
 import yaml
 
 from rigserve.bench.cpu_engine import STOCK_SCHEDULER
+from rigserve.patches.kernels import tuning
 from rigserve.placement.plan import Layout, Stage
+from rigserve.placement.tuning import tuning_file
 from tests.oracle import easier_to_draft
 from tests.servers import SERVE_LAYOUT, TIGHT_JSON, Server, as_ampere_env, rigserve, wait_for
 
@@ -33,6 +37,8 @@ TIE = 0.25
 """Log-probabilities this close are a numerical tie: four BF16 steps of a logit between 8 and 16."""
 ENGINES = {
     "int8": "--kernels portable --kv-cache int8",
+    "e4m3 index keys": "--kernels portable --kv-cache int8 --no-tune",
+    "int8 index keys": "--kernels portable --kv-cache int8 --no-tune",
     "two stages": "--kernels portable --kv-cache int8 --share-gpu --layers 4,4",
     "bf16": "--kernels portable --kv-cache bf16",
     "stock bf16": "--kernels stock --kv-cache bf16",
@@ -40,7 +46,8 @@ ENGINES = {
 }
 PIPELINES = {
     "plain": "--kernels portable --kv-cache int8 --share-gpu --layers 3,5",
-    "pipespec": "--kernels portable --kv-cache int8 --share-gpu --layers 3,5 --pipespec --host-cache 64K",
+    "pipespec": "--kernels portable --kv-cache int8 --share-gpu --layers 3,5 --pipespec --no-context-drafts "
+    "--host-cache 64K",
 }
 """These run a model that is easier to draft."""
 AS_AMPERE = {"plain as Ampere": PIPELINES["plain"], "context drafts": f"{PIPELINES['plain']} --context-drafts"}
@@ -63,6 +70,14 @@ MIXED = Layout(tp=1, stages=_STAGES, context=8192, mtp=2, pipespec=True).model_d
 
 def prompt(length, seed=0):
     return random.Random(f"{length} {seed}").choices(range(64, 90), k=length)
+
+
+def state_with_index_keys(folder, index_format):
+    """Return the environment of a host whose tuning has chosen this format of index keys, and nothing else."""
+    env = {"RIGSERVE_STATE_DIR": str(folder)}
+    with mock.patch.dict(os.environ, env):
+        tuning_file.update(torch.cuda.get_device_name(), {"choices": {tuning.index_key(32): index_format}})
+    return env
 
 
 @pytest.fixture(scope="module")
@@ -90,6 +105,8 @@ def servers(request, tmp_path_factory):
 
         def start(name, flags):
             env = as_ampere_env(folder) if name in AS_AMPERE else {}
+            if name.endswith("index keys"):
+                env = state_with_index_keys(folder / name, name.split()[0])
             return Server(models[name], *common, *flags.split(), "--", pool, *FURTHER.get(name, ()), **env)
 
         yield mixed | {
@@ -135,16 +152,17 @@ def test_chat_streams(servers):
 
 
 @needs_stock
-@uses("int8", "stock bf16", "stock fp8")
-def test_int8_is_as_close_to_a_bf16_cache_as_stock_fp8_is(servers):
+@uses("e4m3 index keys", "int8 index keys", "stock bf16", "stock fp8")
+@pytest.mark.parametrize("engine", ["e4m3 index keys", "int8 index keys"])
+def test_int8_is_as_close_to_a_bf16_cache_as_stock_fp8_is(servers, engine):
     prompts = [prompt(4096, seed) for seed in range(4)]
-    names = ("int8", "stock fp8", "stock bf16")
+    names = (engine, "stock fp8", "stock bf16")
     ours, stock, exact = (torch.tensor([servers[n].api.teacher_forced(each)[0] for each in prompts]) for n in names)
     drifts = {
         part: [(run - exact)[:, places].abs().mean().item() for run in (ours, stock)]
         for part, places in (("below the top-k", slice(TOP_K)), ("above it", slice(TOP_K, None)))
     }
-    print("\nmean drift of int8 and of stock fp8:", drifts)
+    print(f"\nmean drift of int8 with {engine} and of stock fp8:", drifts)
     assert all(0 < int8 <= fp8 for int8, fp8 in drifts.values())
 
 
@@ -240,4 +258,5 @@ def test_context_drafts_under_graphs_give_the_tokens_of_plain_drafting_and_compi
 
     wait_for(lambda: accepted() > 100, 20, "context drafts to be accepted")
     assert deep.output.count("Kernel JIT monitor activated") >= 1
-    assert re.findall(r"during inference: (.*)", deep.output) == []
+    # This sample's experts are BF16, whose kernel is vLLM's and compiles late. The first start's test has NVFP4 ones.
+    assert re.findall(r"during inference: (?!fused_moe_kernel)(.*)", deep.output) == []

@@ -50,10 +50,13 @@ def planned_memory(config: dict[str, Any], layout: Layout) -> StageMemory:
     return MemoryModel(shape, stage, EngineSettings.of(layout)).stage(0, shape.layers, layout.context)
 
 
-def bytes_read(config: dict[str, Any], layout: Layout, streams: int, queries: int) -> float:
-    """Return the bytes of weights that one step reads, assuming that tokens choose their experts independently."""
+def bytes_read(config: dict[str, Any], layout: Layout, streams: int, queries: int, drafts: int) -> float:
+    """Return the bytes of weights that one step reads, assuming that tokens choose their experts independently.
+
+    The drafter makes `drafts` passes: the first over all of a stream's `queries` tokens, and the others over one.
+    """
     shape = shape_from_config(config)
-    drafter, drafts = shape.drafter(layout.draft_weights), layout.mtp if queries <= layout.mtp + 1 else 1
+    drafter = shape.drafter(layout.draft_weights)
     assert drafter is not None
     passes = [*((layer, queries) for layer in (*shape.blocks, drafter)), *[(drafter, 1)] * (drafts - 1)]
     missed = 1 - drafter.expert_share

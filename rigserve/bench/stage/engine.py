@@ -5,8 +5,10 @@ import os
 import statistics
 import sys
 import time
+import timeit
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ import torch
 from rigserve.placement.launch.settings import DEFAULT_ENV, HostSettings, Launch
 from rigserve.placement.plan import Assignment, Layout, Plan, StagePlacement
 
-_ROUNDS, _STEPS = 5, 40
+_ROUNDS, _STEPS, _PROFILED_STEPS = 5, 40, 16
 _PLUGIN_FLAGS = ("--worker-cls", "--scheduler-cls")
 
 
@@ -67,6 +69,9 @@ class StageEngine:
         from vllm.v1.engine.llm_engine import LLMEngine
 
         self._engine = LLMEngine.from_vllm_config(vllm_config, disable_log_stats=True)
+        scheduler = self._engine.engine_core.engine_core.scheduler
+        if hasattr(scheduler, "pipespec"):
+            scheduler.pipespec = None  # Requests then take ordinary steps, and chunks run only when asked for.
 
     @property
     def worker(self) -> Any:
@@ -125,6 +130,20 @@ class StageEngine:
         kernels = profile_kernels(self._round_us, _STEPS)
         self._finish(names)
         return kernels
+
+    def chunk_us(self, width: int, context: int) -> float:
+        """Return the median time of a chunk of context drafts. The host prepares it while the card waits."""
+        from rigserve.bench.stage.chunks import chunk_steps
+
+        with chunk_steps(self.worker, width, context) as run:
+            return statistics.median(timeit.repeat(run, number=1, repeat=_STEPS)) * 1e6
+
+    def profile_chunk(self, width: int, context: int) -> list[dict[str, Any]]:
+        """Return each kernel's launches and time in a chunk of context drafts."""
+        from rigserve.bench.stage.chunks import chunk_steps
+
+        with chunk_steps(self.worker, width, context) as run:
+            return profile_kernels(partial(timeit.timeit, run, number=_PROFILED_STEPS), _PROFILED_STEPS)
 
 
 def profile_kernels(work: Any, steps: int) -> list[dict[str, Any]]:

@@ -15,7 +15,7 @@ from rigserve.bench.processes import in_own_processes
 from rigserve.bench.stage.config import bytes_read, planned_memory, stage_config
 from rigserve.bench.stage.engine import StageEngine, engine_config, one_card_launch, set_environment
 from rigserve.cluster.host.toolkit import stock_problem
-from rigserve.patches.tuning.timing import KernelTiming
+from rigserve.patches.tuning.timing import KernelTiming, bandwidth_gb_s
 from rigserve.placement.cost.memory import GIB
 from rigserve.placement.hardware.cards import GpuSpec
 from rigserve.placement.plan import BLOCK_TOKENS, DraftWeights, Layout, Stage
@@ -24,7 +24,8 @@ from rigserve.report.rows import tabulate
 LAYERS = 12
 _CONTEXT, _DECODE_PROMPT, _PREFILL_PROMPT, _LONG_PROMPT = 524288, 4096, 32768, 519000
 _DECODES = {"Decode step, 1 stream": 1, "Decode step, 8 streams": 8}
-_KERNELS_SHOWN = 16
+_CHUNKS = {f"Chunk of {width} token{'s' * (width > 1)}": width for width in (1, 2, 3, 4, 6, 8, 10, 12, 16)}
+_PROFILES_SHOWN, _KERNELS_SHOWN = (*_DECODES, "Chunk of 16 tokens"), 16
 
 
 class Side(NamedTuple):
@@ -39,35 +40,67 @@ class Side(NamedTuple):
 def measure(
     draft_weights: DraftWeights, memory: bool, profile: bool, as_ampere: bool
 ) -> tuple[list[KernelTiming], dict[str, Any]]:
-    """Return the timings, and the memory figures and profiles if they were asked for.
+    """Return the timings, the card's own times, and the memory figures and profiles if they were asked for.
 
     Only our side runs as Ampere, because stock vLLM cannot.
     """
     stage = Stage(gpu="local", layers=LAYERS, kv_cache="int8", kernels="portable")
     layout = Layout(tp=1, stages=(stage,), context=_CONTEXT, mtp=2, draft_weights=draft_weights)
-    ours, stock = _in_own_process(layout, True, memory, profile, as_ampere), Side({}, {}, {}, {})
+    with_chunks = layout.model_copy(update={"pipespec": True, "context_drafts": True})
+    ours, stock = _in_own_process(with_chunks, True, memory, as_ampere), Side({}, {}, {}, {})
     card = torch.cuda.get_device_properties()
     problem = stock_problem(
         GpuSpec(name="local", memory_mib=card.total_memory >> 20, sm=10 * card.major + card.minor), os.environ
     )
     if not problem:
-        stock = _in_own_process(layout, False, False, profile, False)
+        stock = _in_own_process(layout, False, False, False)
     rows = [
         KernelTiming(work, us, "stock vLLM", stock.times_us.get(work), ours.nbytes[work])
         for work, us in ours.times_us.items()
+        if work not in _CHUNKS
     ]
     extras: dict[str, Any] = {"draft_weights": draft_weights, "stock_problem": problem}
+    extras["card_times"] = list(_card_times(ours, stock, bandwidth_gb_s()))
     if memory:
         extras["memory"] = ours.memory
     if profile:
-        extras["profiles"] = {"ours": ours.profiles, "stock": stock.profiles}
+        extras["profiles"] = {"ours": {work: ours.profiles[work] for work in _PROFILES_SHOWN}, "stock": stock.profiles}
     return rows, extras
+
+
+def _card_times(ours: Side, stock: Side, bandwidth: float) -> Iterator[dict[str, Any]]:
+    """Yield each step's time beside the sum of its kernels' times, which the host's speed cannot change."""
+
+    def total(side: Side, work: str, key: str) -> float | None:
+        return sum(each[key] for each in side.profiles.get(work, ())) or None
+
+    for work in ours.profiles:
+        yield {
+            "work": work,
+            "step_us": ours.times_us[work],
+            "launches": total(ours, work, "launches"),
+            "kernels_us": total(ours, work, "us"),
+            "floor_us": ours.nbytes[work] / bandwidth / 1e3,
+            "stock_kernels_us": total(stock, work, "us"),
+        }
+
+
+def _card_table(times: list[dict[str, Any]]) -> Table:
+    rows = []
+    for each in times:
+        work, *figures = each.values()
+        over = f"{each['kernels_us'] / each['floor_us']:.2f}" if each["kernels_us"] else "-"
+        rows.append((work, *(f"{figure:,.0f}" if figure else "-" for figure in figures), over))
+    columns = ("Work", ">Step, µs", ">Launches", ">Kernels, µs", ">Floor, µs", ">Stock's kernels", ">Over the floor")
+    return tabulate(columns, rows, title="The card's time in our steps", caption="Kernel times need CUPTI.")
 
 
 def extra_tables(extras: dict[str, Any]) -> Iterator[Table | str]:
     """Yield the tables and sentences that present the extras from `measure`."""
     if problem := extras.get("stock_problem"):
         yield f"Stock vLLM's kernels were not timed, because {problem}."
+    if times := extras.get("card_times"):
+        yield _card_table(times)
     for side, profiles in extras.get("profiles", {}).items():
         for work, kernels in profiles.items():
             if not kernels:
@@ -83,12 +116,12 @@ def extra_tables(extras: dict[str, Any]) -> Iterator[Table | str]:
         ).format(**memory)
 
 
-def _in_own_process(layout: Layout, ours: bool, memory: bool, profile: bool, as_ampere: bool) -> Side:
-    work = partial(_measure_one, ours=ours, memory=memory, profile=profile, as_ampere=as_ampere)
+def _in_own_process(layout: Layout, ours: bool, memory: bool, as_ampere: bool) -> Side:
+    work = partial(_measure_one, ours=ours, memory=memory, as_ampere=as_ampere)
     return in_own_processes(work, [layout])[0]
 
 
-def _measure_one(layout: Layout, ours: bool, memory: bool, profile: bool, as_ampere: bool) -> Side:
+def _measure_one(layout: Layout, ours: bool, memory: bool, as_ampere: bool) -> Side:
     if as_ampere:
         run_as_ampere()
     config = stage_config(LAYERS)
@@ -104,10 +137,14 @@ def _measure_one(layout: Layout, ours: bool, memory: bool, profile: bool, as_amp
         engine.prefill_us(_PREFILL_PROMPT)  # Stock vLLM compiles kernels for its first long prompt.
         for work, streams in _DECODES.items():
             side.times_us[work] = engine.decode_us(streams, _DECODE_PROMPT)
-            side.nbytes[work] = bytes_read(config, layout, streams, layout.mtp + 1)
+            side.nbytes[work] = bytes_read(config, layout, streams, layout.mtp + 1, layout.mtp)
         work, chunk = f"Prefill, {_PREFILL_PROMPT:,} tokens", layout.max_batched_tokens
         side.times_us[work] = statistics.median(engine.prefill_us(_PREFILL_PROMPT) for _ in range(3))
-        side.nbytes[work] = bytes_read(config, layout, 1, chunk) * _PREFILL_PROMPT / chunk
+        side.nbytes[work] = bytes_read(config, layout, 1, chunk, 1) * _PREFILL_PROMPT / chunk
+        chunks = _CHUNKS if layout.context_drafts else {}
+        for work, width in chunks.items():
+            side.times_us[work] = engine.chunk_us(width, _DECODE_PROMPT)
+            side.nbytes[work] = bytes_read(config, layout, 1, width, layout.mtp)
         if memory:
             seconds = engine.prefill_us(_LONG_PROMPT) / 1e6
             free, total = torch.cuda.mem_get_info()
@@ -119,6 +156,7 @@ def _measure_one(layout: Layout, ours: bool, memory: bool, profile: bool, as_amp
                 planned_gib=planned.need / GIB,
                 loading_overhead_gib=RandomLoader.overhead_bytes / GIB,
             )
-        if profile:  # Profile last, because kernel launches stay slower once the profiler has run.
-            side.profiles.update({work: engine.profile(streams, _DECODE_PROMPT) for work, streams in _DECODES.items()})
+        # Profile last, because kernel launches stay slower once the profiler has run.
+        side.profiles.update({work: engine.profile(streams, _DECODE_PROMPT) for work, streams in _DECODES.items()})
+        side.profiles.update({work: engine.profile_chunk(width, _DECODE_PROMPT) for work, width in chunks.items()})
         return side

@@ -114,3 +114,9 @@ def test_sampled_tokens_follow_the_model_and_a_broken_rule_is_caught(model, orac
         assert engine.run(calls.chunk_outcomes)["context_accepted"] > 10
         engine.run(calls.on_ranks, calls.verify_copies_against_mtp_logits)
         assert abs(z_score_of_copies(engine, oracle)) > 3.3
+
+
+def test_the_stage_benchmarks_chunks_run_at_any_width_and_leave_nothing_behind(model, oracle):
+    with start(model, (8,), **DEEP) as engine:
+        assert engine.run(calls.on_ranks, calls.benchmark_chunks) == [(0, 2 * (0 + 1 + 3 + 15))]
+        check_copying(engine, oracle, streams=1)
