@@ -21,8 +21,6 @@ _ROW_ALIGNMENT = 256
 # Triton divides its software-pipeline stages between loading a page's number and loading its keys. Five stages keep
 # two pages in flight.
 _STAGES = tl.constexpr(5)
-_INT8_PIPELINES = {**dict.fromkeys(range(1, MAX_GROUP), (2, 3)), MAX_GROUP: (1, 4)}
-"""For each group size, the int8 kernel takes this many pages at a time, and has this many slots for them."""
 
 
 @triton.jit(do_not_specialize=["start", "stop"])
@@ -95,6 +93,13 @@ def logits_width(keys: int) -> int:
     return triton.cdiv(keys, _ROW_ALIGNMENT) * _ROW_ALIGNMENT
 
 
+def _int8_pipeline(group: int, roomy: bool) -> tuple[int, int]:
+    """Return how many pages the int8 kernel takes at a time, and how many slots it has for them in shared memory."""
+    if not roomy:
+        return 2, 2  # On sm_120, a full group spills with one page at a time.
+    return (1, 4) if group == MAX_GROUP else (2, 3)  # A full group's queries leave no registers for a second page.
+
+
 def index_logits(
     queries: torch.Tensor, weights: torch.Tensor, cache: torch.Tensor, tokens: Tokens, span: Span, top_k: int
 ) -> torch.Tensor:
@@ -110,7 +115,7 @@ def index_logits(
         groups = triton.cdiv(count, span.group)
         limits = current_limits()
         int8, roomy = queries.dtype == torch.int8, limits.shared_bytes >= 160 << 10
-        kernel, pipeline = (index_logits_int8, _INT8_PIPELINES[span.group]) if int8 else (_index_logits, ())
+        kernel, pipeline = (index_logits_int8, _int8_pipeline(span.group, roomy)) if int8 else (_index_logits, ())
         # This many programs are resident at once. Each takes a third of the registers, or half with int8 keys.
         programs = limits.sms * (3 if roomy and not int8 else 2)
         # A long prefill chunk gets more parts than would fill the card, so that its last wave of programs is short.
