@@ -12,6 +12,11 @@ class DeviceLimits(NamedTuple):
     shared_bytes: int
     """The most shared memory that one program may ask for."""
 
+    @property
+    def large_shared_memory(self) -> bool:
+        """Say whether the card has sm_80's shared memory or more, which the larger tiles need. sm_120 has 99 KiB."""
+        return self.shared_bytes >= 160 << 10
+
 
 def current_limits() -> DeviceLimits:
     """Return the current card's limits, or those of a small made-up card under Triton's interpreter."""

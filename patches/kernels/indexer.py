@@ -114,7 +114,7 @@ def index_logits(
     if span.keys > top_k:
         groups = triton.cdiv(count, span.group)
         limits = current_limits()
-        int8, roomy = queries.dtype == torch.int8, limits.shared_bytes >= 160 << 10
+        int8, roomy = queries.dtype == torch.int8, limits.large_shared_memory
         kernel, pipeline = (index_logits_int8, _int8_pipeline(span.group, roomy)) if int8 else (_index_logits, ())
         # This many programs are resident at once. Each takes a third of the registers, or half with int8 keys.
         programs = limits.sms * (3 if roomy and not int8 else 2)

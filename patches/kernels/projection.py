@@ -28,6 +28,7 @@ class ProjectionVariant(NamedTuple):
     warps: int
 
 
+Variant = ProjectionVariant | AsyncVariant
 VARIANTS = tuple(ProjectionVariant(outputs, warps) for outputs in (16, 32) for warps in (2, 4, 8, 16))
 
 
@@ -36,15 +37,17 @@ def variants_for(count: int) -> tuple[ProjectionVariant, ...]:
     return tuple(variant for variant in VARIANTS if variant.warps < 16 or count <= 8)
 
 
-def tuned_variant(count: int, inputs: int, outputs: int) -> ProjectionVariant | AsyncVariant | None:
+def tunable_variants(count: int, inputs: int) -> tuple[Variant, ...]:
+    """Return the variants of both kernels that tuning may choose from on the current card."""
+    return *variants_for(count), *projection_async.variants_for(inputs, current_limits())
+
+
+def tuned_variant(count: int, inputs: int, outputs: int) -> Variant | None:
     """Return the variant that tuning chose, or None if our kernel has not been measured to beat Marlin at this size."""
     tuned = tuning.active.projections.get(tuning.product_key(count, inputs, outputs))
     if tuned is None:
         return None
-    variants: tuple[ProjectionVariant | AsyncVariant, ...] = (
-        *variants_for(count),
-        *projection_async.variants_for(inputs, current_limits()),
-    )
+    variants = tunable_variants(count, inputs)
     return variants[variants.index(tuned)] if tuned in variants else None
 
 
@@ -104,9 +107,7 @@ def _project(
     tl.store(out + row * outputs + tile * 64 + g + 8 * u, tl.sum(sums, 0), row < count)
 
 
-def project(
-    tokens: torch.Tensor, words: torch.Tensor, scales: torch.Tensor, variant: ProjectionVariant | AsyncVariant
-) -> torch.Tensor:
+def project(tokens: torch.Tensor, words: torch.Tensor, scales: torch.Tensor, variant: Variant) -> torch.Tensor:
     """Return `tokens` [count, inputs] times the weight, as a contiguous [count, outputs].
 
     `tokens` needs a last stride of 1. `words` [inputs / 16, outputs x 4] and `scales` [inputs / 128, outputs] are in

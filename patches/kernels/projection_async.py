@@ -30,7 +30,7 @@ VARIANTS = (AsyncVariant(16, 4, 4), AsyncVariant(16, 8, 3), AsyncVariant(32, 4, 
 
 def variants_for(inputs: int, limits: DeviceLimits) -> tuple[AsyncVariant, ...]:
     """Return the variants whose inputs per loop iteration divide `inputs`, and that fit the card's shared memory."""
-    fitting = VARIANTS if limits.shared_bytes >= 160 << 10 else VARIANTS[:-1]
+    fitting = VARIANTS if limits.large_shared_memory else VARIANTS[:-1]
     return tuple(variant for variant in fitting if inputs % (variant.warps * _TILES.value * 16) == 0)
 
 

@@ -7,14 +7,11 @@ import torch
 from vllm.model_executor.layers.quantization.utils.marlin_utils import apply_gptq_marlin_linear, marlin_make_empty
 from vllm.scalar_type import scalar_types
 
-from rigserve.patches.kernels import projection, projection_async, tuning
-from rigserve.patches.kernels.card import current_limits
+from rigserve.patches.kernels import projection, tuning
 from rigserve.patches.tuning.results import SETS, TIMED_AT, Result, require_agreement, wins
 from rigserve.patches.tuning.timing import KernelTiming, median_us
 
 _SETS_BYTES = 512 << 20
-
-Variant = projection.ProjectionVariant | projection_async.AsyncVariant
 
 
 class ProjectionSearch:
@@ -33,24 +30,23 @@ class ProjectionSearch:
             output_size_per_partition=outputs,
         )
 
-    def _variants(self, size: int) -> tuple[Variant, ...]:
-        return *projection.variants_for(size), *projection_async.variants_for(self._shape[0], current_limits())
-
-    def time(self, size: int, variant: Variant | None) -> float:
+    def time(self, size: int, variant: projection.Variant | None) -> float:
         """Return the microseconds that a variant takes at one of the tuned sizes, or that Marlin does for None."""
         run = partial(projection.project, variant=variant) if variant else self._marlin
         return median_us([partial(run, self._tokens[size], *weight) for weight in self._weights])
 
     def launch_variants(self) -> None:
         for size, tokens in self._tokens.items():
-            for variant in self._variants(size):
+            for variant in projection.tunable_variants(size, self._shape[0]):
                 projection.project(tokens, *self._weights[0], variant)
 
     def results(self) -> Iterator[Result]:
         first = self._weights[0]
         for size, tokens in self._tokens.items():
             peer = self.time(size, None)
-            ours, variant = min((self.time(size, each), each) for each in self._variants(size))
+            ours, variant = min(
+                (self.time(size, each), each) for each in projection.tunable_variants(size, self._shape[0])
+            )
             row = KernelTiming(f"INT8 {self._name}, {len(tokens)} tokens", ours, "Marlin", peer, first[0].nbytes)
             if won := wins(row):
                 require_agreement(row.work, projection.project(tokens, *first, variant), self._marlin(tokens, *first))

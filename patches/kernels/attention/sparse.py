@@ -42,10 +42,9 @@ class Tiling(NamedTuple):
 @functools.cache
 def tilings_for(top_k: int, kv_cache: KvCache, limits: DeviceLimits) -> list[Tiling]:
     """Return the tilings that tuning may choose from."""
-    roomy = limits.shared_bytes >= 160 << 10
-    blocks = [(16, 32, 4), (32, 32, 4), *[(32, 64, 8)] * (kv_cache != "bf16" and roomy)]
+    blocks = [(16, 32, 4), (32, 32, 4), *[(32, 64, 8)] * (kv_cache != "bf16" and limits.large_shared_memory)]
     if kv_cache == "int8":
-        blocks += [(heads, async_int8.KEYS, async_int8.WARPS) for heads in (16, *[32] * roomy)]
+        blocks += [(heads, async_int8.KEYS, async_int8.WARPS) for heads in (16, *[32] * limits.large_shared_memory)]
     return [
         Tiling(heads, keys, parts, warps)
         for heads, keys, warps in blocks
@@ -62,11 +61,10 @@ def choose_tiling(tokens: int, heads: int, top_k: int, kv_cache: KvCache, limits
     tuned = tuning.active.attention.get(tuning.attention_key(kv_cache, tokens, heads, top_k))
     if tuned and tuned in tilings_for(top_k, kv_cache, limits):
         return Tiling(*tuned)
-    smem_kib = limits.shared_bytes >> 10
-    slots = limits.sms * (2 if smem_kib >= 160 else 1)
+    slots = limits.sms * (2 if limits.large_shared_memory else 1)
     if tokens * 2 * _MAX_PARTS <= slots:
         block_heads, block_keys, warps = 16, 32, 4
-    elif kv_cache == "int8" and smem_kib >= 160:
+    elif kv_cache == "int8" and limits.large_shared_memory:
         # While each program has only a few blocks of keys, more programs are worth reading the keys twice.
         few = heads <= 16 or tokens * triton.cdiv(heads, 32) * 16 <= slots
         block_heads, block_keys, warps = 16 if few else 32, async_int8.KEYS, async_int8.WARPS
@@ -74,8 +72,8 @@ def choose_tiling(tokens: int, heads: int, top_k: int, kv_cache: KvCache, limits
         block_heads, block_keys, warps = 16, 32, 4
     elif kv_cache == "nvfp4":
         # Dequantizing NVFP4 leaves four warps too few registers for 32 heads.
-        block_heads, block_keys, warps, slots = 32 if smem_kib >= 160 else 16, 64, 8, limits.sms
-    elif kv_cache != "bf16" and smem_kib >= 220 and tokens * triton.cdiv(top_k, 64) <= limits.sms:
+        block_heads, block_keys, warps, slots = 32 if limits.large_shared_memory else 16, 64, 8, limits.sms
+    elif kv_cache != "bf16" and limits.shared_bytes >= 220 << 10 and tokens * triton.cdiv(top_k, 64) <= limits.sms:
         block_heads, block_keys, warps = 32, 64, 8  # Each block gets an SM, and there are half as many parts to merge.
     else:
         block_heads, block_keys, warps = 32, 32, 4
