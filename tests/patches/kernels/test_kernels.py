@@ -153,6 +153,8 @@ def test_index_key_writer(interleaved, index_format):
     (got_codes, got_scales), (want_codes, want_scales) = map(reference.index_cache_views, (got, want))
     assert (got_codes != want_codes).sum() <= 2  # A value on a rounding boundary may fall either way.
     assert error(got_scales, want_scales) < 1e-6
+    if index_format == "e4m3":  # Its scales are powers of two, so they must match to the byte.
+        assert (got != want).sum() <= 2
 
 
 @pytest.mark.parametrize("interleaved", [True, False])
