@@ -85,7 +85,7 @@ def stage(
 ) -> None:
     """Time one GPU's half of a 12-layer, two-GPU last stage beside stock vLLM, and its chunks of draft tokens."""
     require_serve_extra()
-    _require_card(need_gib=56, as_ampere=as_ampere)
+    _require_card(need_gib=62, as_ampere=as_ampere)
     from rigserve.bench.stage.speed import extra_tables, measure
 
     with redirect_stdout(sys.stderr):

@@ -1,13 +1,14 @@
 """Test `bench stage` and `bench pool`. Only the last test needs a card."""
 
 import json
+from typing import get_args
 
 import pytest
 import torch
 
 from rigserve.bench.stage import pool
 from rigserve.bench.stage.config import planned_memory
-from rigserve.bench.stage.engine import profile_kernels
+from rigserve.bench.stage.engine import Engine, flags_for, one_card_launch, profile_kernels
 from rigserve.bench.stage.speed import extra_tables
 from tests.servers import rigserve
 
@@ -24,6 +25,24 @@ def test_a_card_without_cupti_gets_a_sentence_in_place_of_a_profile(monkeypatch,
         monkeypatch.setattr(torch.profiler.profile, "start", refuse)
     (said,) = extra_tables({"profiles": {"ours": {"Decode": profile_kernels(lambda: None, 1)}}})
     assert "CUPTI does not work" in said
+
+
+def test_stock_vllm_gets_the_same_work_on_marlin_and_with_its_own_defaults():
+    config, layout = pool.stand_in(last=True)
+    serving = one_card_launch("model", layout, 1).vllm_args(config)
+    ours, stock, defaults = ({flag.partition("=")[0] for flag in flags_for(each, serving)} for each in get_args(Engine))
+    assert ours - stock == {"--worker-cls", "--scheduler-cls"}
+    assert {"--moe-backend", "--linear-backend", "--kv-cache-dtype", "--max-num-batched-tokens"} <= stock - defaults
+    assert {"--max-model-len", "--speculative-config"} <= defaults
+
+
+def test_the_tables_give_each_ratio_and_a_dash_for_a_side_that_did_not_run():
+    row = {"work": "Decode", "step_us": 9, "launches": 3, "kernels_us": 8, "floor_us": 5, "stock_kernels_us": 10}
+    extras = {"card_times": [row | {"defaults_kernels_us": None}], "defaults_problem": "no kernel"}
+    ours, peers, problem = extra_tables(extras)
+    assert [str(next(column.cells)) for column in ours.columns] == ["Decode", "9", "3", "8", "5", "1.60"]
+    assert [str(next(column.cells)) for column in peers.columns] == ["Decode", "8", "10", "-", "1.25", "-"]
+    assert problem.endswith("its own defaults: no kernel")
 
 
 @pytest.mark.parametrize("last", [False, True])

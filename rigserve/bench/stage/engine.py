@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -19,6 +19,10 @@ from rigserve.placement.plan import Assignment, Layout, Plan, StagePlacement
 
 _ROUNDS, _STEPS, _PROFILED_STEPS = 5, 40, 16
 _PLUGIN_FLAGS = ("--worker-cls", "--scheduler-cls")
+_WORKLOAD_FLAGS = ("--max-model-len", "--max-num-seqs", "--speculative-config", "--override-generation-config")
+
+Engine = Literal["ours", "stock", "defaults"]
+"""`stock` is vLLM with our serving flags, so it multiplies with Marlin. `defaults` is told only what the work is."""
 
 
 def one_card_launch(folder: str, layout: Layout, memory_utilization: float, p2p: bool = False) -> Launch:
@@ -39,27 +43,34 @@ def set_environment(launch: Launch, ours: bool) -> None:
     os.environ.update(launch.rank_env(0) if ours else offline, VLLM_ENABLE_V1_MULTIPROCESSING="0")
 
 
-def engine_config(launch: Launch, config: dict[str, Any], ours: bool, more_args: Sequence[str]) -> Any:
-    """Return vLLM's config. Our plugin and stock vLLM both get the serving flags, so both multiply with Marlin."""
+def flags_for(engine: Engine, serving_flags: Sequence[str]) -> list[str]:
+    if engine == "defaults":
+        return [flag for flag in serving_flags if flag.startswith(_WORKLOAD_FLAGS)]
+    return [flag for flag in serving_flags if engine == "ours" or not flag.startswith(_PLUGIN_FLAGS)]
+
+
+def engine_config(launch: Launch, config: dict[str, Any], engine: Engine, more_args: Sequence[str]) -> Any:
+    """Return vLLM's config, with the defaults of its server."""
     from vllm.engine.arg_utils import EngineArgs
+    from vllm.usage.usage_lib import UsageContext
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     from rigserve.bench.stage.random_loader import LOAD_FORMAT
 
     folder = launch.host_settings_of(0).model_path
     Path(folder, "config.json").write_text(json.dumps(config))
-    planned = [flag for flag in launch.vllm_args(config) if ours or not flag.startswith(_PLUGIN_FLAGS)]
+    planned = flags_for(engine, launch.vllm_args(config))
     flags = [f"--model={folder}", f"--load-format={LOAD_FORMAT}", "--skip-tokenizer-init", *planned, *more_args]
     # The flags that this parser does not know are for the HTTP server.
     args, _ = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_known_args(flags)
     args.distributed_executor_backend, args.reasoning_parser = "uni", ""
     args.gpu_memory_utilization = launch.host_settings_of(0).memory_utilization
-    if ours:
+    if engine == "ours":
         args.additional_config = launch.additional_config()
     elif args.speculative_config:
         # Marlin cannot run this drafter's BF16 experts, and vLLM's next choice downloads its kernels.
         args.speculative_config["moe_backend"] = "triton"
-    return EngineArgs.from_cli_args(args).create_engine_config()
+    return EngineArgs.from_cli_args(args).create_engine_config(UsageContext.OPENAI_API_SERVER)
 
 
 class StageEngine:
@@ -77,12 +88,12 @@ class StageEngine:
     def worker(self) -> Any:
         return self._engine.model_executor.driver_worker.worker
 
-    def _prefill(self, streams: int, prompt_tokens: int) -> list[str]:
+    def _prefill(self, streams: int, prompt_tokens: int, new_tokens: int = 4096) -> list[str]:
         """Add requests and step until each has a first token."""
         from vllm import SamplingParams
 
         names, model = [f"{time.monotonic_ns()}-{n}" for n in range(streams)], self._engine.model_config
-        sampling = SamplingParams(temperature=1, max_tokens=4096, ignore_eos=True)
+        sampling = SamplingParams(temperature=1, max_tokens=new_tokens, ignore_eos=True)
         for name in names:
             prompt = {"prompt_token_ids": torch.randint(model.get_vocab_size(), (prompt_tokens,)).tolist()}
             self._engine.add_request(name, prompt, sampling)
@@ -105,7 +116,7 @@ class StageEngine:
 
     def prefill_us(self, prompt_tokens: int) -> float:
         start = time.perf_counter()
-        names = self._prefill(1, prompt_tokens)
+        names = self._prefill(1, prompt_tokens, new_tokens=1)
         elapsed = time.perf_counter() - start
         self._finish(names)
         return elapsed * 1e6
@@ -130,6 +141,10 @@ class StageEngine:
         kernels = profile_kernels(self._round_us, _STEPS)
         self._finish(names)
         return kernels
+
+    def profile_prefill(self, prompt_tokens: int) -> list[dict[str, Any]]:
+        """Return each kernel's launches and time in the prefill of one prompt, up to its first token."""
+        return profile_kernels(partial(self.prefill_us, prompt_tokens), 1)
 
     def chunk_us(self, width: int, context: int) -> float:
         """Return the median time of a chunk of context drafts. The host prepares it while the card waits."""

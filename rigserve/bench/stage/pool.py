@@ -75,7 +75,7 @@ def _graph_sizes_with_a_drafter() -> list[str]:
     """Return the flags that make a middle stage capture the CUDA graphs of an engine with a drafter, as on the rig."""
     config, layout = stand_in(last=True)
     with tempfile.TemporaryDirectory() as folder:
-        graphs = engine_config(one_card_launch(folder, layout, 1), config, True, []).compilation_config
+        graphs = engine_config(one_card_launch(folder, layout, 1), config, "ours", []).compilation_config
     return ["--cudagraph-capture-sizes", *map(str, graphs.cudagraph_capture_sizes)]
 
 
@@ -93,7 +93,7 @@ def _rehearse(last: bool, as_ampere: bool) -> Rehearsal:
         total = torch.cuda.mem_get_info()[1]
         ballast = torch.empty(max(total - planned.card, 0), dtype=torch.uint8, device="cuda")
         launch = one_card_launch(folder, layout, planned.budget / total, bool(HOST.p2p))
-        vllm_config = engine_config(launch, config, True, [] if last else _graph_sizes_with_a_drafter())
+        vllm_config = engine_config(launch, config, "ours", [] if last else _graph_sizes_with_a_drafter())
         # If the KV cache is too small, this makes vLLM shorten the context instead of stopping.
         vllm_config.model_config.original_max_model_len = -1
         engine = StageEngine(vllm_config)

@@ -13,7 +13,7 @@ from rich.table import Table
 from rigserve.bench.ampere import run_as_ampere
 from rigserve.bench.processes import in_own_processes
 from rigserve.bench.stage.config import bytes_read, planned_memory, stage_config
-from rigserve.bench.stage.engine import StageEngine, engine_config, one_card_launch, set_environment
+from rigserve.bench.stage.engine import Engine, StageEngine, engine_config, one_card_launch, set_environment
 from rigserve.cluster.host.toolkit import stock_problem
 from rigserve.patches.tuning.timing import KernelTiming, bandwidth_gb_s
 from rigserve.placement.cost.memory import GIB
@@ -25,7 +25,8 @@ LAYERS = 12
 _CONTEXT, _DECODE_PROMPT, _PREFILL_PROMPT, _LONG_PROMPT = 524288, 4096, 32768, 519000
 _DECODES = {"Decode step, 1 stream": 1, "Decode step, 8 streams": 8}
 _CHUNKS = {f"Chunk of {width} token{'s' * (width > 1)}": width for width in (1, 2, 3, 4, 6, 8, 10, 12, 16)}
-_PROFILES_SHOWN, _KERNELS_SHOWN = (*_DECODES, "Chunk of 16 tokens"), 16
+_PREFILL = f"Prefill, {_PREFILL_PROMPT:,} tokens"
+_PROFILES_SHOWN, _KERNELS_SHOWN = (*_DECODES, _PREFILL, "Chunk of 16 tokens"), 16
 
 
 class Side(NamedTuple):
@@ -47,20 +48,25 @@ def measure(
     stage = Stage(gpu="local", layers=LAYERS, kv_cache="int8", kernels="portable")
     layout = Layout(tp=1, stages=(stage,), context=_CONTEXT, mtp=2, draft_weights=draft_weights)
     with_chunks = layout.model_copy(update={"pipespec": True, "context_drafts": True})
-    ours, stock = _in_own_process(with_chunks, True, memory, as_ampere), Side({}, {}, {}, {})
+    ours = _in_own_process(with_chunks, "ours", memory, as_ampere)
+    stock = defaults = Side({}, {}, {}, {})
     card = torch.cuda.get_device_properties()
     problem = stock_problem(
         GpuSpec(name="local", memory_mib=card.total_memory >> 20, sm=10 * card.major + card.minor), os.environ
     )
+    extras: dict[str, Any] = {"draft_weights": draft_weights, "stock_problem": problem}
     if not problem:
-        stock = _in_own_process(layout, False, False, False)
+        stock = _in_own_process(layout, "stock")
+        try:
+            defaults = _in_own_process(layout, "defaults")
+        except RuntimeError as error:  # vLLM's own choices may need a package or a download that this host lacks.
+            extras["defaults_problem"] = str(error)
     rows = [
         KernelTiming(work, us, "stock vLLM", stock.times_us.get(work), ours.nbytes[work])
         for work, us in ours.times_us.items()
         if work not in _CHUNKS
     ]
-    extras: dict[str, Any] = {"draft_weights": draft_weights, "stock_problem": problem}
-    extras["card_times"] = list(_card_times(ours, stock, bandwidth_gb_s()))
+    extras["card_times"] = list(_card_times(ours, stock, defaults, bandwidth_gb_s()))
     if memory:
         extras["memory"] = ours.memory
     if profile:
@@ -68,7 +74,7 @@ def measure(
     return rows, extras
 
 
-def _card_times(ours: Side, stock: Side, bandwidth: float) -> Iterator[dict[str, Any]]:
+def _card_times(ours: Side, stock: Side, defaults: Side, bandwidth: float) -> Iterator[dict[str, Any]]:
     """Yield each step's time beside the sum of its kernels' times, which the host's speed cannot change."""
 
     def total(side: Side, work: str, key: str) -> float | None:
@@ -82,17 +88,35 @@ def _card_times(ours: Side, stock: Side, bandwidth: float) -> Iterator[dict[str,
             "kernels_us": total(ours, work, "us"),
             "floor_us": ours.nbytes[work] / bandwidth / 1e3,
             "stock_kernels_us": total(stock, work, "us"),
+            "defaults_step_us": defaults.times_us.get(work),
+            "defaults_kernels_us": total(defaults, work, "us"),
         }
 
 
+def _figures(times: dict[str, Any], *keys: str) -> list[str]:
+    return [f"{times[key]:,.0f}" if times[key] else "-" for key in keys]
+
+
+def _ratio(times: dict[str, Any], key: str, over: str) -> str:
+    return f"{times[key] / times[over]:.2f}" if times[key] and times[over] else "-"
+
+
 def _card_table(times: list[dict[str, Any]]) -> Table:
-    rows = []
-    for each in times:
-        work, *figures = each.values()
-        over = f"{each['kernels_us'] / each['floor_us']:.2f}" if each["kernels_us"] else "-"
-        rows.append((work, *(f"{figure:,.0f}" if figure else "-" for figure in figures), over))
-    columns = ("Work", ">Step, µs", ">Launches", ">Kernels, µs", ">Floor, µs", ">Stock's kernels", ">Over the floor")
+    keys = ("step_us", "launches", "kernels_us", "floor_us")
+    rows = [(each["work"], *_figures(each, *keys), _ratio(each, "kernels_us", "floor_us")) for each in times]
+    columns = ("Work", ">Step, µs", ">Launches", ">Kernels, µs", ">Floor, µs", ">Over the floor")
     return tabulate(columns, rows, title="The card's time in our steps", caption="Kernel times need CUPTI.")
+
+
+def _peer_table(times: list[dict[str, Any]]) -> Table:
+    peers = ("stock_kernels_us", "defaults_kernels_us")
+    rows = [
+        (each["work"], *_figures(each, "kernels_us", *peers), *(_ratio(each, peer, "kernels_us") for peer in peers))
+        for each in times
+        if each["work"] not in _CHUNKS
+    ]
+    columns = ("Work", ">Ours, µs", ">Stock on Marlin", ">Stock's defaults", ">Speed-up", ">Over its defaults")
+    return tabulate(columns, rows, title="Kernel time beside stock vLLM")
 
 
 def extra_tables(extras: dict[str, Any]) -> Iterator[Table | str]:
@@ -101,6 +125,9 @@ def extra_tables(extras: dict[str, Any]) -> Iterator[Table | str]:
         yield f"Stock vLLM's kernels were not timed, because {problem}."
     if times := extras.get("card_times"):
         yield _card_table(times)
+        yield _peer_table(times)
+    if problem := extras.get("defaults_problem"):
+        yield f"Stock vLLM did not run with its own defaults: {problem}"
     for side, profiles in extras.get("profiles", {}).items():
         for work, kernels in profiles.items():
             if not kernels:
@@ -116,20 +143,21 @@ def extra_tables(extras: dict[str, Any]) -> Iterator[Table | str]:
         ).format(**memory)
 
 
-def _in_own_process(layout: Layout, ours: bool, memory: bool, as_ampere: bool) -> Side:
-    work = partial(_measure_one, ours=ours, memory=memory, as_ampere=as_ampere)
+def _in_own_process(layout: Layout, kind: Engine, memory: bool = False, as_ampere: bool = False) -> Side:
+    work = partial(_measure_one, kind=kind, memory=memory, as_ampere=as_ampere)
     return in_own_processes(work, [layout])[0]
 
 
-def _measure_one(layout: Layout, ours: bool, memory: bool, as_ampere: bool) -> Side:
+def _measure_one(layout: Layout, kind: Engine, memory: bool, as_ampere: bool) -> Side:
     if as_ampere:
         run_as_ampere()
     config = stage_config(LAYERS)
     planned = planned_memory(config, layout)
-    pool = f"--kv-cache-memory-bytes={(layout.context + 4 * BLOCK_TOKENS) * planned.token_bytes}"
+    token_bytes = planned.token_bytes * (2 if kind == "defaults" else 1)  # vLLM's default KV cache is BF16.
+    pool = f"--kv-cache-memory-bytes={(layout.context + 4 * BLOCK_TOKENS) * token_bytes}"
     with tempfile.TemporaryDirectory() as folder:
-        set_environment(launch := one_card_launch(folder, layout, 0.5), ours)
-        engine = StageEngine(engine_config(launch, config, ours, [pool, "--no-enable-prefix-caching"]))
+        set_environment(launch := one_card_launch(folder, layout, 0.5), kind == "ours")
+        engine = StageEngine(engine_config(launch, config, kind, [pool, "--no-enable-prefix-caching"]))
         from rigserve.bench.stage.random_loader import RandomLoader
 
         side = Side({}, {}, {}, {})
@@ -138,9 +166,9 @@ def _measure_one(layout: Layout, ours: bool, memory: bool, as_ampere: bool) -> S
         for work, streams in _DECODES.items():
             side.times_us[work] = engine.decode_us(streams, _DECODE_PROMPT)
             side.nbytes[work] = bytes_read(config, layout, streams, layout.mtp + 1, layout.mtp)
-        work, chunk = f"Prefill, {_PREFILL_PROMPT:,} tokens", layout.max_batched_tokens
-        side.times_us[work] = statistics.median(engine.prefill_us(_PREFILL_PROMPT) for _ in range(3))
-        side.nbytes[work] = bytes_read(config, layout, 1, chunk, 1) * _PREFILL_PROMPT / chunk
+        chunk = layout.max_batched_tokens
+        side.times_us[_PREFILL] = statistics.median(engine.prefill_us(_PREFILL_PROMPT) for _ in range(3))
+        side.nbytes[_PREFILL] = bytes_read(config, layout, 1, chunk, 1) * _PREFILL_PROMPT / chunk
         chunks = _CHUNKS if layout.context_drafts else {}
         for work, width in chunks.items():
             side.times_us[work] = engine.chunk_us(width, _DECODE_PROMPT)
@@ -158,5 +186,6 @@ def _measure_one(layout: Layout, ours: bool, memory: bool, as_ampere: bool) -> S
             )
         # Profile last, because kernel launches stay slower once the profiler has run.
         side.profiles.update({work: engine.profile(streams, _DECODE_PROMPT) for work, streams in _DECODES.items()})
+        side.profiles[_PREFILL] = engine.profile_prefill(_PREFILL_PROMPT)
         side.profiles.update({work: engine.profile_chunk(width, _DECODE_PROMPT) for work, width in chunks.items()})
         return side
