@@ -35,6 +35,17 @@ REBINDINGS = (
         "vllm_config config prefix topk_indices_buffer attn_backend index_group_builder",
         "rigserve.patches.attention.layer:PortableAttention",
     ),
+    # The target and the drafter each name the decoder layer's class directly.
+    *(
+        Rebinding(
+            "portable",
+            f"vllm.models.deepseek_v32.nvidia.{module}",
+            "DeepseekV32DecoderLayer",
+            "vllm_config prefix config topk_indices_buffer index_group_builder",
+            "rigserve.patches.attention.decoder:PortableDecoderLayer",
+        )
+        for module in ("model", "mtp")
+    ),
     # These two functions each hold two or three copies of a layer's experts while they repack them.
     Rebinding(
         "marlin",

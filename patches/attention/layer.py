@@ -1,6 +1,5 @@
 """Run DeepSeek sparse attention (DSA) on the portable kernels, with the weights and the KV cache of vLLM's layer."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,8 +7,6 @@ import torch
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.forward_context import get_forward_context
 from vllm.models.deepseek_v32.attention import DeepseekV32Attention
-from vllm.utils.multi_stream_utils import maybe_execute_in_parallel
-from vllm.utils.torch_utils import aux_stream
 
 from rigserve.patches.attention.backend import PortableBackend
 from rigserve.patches.attention.dcp import attend_across_ranks, own_dcp_rank, reserve_scratch
@@ -19,16 +16,8 @@ from rigserve.patches.kernels.attention.rows import nvfp4_gain
 from rigserve.patches.kernels.device import kernels_for
 from rigserve.patches.kernels.formats import Norm, Rope
 from rigserve.patches.stage import own_stage
+from rigserve.patches.weights.streams import in_parallel
 from rigserve.placement.launch.settings import Launch
-
-_FEW_TOKENS = 64
-
-
-def _in_parallel(first: Callable[[], Any], second: Callable[[], Any], tokens: torch.Tensor) -> Any:
-    """Call both functions, on two CUDA streams if there are too few tokens for either to fill the card."""
-    if not tokens.is_cuda or len(tokens) > _FEW_TOKENS:
-        return first(), second()
-    return maybe_execute_in_parallel(first, second, torch.cuda.Event(), torch.cuda.Event(), aux_stream())
 
 
 class PortableAttention(DeepseekV32Attention):
@@ -78,7 +67,7 @@ class PortableAttention(DeepseekV32Attention):
         else:
             index_rope = Rope(self.indexer_rope_emb.cos_sin_cache, self._index_rope_interleave)
             prepare = partial(self.indexer.prepare, hidden_states, query_latents, positions, index_rope)
-            queries, index_inputs = _in_parallel(absorb, prepare, hidden_states)
+            queries, index_inputs = in_parallel(absorb, prepare, hidden_states)
         out = hidden_states.new_empty(len(hidden_states), self.num_local_heads, self.v_head_dim)
         self._attend(*queries, *index_inputs, out)
         return self.o_proj(out.flatten(1))[0]

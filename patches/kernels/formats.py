@@ -43,6 +43,8 @@ FP4_ROW_BYTES = FP4_SCALES_AT + LATENT // FP4_GROUP
 INDEX_DIM = 128
 INDEX_ROW_BYTES = INDEX_DIM + 4
 IndexFormat = Literal["e4m3", "int8"]
+BLOCK_PAIRS = 8
+"""In a decode step, up to this many tokens share one read of an expert's weights."""
 
 E4M3_MAX = 448.0
 # vLLM puts these floors on a latent tile's scale and on an index vector's largest magnitude. Using the same ones
@@ -74,6 +76,31 @@ class Rope(NamedTuple):
     """[positions, 64]: 32 cosines, then 32 sines."""
     interleaved: bool = True
     """If true, the two values that rotate together are neighbours. If false, they lie 32 apart."""
+
+
+class Router(NamedTuple):
+    """These are the parameters of a router that scores experts with a sigmoid, and has a single group of them."""
+
+    weight: torch.Tensor
+    """[experts, hidden], in the activations' dtype."""
+    bias: torch.Tensor
+    """fp32 [experts]. It is added to the scores to choose the experts, but not to weight them."""
+    top_k: int
+    scale: float
+    """A token's weights sum to this."""
+
+
+class Routing(NamedTuple):
+    """These are the inputs of a layer's experts, and the residual stream."""
+
+    normed: torch.Tensor
+    residual: torch.Tensor
+    topk_weights: torch.Tensor
+    """fp32 [tokens, top-k]. Padding has 0."""
+    topk_ids: torch.Tensor
+    """int32 [tokens, top-k], best first. Padding has -1."""
+    pairs: torch.Tensor | None
+    """int32 [experts, 8]: where each token has this expert in the flattened `topk_ids`, or -1. None beyond 8 tokens."""
 
 
 class Tokens(NamedTuple):

@@ -1,10 +1,11 @@
-"""Export the attention and indexer launchers under the names that `reference` uses, so a caller can take either."""
+"""Export the launchers under the names that `reference` uses, so that a caller can take either module."""
 
 from rigserve.patches.kernels.attention.dcp import choose_keys, offer_keys, own_keys
 from rigserve.patches.kernels.attention.queries import absorb_queries, index_queries
 from rigserve.patches.kernels.attention.sparse import merge_attention, sparse_attention
 from rigserve.patches.kernels.attention.tokens import locate_tokens
 from rigserve.patches.kernels.attention.writers import write_index_keys, write_latents
+from rigserve.patches.kernels.experts.router import route
 from rigserve.patches.kernels.indexer import index_logits
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "merge_attention",
     "offer_keys",
     "own_keys",
+    "route",
     "sparse_attention",
     "write_index_keys",
     "write_latents",

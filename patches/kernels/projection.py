@@ -14,7 +14,7 @@ import torch
 import triton
 import triton.language as tl
 
-from rigserve.patches.kernels import numerics, projection_async, tuning
+from rigserve.patches.kernels import epilogue, numerics, projection_async, tuning
 from rigserve.patches.kernels.card import current_limits
 from rigserve.patches.kernels.projection_async import AsyncVariant
 
@@ -52,10 +52,54 @@ def tuned_variant(count: int, inputs: int, outputs: int) -> Variant | None:
 
 
 @triton.jit
-def _place(row: tl.tensor, word: tl.tensor, vector: tl.constexpr) -> tl.tuple:
-    """Return the program's tile of 64 outputs, and the g and u of a word that one of the tensor core's 8 rows loads."""
+def _place(block: tl.tensor, row: tl.tensor, word: tl.tensor, vector: tl.constexpr) -> tl.tuple:
+    """Return the block's tile of 64 outputs, and the g and u of a word that one of the tensor core's 8 rows loads."""
     loads: tl.constexpr = 8 // vector
-    return tl.program_id(0) // loads, tl.program_id(0) % loads * vector + row // loads, row % loads * vector + word
+    return block // loads, block % loads * vector + row // loads, row % loads * vector + word
+
+
+@triton.jit
+def multiply_block(
+    tokens: tl.tensor,
+    token_stride: int,
+    words: tl.tensor,
+    scales: tl.tensor,
+    block: tl.tensor,
+    first_row: tl.tensor,
+    count: int,
+    groups: int,
+    outputs: int,
+    rows: tl.constexpr,
+    vector: tl.constexpr,
+    warps: tl.constexpr,
+) -> tl.tensor:
+    """Return fp32 [rows, 8, vector]: `rows` tokens from `first_row` on, times the weights of one block of outputs.
+
+    The tensors are those of `_project`. The result is in the order that `epilogue.store_block` takes.
+    """
+    lane, warp, load = numerics.threads(8, warps)
+    tile, g, u = _place(block, lane // 4, tl.arange(0, vector)[None, :], vector)
+    words += (warp * 8 + load) * (4 * outputs) + tile * 256 + g * 32 + lane % 4 * 8 + u
+    lane, scale_warp, load = numerics.threads(1, warps)
+    tile, g, u = _place(block, lane // 4, tl.arange(0, vector)[None, :], vector)
+    scales += scale_warp * outputs + tile * 64 + g * 8 + u
+    lane, input_warp, load = numerics.threads(2 * rows, warps)
+    token = first_row + load // 16 * 8 + lane // 4
+    tokens += token * token_stride + input_warp * _GROUP + load % 16 * 8 + lane % 4 * 2 + tl.arange(0, 2)
+
+    sums = tl.zeros([warps, 8 * vector, rows], tl.float32)
+    for group in range(0, groups, warps):
+        packed = tl.load(words + tl.cast(group, tl.int64) * 32 * outputs, group + warp < groups, 0)
+        group_scales = tl.load(scales + group * outputs, group + scale_warp < groups, 0.0)
+        inputs = tl.load(tokens + group * _GROUP, (group + input_warp < groups) & (token < count), 0.0)
+        weights = numerics.decode_marlin(tl.reshape(packed, (8, 32 * warps, vector)), group_scales[None])
+        weights = tl.reshape(weights, (8, warps, 8, 4, vector, 2, 2))
+        weights = tl.reshape(tl.permute(weights, (1, 4, 2, 0, 6, 3, 5)), (warps, 8 * vector, _GROUP))
+        inputs = tl.permute(tl.reshape(inputs, (rows // 8, 16, warps, 8, 4, 2)), (2, 1, 4, 5, 0, 3))
+        inputs = tl.reshape(inputs, (warps, _GROUP, rows))
+        sums = tl.dot(numerics.opaque(weights), numerics.opaque(inputs), sums)
+    total = tl.reshape(epilogue.sum_over_warps(sums), (vector, vector, 8 // vector, rows))
+    return tl.reshape(tl.permute(total, (3, 2, 0, 1)), (rows, 8, vector))
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -81,30 +125,9 @@ def _project(
         scales  [groups, outputs], in Marlin's order
         out     [count, outputs], written
     """
-    lane, warp, load = numerics.threads(8, warps)
-    tile, g, u = _place(lane // 4, tl.arange(0, vector)[None, :], vector)
-    words += (warp * 8 + load) * (4 * outputs) + tile * 256 + g * 32 + lane % 4 * 8 + u
-    lane, scale_warp, load = numerics.threads(1, warps)
-    tile, g, u = _place(lane // 4, tl.arange(0, vector)[None, :], vector)
-    scales += scale_warp * outputs + tile * 64 + g * 8 + u
-    lane, input_warp, load = numerics.threads(2 * rows, warps)
-    token = tl.program_id(1) * rows + load // 16 * 8 + lane // 4
-    tokens += token * token_stride + input_warp * _GROUP + load % 16 * 8 + lane % 4 * 2 + tl.arange(0, 2)
-
-    sums = tl.zeros([warps, 8 * vector, rows], tl.float32)
-    for group in range(0, groups, warps):
-        packed = tl.load(words + tl.cast(group, tl.int64) * 32 * outputs, group + warp < groups, 0)
-        group_scales = tl.load(scales + group * outputs, group + scale_warp < groups, 0.0)
-        inputs = tl.load(tokens + group * _GROUP, (group + input_warp < groups) & (token < count), 0.0)
-        weights = numerics.decode_marlin(tl.reshape(packed, (8, 32 * warps, vector)), group_scales[None])
-        weights = tl.reshape(weights, (8, warps, 8, 4, vector, 2, 2))
-        weights = tl.reshape(tl.permute(weights, (1, 4, 2, 0, 6, 3, 5)), (warps, 8 * vector, _GROUP))
-        inputs = tl.permute(tl.reshape(inputs, (rows // 8, 16, warps, 8, 4, 2)), (2, 1, 4, 5, 0, 3))
-        sums = tl.dot(numerics.opaque(weights), numerics.opaque(tl.reshape(inputs, (warps, _GROUP, rows))), sums)
-
-    output, row = tl.arange(0, 8 * vector)[:, None], tl.program_id(1) * rows + tl.arange(0, rows)[None, :]
-    tile, g, u = _place(output % 8, output // 8, vector)
-    tl.store(out + row * outputs + tile * 64 + g + 8 * u, tl.sum(sums, 0), row < count)
+    place = (tl.program_id(0), tl.program_id(1) * rows, count)
+    sums = multiply_block(tokens, token_stride, words, scales, *place, groups, outputs, rows, vector, warps)
+    epilogue.store_block(out, sums, *place, outputs)
 
 
 def project(tokens: torch.Tensor, words: torch.Tensor, scales: torch.Tensor, variant: Variant) -> torch.Tensor:

@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from rigserve.patches.kernels import numerics
+from rigserve.patches.kernels import epilogue, numerics
 from rigserve.patches.kernels.card import DeviceLimits
 
 _TILES = tl.constexpr(4)
@@ -70,9 +70,9 @@ def _project_async(
         weights = numerics.opaque(tl.reshape(weights, (warps, 16 * sets, 16 * _TILES)))
         sums = tl.dot(weights, tl.permute(tl.load(tokens + group * 128, token < count, 0.0), (0, 2, 1)), sums)
 
-    output, row = tl.arange(0, 16 * sets)[:, None], tl.arange(0, rows)[None, :]
-    scale = (first + output // 16) * 16 + output % 8 * 2 + output // 8 % 2  # This is the number of the output's scale.
-    tl.store(out + row * outputs + scale // 64 * 64 + scale // 8 % 8 + scale % 8 * 8, tl.sum(sums, 0), row < count)
+    total = tl.reshape(epilogue.sum_over_warps(sums), (sets, 2, 2, 4, rows))
+    total = tl.reshape(tl.permute(total, (4, 3, 1, 0, 2)), (rows, 8, 2 * sets))
+    epilogue.store_block(out, total, tl.program_id(0), 0, count, outputs)
 
 
 def project(tokens: torch.Tensor, words: torch.Tensor, scales: torch.Tensor, variant: AsyncVariant) -> torch.Tensor:
@@ -84,5 +84,6 @@ def project(tokens: torch.Tensor, words: torch.Tensor, scales: torch.Tensor, var
         *(rows, variant.outputs // 16, variant.warps),
         num_warps=variant.warps,
         num_stages=variant.depth,
+        maxnreg=168,  # Left to itself, ptxas spills to fit more programs than shared memory has room for.
     )
     return out

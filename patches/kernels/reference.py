@@ -1,4 +1,4 @@
-"""Define in plain PyTorch what each attention and indexer kernel must compute. The CPU engine runs these."""
+"""Define in plain PyTorch what attention, the indexer and the router must compute. The CPU engine runs these."""
 
 import math
 
@@ -9,6 +9,7 @@ from torch.nn import functional
 from rigserve.patches.kernels import formats
 from rigserve.patches.kernels.attention.rows import pack_rows, round_up, unpack_rows
 from rigserve.patches.kernels.formats import (
+    BLOCK_PAIRS,
     INDEX_DIM,
     LATENT,
     NO_DCP,
@@ -18,6 +19,8 @@ from rigserve.patches.kernels.formats import (
     IndexFormat,
     Norm,
     Rope,
+    Router,
+    Routing,
     Span,
     Tokens,
 )
@@ -190,6 +193,32 @@ def merge_attention(partial: Tensor, log_sums: Tensor) -> tuple[Tensor, Tensor]:
     """
     natural = log_sums * math.log(2)
     return (natural.softmax(1)[..., None] * partial).sum(1).to(partial.dtype), natural.logsumexp(1) / math.log(2)
+
+
+def route(hidden: Tensor, residual: Tensor, norm: Norm, router: Router, is_padding: Tensor | None) -> Routing:
+    """Add `hidden` to `residual` [tokens, width], normalise the sum, and choose each token's experts from it.
+
+    Ties go to the lower expert. A token for which `is_padding` [tokens] is true gets no experts.
+    """
+    residual = hidden + residual
+    normed = _rms_norm(residual.float(), norm)
+    scores = functional.linear(normed, router.weight.float()).sigmoid()
+    ids = (scores + router.bias).argsort(descending=True, stable=True)[:, : router.top_k]
+    weights = scores.gather(1, ids)
+    weights *= router.scale / (weights.sum(1, keepdim=True) + 1e-20)
+    if is_padding is not None:
+        ids, weights = ids.masked_fill(is_padding[:, None], -1), weights.masked_fill(is_padding[:, None], 0)
+    ids = ids.int().contiguous()
+    return Routing(normed.to(hidden.dtype), residual, weights, ids, pairs_by_expert(ids, len(router.weight)))
+
+
+def pairs_by_expert(topk_ids: Tensor, experts: int) -> Tensor | None:
+    """Return the table that `Routing.pairs` describes."""
+    if len(topk_ids) > BLOCK_PAIRS:
+        return None
+    pairs, (token, choice) = topk_ids.new_full((experts, BLOCK_PAIRS), -1), (topk_ids >= 0).nonzero(as_tuple=True)
+    pairs[topk_ids[token, choice], token] = (token * topk_ids.shape[1] + choice).int()
+    return pairs
 
 
 def index_cache_views(cache: Tensor) -> tuple[Tensor, Tensor]:

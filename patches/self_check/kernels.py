@@ -15,7 +15,7 @@ from rigserve.patches.kernels.agreement import disagreement
 from rigserve.patches.kernels.compiling import compiling_in_parallel
 from rigserve.patches.kernels.experts.exl3 import portable as exl3_portable
 from rigserve.patches.kernels.experts.exl3 import reference as exl3_reference
-from rigserve.patches.kernels.formats import PAGE, DcpRank, Norm, Rope, Span, Tokens
+from rigserve.patches.kernels.formats import PAGE, DcpRank, Norm, Rope, Router, Span, Tokens
 from rigserve.placement.models.exl3 import TILE
 from rigserve.placement.plan import KvCache
 
@@ -70,6 +70,13 @@ def _indexer(kernels: ModuleType) -> Outputs:
     return (logits[:, : _KEYS - _QUERIES],)
 
 
+def _router(kernels: ModuleType) -> Outputs:
+    # The biases lie further apart than any two scores, so that rounding cannot change the choice of experts.
+    router = Router(_noise(32, 512) / 23, torch.randperm(32).float(), 4, 2.5)
+    routing = kernels.route(_noise(_QUERIES, 512), _noise(_QUERIES, 512), Norm(_noise(512), 1e-5), router, None)
+    return tuple(routing)
+
+
 def _dcp_kernels(kernels: ModuleType) -> Outputs:
     offers, selected = torch.zeros(2, _QUERIES, _TOP_K).long(), torch.zeros(_QUERIES, _TOP_K).int()
     for rank, logits in enumerate(torch.randn(2, _QUERIES, _KEYS)):
@@ -96,6 +103,7 @@ def _trials(caches: Sequence[KvCache], dcp: bool, exl3: bool) -> dict[str, tuple
     return {
         **trials,
         **({"the indexer": (_indexer, portable, reference)} if caches else {}),
+        **({"the router": (_router, portable, reference)} if caches else {}),
         **({"context parallelism": (_dcp_kernels, portable, reference)} if dcp else {}),
         **({"an EXL3 layer": (_experts, exl3_portable, exl3_reference)} if exl3 else {}),
     }

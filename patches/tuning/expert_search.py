@@ -1,68 +1,78 @@
 """Time our kernels for NVFP4 experts beside Marlin, in decode steps and in prefill."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
 
-from rigserve.patches.kernels import tuning
+from rigserve.patches.kernels import reference, tuning
 from rigserve.patches.kernels.experts import grouped, nvfp4
-from rigserve.patches.kernels.experts.pairs import sort_pairs
+from rigserve.patches.kernels.experts.shared import SharedWeights
 from rigserve.patches.tuning import inputs
 from rigserve.patches.tuning.results import TIMED_AT, Result, require_agreement, wins
 from rigserve.patches.tuning.timing import KernelTiming, median_us
+from rigserve.patches.weights.streams import in_parallel
 from rigserve.placement.tuning.workload import ExpertShape
 
 _EXPERT_SETS = 8
 
+Call = Callable[[], torch.Tensor]
 
-def _beside_marlin(
-    run: Callable[..., torch.Tensor], batches: list[inputs.Batch], touched: float, layer: inputs.ExpertLayer
-) -> KernelTiming:
-    """Time `run` and Marlin on `batches`, each of which uses about `touched` experts."""
-    ours = median_us([partial(run, *batch) for batch in batches])
-    peer = median_us([partial(inputs.run_marlin, *batch, layer) for batch in batches])
-    nbytes = touched * sum(part[0].nbytes for each in layer for part in each)
-    return KernelTiming(f"NVFP4 experts, {len(batches[0][0]):,} tokens", ours, "Marlin", peer, nbytes)
+
+def _beside_marlin(work: str, ours: Sequence[Call], marlin: Sequence[Call], nbytes: float) -> tuple[KernelTiming, bool]:
+    """Time both sides on the same batches, and say whether ours wins. A winner's result is checked."""
+    row = KernelTiming(work, median_us(ours), "Marlin", median_us(marlin), nbytes)
+    if won := wins(row):
+        require_agreement(work, ours[0](), marlin[0]())
+    return row, won
+
+
+def _expert_bytes(layer: inputs.ExpertLayer) -> int:
+    return sum(part[0].nbytes for each in layer for part in each)
 
 
 class ExpertSearch:
-    def __init__(self, shape: ExpertShape, layer: inputs.ExpertLayer) -> None:
+    """This searches the variants for decode steps. It times an INT8 shared expert too, which our launches include."""
+
+    def __init__(self, shape: ExpertShape, layer: inputs.ExpertLayer, with_shared: bool) -> None:
         self._shape, self._layer = shape, layer
         self._batches = {count: inputs.routed(shape, count, _EXPERT_SETS) for count in TIMED_AT.values()}
+        self._shared = [inputs.shared_expert(shape) if with_shared else None for _ in range(_EXPERT_SETS)]
+        self._firsts, self._seconds = map(nvfp4.variants_for, (shape.hidden, shape.width))
+
+    def _ours(self, batches: list[inputs.Batch], *variants: nvfp4.ExpertVariant) -> list[Call]:
+        (first, second), out = variants, torch.empty_like(batches[0][0])
+        tables = (reference.pairs_by_expert(topk_ids, self._shape.experts) for *_, topk_ids in batches)
+        return [
+            partial(nvfp4.run_experts, *batch, self._layer, (first, second), out, pairs, shared)
+            for batch, pairs, shared in zip(batches, tables, self._shared, strict=False)
+        ]
+
+    def _marlin(self, batch: inputs.Batch, shared: SharedWeights | None) -> torch.Tensor:
+        run = partial(inputs.run_marlin, *batch, self._layer)
+        if shared is None:
+            return run()
+        return torch.add(*in_parallel(run, partial(inputs.run_shared_on_marlin, batch[0], shared), batch[0]))
 
     def launch_variants(self) -> None:
-        firsts, seconds = map(nvfp4.variants_for, (self._shape.hidden, self._shape.width))
-        for (batch, *_), _ in self._batches.values():
+        firsts, seconds = self._firsts, self._seconds
+        for batches, _ in self._batches.values():
             for pair in (*((each, seconds[0]) for each in firsts), *((firsts[0], each) for each in seconds)):
-                nvfp4.run_experts(*batch, self._layer, pair, torch.empty_like(batch[0]))
+                self._ours(batches[:1], *pair)[0]()
 
     def results(self) -> Iterator[Result]:
-        shape, layer = self._shape, self._layer
+        shape = self._shape
+        shared_bytes = sum(part.nbytes for each in self._shared[0] or () for part in each)
         for count, (batches, touched) in self._batches.items():
-            tokens, routings = batches[0][0], [topk_ids for *_, topk_ids in batches]
-            middle = torch.randn(count * shape.per_token, shape.width).bfloat16()
-            variants = (
-                self._fastest(tokens, layer[0], routings, torch.empty_like(middle)),
-                self._fastest(middle, layer[1], routings, torch.empty(len(middle), shape.hidden)),
-            )
-            run = partial(nvfp4.run_experts, weights=layer, variants=variants, out=torch.empty_like(tokens))
-            row = _beside_marlin(run, batches, touched, layer)
-            if won := wins(row):
-                require_agreement(row.work, run(*batches[0]), inputs.run_marlin(*batches[0], layer))
-            yield Result(
-                "experts", tuning.product_key(count, shape.hidden, shape.width), variants if won else None, row
-            )
-
-    def _fastest(
-        self, rows: torch.Tensor, weights: nvfp4.PackedExperts, routings: list[torch.Tensor], out: torch.Tensor
-    ) -> nvfp4.ExpertVariant:
-        sorts = [sort_pairs(topk_ids, self._shape.experts, nvfp4.ROWS.value) for topk_ids in routings]
-
-        def time_of(variant: nvfp4.ExpertVariant) -> float:
-            return median_us([partial(nvfp4.multiply, rows, weights, blocks, variant, out) for blocks in sorts])
-
-        return min(nvfp4.variants_for(rows.shape[1]), key=time_of)
+            calls = partial(self._ours, batches)
+            _, first = min((median_us(calls(each, self._seconds[0])), each) for each in self._firsts)
+            _, second = min((median_us(calls(first, each)), each) for each in self._seconds)
+            marlin = [partial(self._marlin, *each) for each in zip(batches, self._shared, strict=True)]
+            work = f"NVFP4 experts{' and the shared one' * bool(shared_bytes)}, {count} tokens"
+            nbytes = touched * _expert_bytes(self._layer) + shared_bytes
+            row, won = _beside_marlin(work, calls(first, second), marlin, nbytes)
+            key = tuning.product_key(count, shape.hidden, shape.width)
+            yield Result("experts", key, (first, second) if won else None, row)
 
 
 class PrefillExpertSearch:
@@ -78,11 +88,8 @@ class PrefillExpertSearch:
     def results(self) -> Iterator[Result]:
         shape, layer = self._shape, self._layer
         for count, (batches, touched) in self._batches.items():
-            row = _beside_marlin(partial(inputs.run_grouped, weights=layer), batches, touched, layer)
-            if won := wins(row):
-                require_agreement(
-                    row.work, inputs.run_grouped(*batches[0], layer), inputs.run_marlin(*batches[0], layer)
-                )
-            yield Result(
-                "choices", tuning.prefill_key(count, shape.hidden, shape.width), grouped.NAME if won else None, row
-            )
+            ours = [partial(inputs.run_grouped, *batch, layer) for batch in batches]
+            marlin = [partial(inputs.run_marlin, *batch, layer) for batch in batches]
+            row, won = _beside_marlin(f"NVFP4 experts, {count:,} tokens", ours, marlin, touched * _expert_bytes(layer))
+            key = tuning.prefill_key(count, shape.hidden, shape.width)
+            yield Result("choices", key, grouped.NAME if won else None, row)

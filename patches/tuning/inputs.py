@@ -1,18 +1,20 @@
-"""Make random inputs on the default device, for timing attention, the indexer and NVFP4 experts."""
+"""Make random inputs on the default device, for timing attention, the indexer, projections and experts."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from vllm import _custom_ops as ops
 from vllm.model_executor.layers.fused_moe.experts.marlin_moe import fused_marlin_moe
+from vllm.model_executor.layers.quantization.utils import marlin_utils
 from vllm.scalar_type import scalar_types
 
-from rigserve.patches.kernels import portable, reference
+from rigserve.patches.kernels import portable, projection, reference
 from rigserve.patches.kernels.experts import grouped
 from rigserve.patches.kernels.experts.nvfp4 import PackedExperts
+from rigserve.patches.kernels.experts.shared import Int8Weight, SharedWeights
 from rigserve.patches.kernels.formats import (
     INDEX_DIM,
     INDEX_ROW_BYTES,
@@ -58,9 +60,9 @@ class Queries:
         self.latent, self.rotated = (torch.randn(count, heads, size).bfloat16() for size in (LATENT, ROTATED))
         self._counts = torch.full((count,), top_k // dcp, dtype=torch.int32) if dcp > 1 else None
 
-    def attention(self, cache: torch.Tensor, kv_cache: KvCache) -> Callable[..., tuple[torch.Tensor, torch.Tensor]]:
-        """Return a function that runs our attention for these queries on `cache`."""
-        keys = (cache, self.selected, self.tokens)
+    def attention(self, rows: torch.Tensor, kv_cache: KvCache) -> Callable[..., tuple[torch.Tensor, torch.Tensor]]:
+        """Return a function that runs our attention for these queries on the cache `rows`."""
+        keys = (rows, self.selected, self.tokens)
         return partial(portable.sparse_attention, self.latent, self.rotated, *keys, SCALE, kv_cache, self._counts)
 
 
@@ -83,6 +85,40 @@ class IndexQueries:
 
     def logits(self) -> torch.Tensor:
         return portable.index_logits(*self.arguments)
+
+
+@cache
+def _marlin_locks(kernel: str) -> torch.Tensor:
+    """Return the locks of one of Marlin's kernels. Outside an engine, vLLM would clear new ones for each call."""
+    return marlin_utils.get_marlin_workspace(torch.device("cuda", torch.cuda.current_device()))
+
+
+def int8_weight(inputs: int, outputs: int) -> Int8Weight:
+    """Return a random projection in Marlin's layout, whose outputs are about as large as its inputs."""
+    words = torch.randint(-(2**31), 2**31 - 1, (inputs // 16, 4 * outputs), dtype=torch.int32)
+    return Int8Weight(words, (torch.rand(inputs // projection.GROUP, outputs) / 40 / inputs**0.5).bfloat16())
+
+
+def project_on_marlin(tokens: torch.Tensor, words: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    return marlin_utils.apply_gptq_marlin_linear(
+        *(tokens, words, scales),
+        weight_zp=marlin_utils.marlin_make_empty(words.device),
+        workspace=_marlin_locks("projections"),
+        wtype=scalar_types.uint8b128,
+        input_size_per_partition=tokens.shape[1],
+        output_size_per_partition=scales.shape[1],
+    )
+
+
+def shared_expert(shape: ExpertShape) -> SharedWeights:
+    return int8_weight(shape.hidden, 2 * shape.width), int8_weight(shape.width, shape.hidden)
+
+
+def run_shared_on_marlin(tokens: torch.Tensor, weights: SharedWeights) -> torch.Tensor:
+    both = project_on_marlin(tokens, *weights[0])
+    middle = both.new_empty(len(both), both.shape[1] // 2)
+    torch.ops._C.silu_and_mul(middle, both)
+    return project_on_marlin(middle, *weights[1])
 
 
 def nvfp4_layer(shape: ExpertShape) -> ExpertLayer:
@@ -119,6 +155,7 @@ def run_marlin(
         quant_type_id=scalar_types.float4_e2m1f.id,
         global_scale1=first.multipliers,
         global_scale2=second.multipliers,
+        workspace=_marlin_locks("experts"),
         moe_sum=lambda results, out, *unused: ops.moe_sum(results, out) or out,  # As serving does.
     )
 

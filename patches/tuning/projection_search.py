@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from functools import partial
 
 import torch
-from vllm.model_executor.layers.quantization.utils.marlin_utils import apply_gptq_marlin_linear, marlin_make_empty
-from vllm.scalar_type import scalar_types
 
 from rigserve.patches.kernels import projection, tuning
+from rigserve.patches.tuning.inputs import int8_weight, project_on_marlin
 from rigserve.patches.tuning.results import SETS, TIMED_AT, Result, require_agreement, wins
 from rigserve.patches.tuning.timing import KernelTiming, median_us
 
@@ -18,21 +17,12 @@ class ProjectionSearch:
     def __init__(self, name: str, width: int, outputs: int) -> None:
         self._name, self._shape = name, (width, outputs)
         sets = max(1, min(SETS, _SETS_BYTES // (width * outputs)))
-        words = torch.randint(2**31 - 1, (sets, width // 16, 4 * outputs), dtype=torch.int32)
-        self._weights = list(zip(words, torch.rand(sets, width // projection.GROUP, outputs).bfloat16(), strict=True))
+        self._weights = [int8_weight(width, outputs) for _ in range(sets)]
         self._tokens = {size: torch.randn(TIMED_AT[size], width).bfloat16() for size in tuning.TUNED_TOKENS}
-        self._marlin = partial(
-            apply_gptq_marlin_linear,
-            weight_zp=marlin_make_empty(words.device),
-            workspace=None,
-            wtype=scalar_types.uint8b128,
-            input_size_per_partition=width,
-            output_size_per_partition=outputs,
-        )
 
     def time(self, size: int, variant: projection.Variant | None) -> float:
         """Return the microseconds that a variant takes at one of the tuned sizes, or that Marlin does for None."""
-        run = partial(projection.project, variant=variant) if variant else self._marlin
+        run = partial(projection.project, variant=variant) if variant else project_on_marlin
         return median_us([partial(run, self._tokens[size], *weight) for weight in self._weights])
 
     def launch_variants(self) -> None:
@@ -49,5 +39,7 @@ class ProjectionSearch:
             )
             row = KernelTiming(f"INT8 {self._name}, {len(tokens)} tokens", ours, "Marlin", peer, first[0].nbytes)
             if won := wins(row):
-                require_agreement(row.work, projection.project(tokens, *first, variant), self._marlin(tokens, *first))
+                require_agreement(
+                    row.work, projection.project(tokens, *first, variant), project_on_marlin(tokens, *first)
+                )
             yield Result("projections", tuning.product_key(size, *self._shape), variant if won else None, row)

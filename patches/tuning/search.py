@@ -21,7 +21,8 @@ def _searches(shapes: KernelShapes) -> Iterator[Search]:
     if shapes.experts:
         layer = inputs.nvfp4_layer(shapes.experts)
         yield PrefillExpertSearch(shapes.experts, layer)
-        yield ExpertSearch(shapes.experts, layer)
+        down = (shapes.experts.width, shapes.experts.hidden)
+        yield ExpertSearch(shapes.experts, layer, with_shared=shapes.projections.get("shared down") == down)
     if shapes.attention:
         yield AttentionSearch(shapes.attention)
         yield IndexSearch(shapes.attention.index_heads)

@@ -16,20 +16,32 @@ class TunedExperts(MarlinExperts):
     def __init__(self, marlin: MarlinExperts) -> None:
         self.__dict__ |= vars(marlin)
 
+    def variants(self, count: int) -> tuple[nvfp4.ExpertVariant, nvfp4.ExpertVariant] | None:
+        return nvfp4.tuned_variants(count, *_shape(self))
+
+    def packed(self, w1: torch.Tensor, w2: torch.Tensor) -> tuple[nvfp4.PackedExperts, nvfp4.PackedExperts]:
+        return nvfp4.PackedExperts(w1, self.w1_scale, self.g1_alphas), nvfp4.PackedExperts(
+            w2, self.w2_scale, self.g2_alphas
+        )
+
     def apply(self, **call: Any) -> None:
         tokens = call["hidden_states"]
-        variants, many = nvfp4.tuned_variants(len(tokens), *_shape(self)), grouped.is_tuned(len(tokens), *_shape(self))
+        variants, many = self.variants(len(tokens)), grouped.is_tuned(len(tokens), *_shape(self))
         plain = call["expert_map"] is None and not call["apply_router_weight_on_input"] and self._lora_context is None
         if not (variants or many) or not plain or self._uses_post_gemm2_hook(len(tokens)):
             super().apply(**call)
             return
-        first = nvfp4.PackedExperts(call["w1"], self.w1_scale, self.g1_alphas)
-        second = nvfp4.PackedExperts(call["w2"], self.w2_scale, self.g2_alphas)
-        layer = (tokens, call["topk_weights"], call["topk_ids"], (first, second))
+        layer = (tokens, call["topk_weights"], call["topk_ids"], self.packed(call["w1"], call["w2"]))
         if variants:
             nvfp4.run_experts(*layer, variants, call["output"])
         else:
             grouped.run_experts(*layer, (call["workspace13"], call["workspace2"]), call["output"])
+
+
+def expert_kernel(layer: Any) -> object:
+    """Return the object that multiplies a layer's routed experts."""
+    kernel = getattr(layer.quant_method, "moe_kernel", None)
+    return kernel.fused_experts if kernel else layer.quant_method
 
 
 def use_tuned(model: torch.nn.Module) -> int:

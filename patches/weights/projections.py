@@ -7,6 +7,8 @@ from vllm.model_executor.kernels.linear.mixed_precision.marlin import MarlinLine
 from vllm.scalar_type import scalar_types
 
 from rigserve.patches.kernels import projection, tuning
+from rigserve.patches.kernels.experts.shared import Int8Weight
+from rigserve.placement.tuning.workload import is_tunable
 
 
 class TunedKernel(MarlinLinearKernel):
@@ -23,6 +25,14 @@ class TunedKernel(MarlinLinearKernel):
         return projection.project(x, words, scales, variant)
 
 
+def int8_weight(layer: Any) -> Int8Weight | None:
+    """Return the weight of a projection without a bias, or None if it is not in a form that our kernels read."""
+    kernel = getattr(getattr(layer, "scheme", None), "kernel", None)
+    if isinstance(kernel, MarlinLinearKernel) and _is_readable(kernel.config):
+        return Int8Weight(*kernel._get_weight_params(layer)[:2])
+    return None
+
+
 def use_tuned(model: torch.nn.Module) -> int:
     """Switch each Marlin projection that has a tuned variant to TunedKernel. Return how many changed."""
     changed = 0
@@ -33,8 +43,13 @@ def use_tuned(model: torch.nn.Module) -> int:
     return changed
 
 
-def _is_tuned(config: Any) -> bool:
+def _is_readable(config: Any) -> bool:
     form = (config.weight_type, config.act_type, config.group_size, config.zero_points)
-    return form == (scalar_types.uint8b128, torch.bfloat16, projection.GROUP, False) and any(
+    ours = (scalar_types.uint8b128, torch.bfloat16, projection.GROUP, False)
+    return form == ours and is_tunable(*config.partition_weight_shape)
+
+
+def _is_tuned(config: Any) -> bool:
+    return _is_readable(config) and any(
         projection.tuned_variant(count, *config.partition_weight_shape) for count in tuning.TUNED_TOKENS
     )

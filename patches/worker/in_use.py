@@ -8,6 +8,7 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 
 from rigserve.patches.attention.backend import PortableBackend
+from rigserve.patches.weights.experts import expert_kernel
 
 _NAMES = {
     "TunedExperts": "tuned NVFP4 and Marlin",
@@ -23,7 +24,7 @@ def kernels_in_use(models: Iterable[torch.nn.Module]) -> dict[str, str]:
     modules = [module for model in models for module in model.modules()]
     found = {
         "attention": (_attention_name(module.attn_backend) for module in attention_layers(modules)),
-        "experts": (_name(_expert_kernel(module)) for module in modules if isinstance(module, RoutedExperts)),
+        "experts": (_name(expert_kernel(module)) for module in modules if isinstance(module, RoutedExperts)),
         "projections": map(_name, _projection_kernels(modules)),
     }
     return {kind: ", ".join(sorted(set(names), key=str.lower)) or "none" for kind, names in found.items()}
@@ -35,11 +36,6 @@ def attention_layers(modules: Iterable[Any]) -> Iterator[Any]:
 
 def _attention_name(backend: Any) -> str:
     return "portable" if backend is PortableBackend else str(backend.get_name())
-
-
-def _expert_kernel(layer: Any) -> object:
-    kernel = getattr(layer.quant_method, "moe_kernel", None)
-    return kernel.fused_experts if kernel else layer.quant_method
 
 
 def _projection_kernels(modules: Iterable[Any]) -> Iterator[object]:

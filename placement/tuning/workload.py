@@ -69,6 +69,11 @@ class KernelShapes(Frozen):
         return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:16]
 
 
+def is_tunable(inputs: int, outputs: int) -> bool:
+    """Say whether our kernels can read an INT8 projection. Marlin orders the scales of a single group differently."""
+    return inputs > INT8.group and outputs > 0 and not (inputs % INT8.group or outputs % _COLUMN_TILE)
+
+
 def kernel_shapes_of(config: Mapping[str, Any], layout: Layout, stage: Stage) -> KernelShapes:
     """Return the shapes to tune for a stage. A model without sparse attention has none.
 
@@ -115,9 +120,7 @@ def kernel_shapes_of(config: Mapping[str, Any], layout: Layout, stage: Stage) ->
     )
     return KernelShapes(
         projections={
-            name: (inputs, outputs)
-            for name, (inputs, outputs) in projections.items()
-            if inputs and not inputs % INT8.group and outputs and not outputs % _COLUMN_TILE
+            name: (inputs, outputs) for name, (inputs, outputs) in projections.items() if is_tunable(inputs, outputs)
         },
         experts=experts if has_nvfp4 and not (experts.hidden % INT8.group or experts.width % INT8.group) else None,
         attention=attention if stage.kernels == "portable" else None,

@@ -17,6 +17,7 @@ from rigserve.patches.kernels.attention.sparse import Tiling, choose_tiling
 from rigserve.patches.kernels.experts import grouped, nvfp4
 from rigserve.patches.kernels.experts.exl3.portable import run_experts
 from rigserve.patches.kernels.experts.exl3.reference import Experts
+from rigserve.patches.kernels.experts.shared import Int8Weight
 from rigserve.patches.kernels.formats import (
     INDEX_DIM,
     LATENT,
@@ -26,6 +27,7 @@ from rigserve.patches.kernels.formats import (
     IndexFormat,
     Norm,
     Rope,
+    Router,
     Span,
     Tokens,
 )
@@ -93,7 +95,7 @@ def _dcp_launches() -> Iterator[tuple[str, Callable[[], object]]]:
         yield f"{ranks} ranks", partial(portable.own_keys, picks, DcpRank(1, ranks))
 
 
-def _weight_launches(arch: str) -> Iterator[tuple[str, Callable[[], object]]]:
+def _projection_launches(arch: str) -> Iterator[tuple[str, Callable[[], object]]]:
     weight = _empty(_HIDDEN // 16, 4 * _QUERY_RANK).int(), _empty(_HIDDEN // projection.GROUP, _QUERY_RANK)
     for count in (8, 16):
         for variant in projection.variants_for(count):
@@ -102,14 +104,25 @@ def _weight_launches(arch: str) -> Iterator[tuple[str, Callable[[], object]]]:
     for shared in projection_async.variants_for(_HIDDEN, offline.ARCHITECTURES[arch]):
         name = f"32 tokens, {shared.outputs} outputs, {shared.warps} warps"  # Fewer tokens need less of everything.
         yield name, partial(projection.project, _empty(32, _HIDDEN), *weight, shared)
+
+
+def _expert_launches() -> Iterator[tuple[str, Callable[[], object]]]:
+    norm, router = Norm(_empty(_HIDDEN), 1e-5), Router(_empty(256, _HIDDEN), _empty(256).float(), 8, 2.5)
+    for count in (8, 32):
+        hidden = _empty(count, _HIDDEN)
+        yield f"{count} tokens", partial(portable.route, hidden, hidden, norm, router, _empty(count).bool())
+    sizes = (_HIDDEN, 2 * _WIDTH), (_WIDTH, _HIDDEN)
+    up, down = (Int8Weight(_empty(k // 16, 4 * n).int(), _empty(k // projection.GROUP, n)) for k, n in sizes)
     first, second = (
         nvfp4.PackedExperts(_empty(256, k // 16, 2 * n).int(), _empty(256, k // 16, n).char(), _empty(256).float())
-        for k, n in ((_HIDDEN, 2 * _WIDTH), (_WIDTH, _HIDDEN))
+        for k, n in sizes
     )
     tokens, routing = _empty(3, _HIDDEN), (_empty(3, 8).float(), _empty(3, 8).int())
     for each in nvfp4.VARIANTS:
         name = f"NVFP4, teams of {each.team}, {each.tiles} tiles"
-        yield name, partial(nvfp4.run_experts, tokens, *routing, (first, second), (each, each), tokens)
+        run = partial(nvfp4.run_experts, tokens, *routing, (first, second), (each, each), tokens)
+        yield name, run
+        yield f"{name}, shared expert", partial(run, _empty(256, 8).int(), (up, down))
     chunk, spaces = _empty(2048, _HIDDEN), (_empty(8 * 2048, _HIDDEN), _empty(8 * 2048, _HIDDEN))
     routing = _empty(2048, 8).float(), _empty(2048, 8).int()
     yield "NVFP4, 2048 tokens", partial(grouped.run_experts, chunk, *routing, (first, second), spaces, chunk)
@@ -122,8 +135,8 @@ def _weight_launches(arch: str) -> Iterator[tuple[str, Callable[[], object]]]:
 
 def _build_for(arch: str) -> list[offline.Build]:
     builds = {}
-    indexers = map(_index_launches, get_args(IndexFormat))
-    for variant, launch in chain(_attention_launches(arch), *indexers, _dcp_launches(), _weight_launches(arch)):
+    indexers, weights = map(_index_launches, get_args(IndexFormat)), (_projection_launches(arch), _expert_launches())
+    for variant, launch in chain(_attention_launches(arch), *indexers, _dcp_launches(), *weights):
         for kernel in offline.compile_launches(arch, launch):
             name = kernel.name.strip("_") + (f" ({variant})" if variant else "")
             if kernel.hash not in builds:

@@ -169,7 +169,7 @@ def test_the_drafter_gets_its_layer_and_the_embedding(engines, name):
 
 @pytest.mark.uses("tuned")
 def test_a_tuned_card_decodes_what_marlin_would(engines):
-    """The reference is the same engine's prefill, which runs on Marlin because it is too long for our kernels."""
+    """The reference is the same engine's prefill, which is too long for our kernels, and has vLLM's router."""
     server, prompts = engines.ours["tuned"], [PROMPTS[0][: 40 + 50 * each] for each in range(6)]
     with ThreadPoolExecutor(5) as pool:  # Five streams are padded to a graph's size.
         answers = list(pool.map(lambda given: server.api.greedy(given, 64)[0], prompts))
@@ -178,6 +178,7 @@ def test_a_tuned_card_decodes_what_marlin_would(engines):
     assert statistics.fmean(gaps) < 0.02
     assert re.search(r"\d+ INT8 projections use our kernel", server.output)
     assert "3 layers of NVFP4 experts use our kernel" in server.output
+    assert "Decode steps use our router" in server.output
 
 
 def score_in_stock_vllm(model, scores):

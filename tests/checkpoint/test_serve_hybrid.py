@@ -42,6 +42,7 @@ class TestTheHybridInTwoStages:
         assert errors(server.api, own).max() < 1e-3
         assert server.api.greedy(PROMPT[:20], 24)[0] == own.greedy(PROMPT[:20], 24)
         assert server.api.metric("vllm:spec_decode_num_accepted_tokens_total") > 0
+        assert "Decode steps use our router" in server.output
         drift = errors(server.api, Oracle(unpacked(source, tmp_path / "source")))
         print(f"error in log-probability from the source: mean {drift.mean():.4f}, largest {drift.max():.4f}")
         assert 1e-3 < drift.mean() < 0.05

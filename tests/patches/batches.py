@@ -64,3 +64,12 @@ def attention_queries(count, heads, size=1.0):
     # The latent part is head-major in memory, as `absorb_queries` leaves it for a large batch.
     latent = (torch.randn(heads, count, 512) * size).to(DTYPE).transpose(0, 1)
     return latent, (torch.randn(count, heads, 64) * size).to(DTYPE)
+
+
+def in_marlins_layout(codes, scales):
+    """Lay out INT8 `codes` [inputs, outputs] and their `scales` [inputs / 128, outputs] with vLLM's own code."""
+    from vllm.model_executor.layers.quantization.utils.marlin_utils import marlin_permute_scales
+    from vllm.model_executor.layers.quantization.utils.marlin_utils_test import get_weight_perm, marlin_weights
+
+    words = marlin_weights(codes + 128, *codes.shape, 8, get_weight_perm(8))
+    return words, marlin_permute_scales(scales, *codes.shape, 128)

@@ -15,10 +15,12 @@ import torch
 import triton
 import triton.language as tl
 
-from rigserve.patches.kernels import numerics, tuning
-from rigserve.patches.kernels.experts.pairs import Blocks, sort_pairs
+from rigserve.patches.kernels import epilogue, formats, numerics, tuning
+from rigserve.patches.kernels.experts import shared
+from rigserve.patches.kernels.experts.pairs import Blocks, PairsByExpert, sort_pairs
+from rigserve.patches.kernels.experts.shared import SharedProduct, SharedWeights
 
-ROWS, OUTPUTS, TILE = tl.constexpr(8), tl.constexpr(64), tl.constexpr(16)
+ROWS, OUTPUTS, TILE = tl.constexpr(formats.BLOCK_PAIRS), tl.constexpr(64), tl.constexpr(16)
 GAIN = tl.constexpr(2.0**-112)
 """This undoes the 2^112 by which our decoded weights exceed Marlin's, for which the multipliers were made."""
 
@@ -111,7 +113,7 @@ def decode(words: tl.tensor, scale_words: tl.tensor, dtype: tl.constexpr) -> tl.
     return tl.join(evens, odds).to(dtype, bitcast=True)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count", "blocks"])
 def _multiply_fp4(
     inputs: tl.tensor,
     input_stride: int,
@@ -121,6 +123,10 @@ def _multiply_fp4(
     pairs: tl.tensor,
     expert_ids: tl.tensor,
     out: tl.tensor,
+    shared_product: SharedProduct,
+    count: int,
+    blocks: int,
+    by_expert: tl.constexpr,
     width: tl.constexpr,
     outputs: tl.constexpr,
     top_k: tl.constexpr,
@@ -130,23 +136,33 @@ def _multiply_fp4(
 ) -> None:
     """Multiply one block of pairs by 64 outputs of its expert.
 
-    Grid: (outputs / 64, blocks). With two `projections`, one team of warps takes the gate and one the up projection,
-    and the result is their SwiGLU.
+    Grid: (outputs / 64, at least blocks). With two `projections`, one team of warps takes the gate and one the
+    up projection, and the result is their SwiGLU. The programs beyond `blocks` compute the `count` rows of
+    `shared_product`. They are the shortest, so they come last and fill the gaps.
 
         inputs       [pairs / top_k, width], with rows `input_stride` apart; `top_k` is 1 if each pair has its own row
         words        int32 [experts, width / 16, projections x outputs x 2], laid out as the module's docstring says
         scales       int8 [experts, width / 16, projections x outputs]
         multipliers  fp32 [experts]
-        pairs        int32 [blocks, 8]
+        pairs        int32 [blocks, 8], or [experts, 8] if `by_expert`
         expert_ids   int32 [blocks]
         out          [pairs, outputs], written; fp32 for the down projection
     """
     warps: tl.constexpr = projections * team
     columns: tl.constexpr = projections * outputs
     lane, warp, load = numerics.threads(2 * tiles, warps)
-    expert, pairs = tl.load(expert_ids + tl.program_id(1)), pairs + tl.program_id(1) * ROWS
-    source = tl.maximum(tl.load(pairs + lane // 4), tl.load(pairs)) // top_k  # Padding repeats the first row.
-    if expert < 0:
+    block = tl.program_id(1)
+    if shared_product is not None:  # noqa: SIM102 (Triton decides only this condition when it compiles.)
+        if block >= blocks:
+            program = (block - blocks) * tl.num_programs(0) + tl.program_id(0)
+            shared.multiply_shared(shared_product, input_stride, count, program, width, outputs, projections, warps)
+            return
+    expert = tl.load(expert_ids + block)
+    pairs += (tl.maximum(expert, 0) if by_expert else block) * ROWS
+    leader = tl.max(tl.load(pairs + tl.arange(0, ROWS))) if by_expert else tl.load(pairs)
+    source = tl.load(pairs + lane // 4)
+    source = tl.where(source < 0, leader, source) // top_k  # Padding repeats a real row.
+    if (leader != block) if by_expert else (expert < 0):
         return
     # Offsets that are the same for every thread are added last, and so become part of the loads' instructions.
     inputs = inputs + (source * input_stride + warp % team * tiles * TILE + lane % 4 * 2 + tl.arange(0, 2)) + load * 8
@@ -170,11 +186,13 @@ def _multiply_fp4(
 
     gain = tl.load(multipliers + expert) * GAIN
     if projections == 2:
-        both = tl.sum(tl.reshape(sums, (2, team, OUTPUTS, ROWS)), 1) * gain
-        gate, up = tl.split(tl.permute(both, (1, 2, 0)))
+        both = tl.reshape(
+            tl.permute(tl.reshape(sums, (2, team, OUTPUTS, ROWS)), (1, 2, 3, 0)), (team, OUTPUTS, 2 * ROWS)
+        )
+        gate, up = tl.split(tl.reshape(epilogue.sum_over_warps(both) * gain, (OUTPUTS, ROWS, 2)))
         total = gate * tl.sigmoid(gate) * up
     else:
-        total = tl.sum(sums, 0) * gain
+        total = epilogue.sum_over_warps(sums) * gain
     pair = tl.load(pairs + tl.arange(0, ROWS))[None, :]
     tl.store(out + pair * outputs + tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)[:, None], total, pair >= 0)
 
@@ -184,6 +202,7 @@ def _moe_sum(
     results: tl.tensor,
     topk_weights: tl.tensor,
     topk_ids: tl.tensor,
+    shared_results: tl.tensor,
     out: tl.tensor,
     top_k: tl.constexpr,
     hidden: tl.constexpr,
@@ -193,13 +212,16 @@ def _moe_sum(
 
     Grid: (tokens, ceil(hidden / block)).
 
-        results       [tokens x top_k, hidden]
-        topk_weights  fp32 [tokens, top_k]
-        topk_ids      integers [tokens, top_k]
-        out           [tokens, hidden], written
+        results         [tokens x top_k, hidden]
+        topk_weights    fp32 [tokens, top_k]
+        topk_ids        integers [tokens, top_k]
+        shared_results  fp32 [tokens, hidden], which is added too, or None
+        out             [tokens, hidden], written
     """
     token, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
     total = tl.zeros([block], tl.float32)
+    if shared_results is not None:
+        total += tl.load(shared_results + token * hidden + at, at < hidden)
     for choice in tl.static_range(top_k):
         pair = token * top_k + choice
         weighted = tl.load(results + pair * hidden + at, at < hidden) * tl.load(topk_weights + pair)
@@ -208,30 +230,47 @@ def _moe_sum(
 
 
 def multiply(
-    inputs: torch.Tensor, weights: PackedExperts, blocks: Blocks, variant: ExpertVariant, out: torch.Tensor
+    inputs: torch.Tensor,
+    weights: PackedExperts,
+    blocks: Blocks | PairsByExpert,
+    variant: ExpertVariant,
+    out: torch.Tensor,
+    shared_product: SharedProduct | None = None,
 ) -> None:
     """Write each pair's product with its expert to contiguous `out` [pairs, outputs].
 
     `inputs` has a row for each pair or for each token, and a last stride of 1. If `weights` has twice as many outputs
-    as `out`, the result is their SwiGLU. `blocks` must have ROWS rows. The grid is (outputs / 64, blocks).
+    as `out`, the result is their SwiGLU. `blocks` must have ROWS rows. The shared expert must be as wide as the others.
     """
     outputs, (_, tiles, columns) = out.shape[1], weights.scales.shape
-    _multiply_fp4[outputs // OUTPUTS.value, len(blocks.expert_ids)](
+    count = len(shared_product.out) if shared_product else 0
+    shared_blocks = triton.cdiv(count, shared.ROWS.value) * OUTPUTS.value // shared.OUTPUTS.value
+    registers = 80 if variant.tiles == 4 else 96  # Fewer registers allow more warps, which hide the loads.
+    if count and columns == outputs and variant.team == 4:
+        registers = 128  # ptxas unrolls the shared expert's short loop, and would spill.
+    _multiply_fp4[outputs // OUTPUTS.value, shared_blocks + len(blocks.expert_ids)](
         *(inputs, inputs.stride(0), weights.words, weights.scales.view(torch.int8), weights.multipliers, *blocks, out),
+        *(shared_product, count, len(blocks.expert_ids), isinstance(blocks, PairsByExpert)),
         *(tiles * TILE.value, outputs, len(out) // len(inputs), columns // outputs, *variant),
         num_warps=columns // outputs * variant.team,
         num_stages=1,
-        maxnreg=80 if variant.tiles == 4 else 96,  # Fewer registers allow more warps, which hide the loads.
+        maxnreg=registers,
     )
 
 
 def moe_sum(
-    results: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor, out: torch.Tensor
+    results: torch.Tensor,
+    topk_weights: torch.Tensor,
+    topk_ids: torch.Tensor,
+    out: torch.Tensor,
+    shared_results: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Launch `_moe_sum` and return `out`. A decode step gets small programs, since it has few tokens."""
     (count, top_k), hidden = topk_ids.shape, out.shape[1]
     block = 256 if count <= tuning.TUNED_TOKENS[-1] else 1024
-    _moe_sum[count, triton.cdiv(hidden, block)](results, topk_weights, topk_ids, out, top_k, hidden, block)
+    _moe_sum[count, triton.cdiv(hidden, block)](
+        results, topk_weights, topk_ids, shared_results, out, top_k, hidden, block
+    )
     return out
 
 
@@ -242,15 +281,23 @@ def run_experts(
     weights: tuple[PackedExperts, PackedExperts],
     variants: tuple[ExpertVariant, ExpertVariant],
     out: torch.Tensor,
+    pairs: torch.Tensor | None = None,
+    shared_weights: SharedWeights | None = None,
 ) -> torch.Tensor:
     """Write to `out` the weighted sum of each token's SwiGLU experts, and return it. A negative id adds nothing.
 
     `tokens` and `out` are [tokens, hidden], and `topk_weights` and `topk_ids` are [tokens, top-k]. All are contiguous,
-    except that `tokens` may have any row stride. This sorts the pairs, calls `multiply` twice, and then `moe_sum`.
+    except that `tokens` may have any row stride. The pairs are sorted first, unless `pairs` is the router's table of
+    them. With `shared_weights`, the shared expert's result is added.
     """
     (count, top_k), hidden, (experts, tiles, _) = topk_ids.shape, tokens.shape[1], weights[1].scales.shape
-    blocks, middle = sort_pairs(topk_ids, experts, ROWS.value), tokens.new_empty(count * top_k, tiles * TILE.value)
+    blocks = sort_pairs(topk_ids, experts, ROWS.value) if pairs is None else PairsByExpert(pairs, topk_ids.flatten())
+    middle = tokens.new_empty(count * top_k, tiles * TILE.value)
     results = tokens.new_empty(count * top_k, hidden, dtype=torch.float32)
-    multiply(tokens, weights[0], blocks, variants[0], middle)
-    multiply(middle, weights[1], blocks, variants[1], results)
-    return moe_sum(results, topk_weights, topk_ids, out)
+    first = second = None
+    if shared_weights:
+        first = SharedProduct(tokens, shared_weights[0], torch.empty_like(middle[:count]))
+        second = SharedProduct(first.out, shared_weights[1], torch.empty_like(results[:count]))
+    multiply(tokens, weights[0], blocks, variants[0], middle, first)
+    multiply(middle, weights[1], blocks, variants[1], results, second)
+    return moe_sum(results, topk_weights, topk_ids, out, second.out if second else None)

@@ -19,6 +19,18 @@ class Blocks(NamedTuple):
     """int32 [blocks]: the expert, or -1 for a block that this batch does not need."""
 
 
+class PairsByExpert(NamedTuple):
+    """The router gives a few tokens' pairs in this form, which needs no sorting. Each pair counts as a block.
+
+    The block of an expert's last pair takes all of that expert's pairs, and its other blocks do nothing.
+    """
+
+    pairs: torch.Tensor
+    """int32 [experts, rows]: the pairs' numbers, and -1 anywhere among them."""
+    expert_ids: torch.Tensor
+    """int32 [pairs]: the flattened `topk_ids`."""
+
+
 @triton.jit(do_not_specialize=["count", "blocks"])
 def _sort_pairs(
     topk_ids: tl.tensor,

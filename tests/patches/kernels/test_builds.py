@@ -31,6 +31,8 @@ def test_no_kernel_spills_or_exceeds_shared_memory():
             "index_logits_int8",
             "attend_async",
             "multiply_grouped",
+            "choose_experts",
+            "shared expert",
         ):
             assert name in names
     assert all(0 < build["registers"] <= 255 for build in builds)

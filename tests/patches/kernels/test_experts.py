@@ -6,12 +6,14 @@ import pytest
 import torch
 from torch.nn import functional
 
-from rigserve.patches.kernels import tuning
+from rigserve.patches.kernels import reference, tuning
 from rigserve.patches.kernels.experts import grouped, nvfp4
+from rigserve.patches.kernels.experts.shared import Int8Weight
+from rigserve.patches.kernels.formats import Norm, Router
 from rigserve.patches.weights.packed import dequantize_nvfp4
 from rigserve.placement.tuning import tuning_file
 from rigserve.placement.tuning.workload import ExpertShape
-from tests.patches.batches import DTYPE, ON_GPU, TOLERANCE, error, needs_gpu
+from tests.patches.batches import DTYPE, ON_GPU, TOLERANCE, error, in_marlins_layout, needs_gpu
 
 pytestmark = [pytest.mark.interpreted, pytest.mark.usefixtures("seeded_device")]
 EXPERTS, HIDDEN, WIDTH = (5, 2048, 1024) if ON_GPU else (3, 128, 64)
@@ -55,6 +57,35 @@ def test_every_variant_equals_the_plain_products(count, size):
         got = nvfp4.run_experts(*arguments, torch.full_like(want, torch.nan, dtype=DTYPE))
         assert error(got, want) < TOLERANCE, variants
         assert not ON_GPU or torch.equal(got, nvfp4.run_experts(*arguments, torch.empty_like(got)))
+
+
+def int8_matrix(outputs, inputs, size):
+    """Return a random INT8 projection in Marlin's layout, and as fp64 values."""
+    codes = torch.randint(-128, 128, (inputs, outputs))
+    scales = (torch.rand(inputs // 128, outputs) * size / inputs**0.5 / 40).to(DTYPE)
+    return Int8Weight(*in_marlins_layout(codes, scales)), (codes * scales.double().repeat_interleave(128, 0)).T
+
+
+@pytest.mark.parametrize(("count", "size"), [(1, 1e15), (8, 1.0), (19, 1e-2)])
+def test_the_shared_expert_and_the_routers_table_of_pairs_give_the_plain_products(count, size):
+    hidden, width = max(HIDDEN, 256), max(WIDTH, 256)
+    (first, gates_and_ups), (second, downs) = matrices(2 * width, hidden, 1 / size), matrices(hidden, width, 1)
+    up, shared_gate_and_up = int8_matrix(2 * width, hidden, 1 / size)
+    down, shared_down = int8_matrix(hidden, width, 1)
+    tokens, norm = torch.randn(count, hidden).to(DTYPE), Norm(torch.full((hidden,), size).to(DTYPE), 1e-5)
+    router = Router((torch.randn(EXPERTS, hidden) / size / 50).to(DTYPE), torch.zeros(EXPERTS), 2, 2.5)
+    routing = reference.route(tokens, tokens, norm, router, torch.arange(count) == 2)
+    batch = (routing.normed, routing.topk_weights, routing.topk_ids)
+    everyone = (routing.normed, torch.ones(count, 1), torch.zeros(count, 1).int())
+    want = plain_products(*batch, gates_and_ups, downs) + plain_products(*everyone, [shared_gate_and_up], [shared_down])
+
+    pairs_of_variants = list(zip(nvfp4.variants_for(hidden), cycle(nvfp4.variants_for(width))))
+    for variants in pairs_of_variants if ON_GPU else pairs_of_variants[-1:]:
+        got, again = torch.full((2, count, hidden), torch.nan, dtype=DTYPE)
+        nvfp4.run_experts(*batch, (first, second), variants, got, routing.pairs, (up, down))
+        assert error(got, want) < TOLERANCE, variants
+        if ON_GPU:
+            assert torch.equal(got, nvfp4.run_experts(*batch, (first, second), variants, again, None, (up, down)))
 
 
 @pytest.mark.parametrize(("sizes", "size"), [((97, 64, 16), 1e15), ((0, 33, 65), 1e-2)])

@@ -10,30 +10,18 @@ from rigserve.patches.kernels.card import current_limits
 from rigserve.patches.kernels.experts import grouped
 from rigserve.patches.kernels.offline import ARCHITECTURES
 from rigserve.placement.tuning import tuning_file
-from tests.patches.batches import DTYPE, ON_GPU, TOLERANCE, error
+from tests.patches.batches import DTYPE, ON_GPU, TOLERANCE, error, in_marlins_layout
 
 pytestmark = [pytest.mark.interpreted, pytest.mark.usefixtures("seeded_device")]
 INPUTS, OUTPUTS = (6144 + 128, 2624) if ON_GPU else (640, 128)
 
 
-@pytest.fixture(scope="module")
-def layout():
-    from vllm.model_executor.layers.quantization.utils.marlin_utils import marlin_permute_scales
-    from vllm.model_executor.layers.quantization.utils.marlin_utils_test import get_weight_perm, marlin_weights
-
-    def lay_out(codes, scales):
-        words = marlin_weights(codes + 128, *codes.shape, 8, get_weight_perm(8))
-        return words, marlin_permute_scales(scales, *codes.shape, projection.GROUP)
-
-    return lay_out
-
-
 @pytest.mark.parametrize(("count", "size"), [(1, 1.0), (3, 1e-15), (12, 1e15), (24, 1.0)])
 @pytest.mark.parametrize("is_async", [False, True])
-def test_every_variant_equals_the_plain_product(layout, count, size, is_async):
+def test_every_variant_equals_the_plain_product(count, size, is_async):
     inputs = INPUTS - 128 * is_async
     codes, scales = torch.randint(-128, 128, (inputs, OUTPUTS)), (torch.rand(inputs // 128, OUTPUTS) / size).to(DTYPE)
-    tokens, weight = (torch.randn(count, inputs + 16) * size).to(DTYPE)[:, 16:], layout(codes, scales)
+    tokens, weight = (torch.randn(count, inputs + 16) * size).to(DTYPE)[:, 16:], in_marlins_layout(codes, scales)
     want = tokens.double() @ (codes * scales.double().repeat_interleave(128, 0))
     variants = projection.variants_for(count)[:: 1 if ON_GPU else 4]
     for variant in projection_async.variants_for(inputs, current_limits())[1 - ON_GPU :] if is_async else variants:

@@ -22,16 +22,17 @@ def test_each_kernel_that_silently_does_nothing_is_found(monkeypatch):
         *first, slots, kv_cache = arguments
         return write(*first, None if kv_cache == "nvfp4" else slots, kv_cache)
 
-    write, multiply = portable.write_latents, products.multiply
+    write, multiply, route = portable.write_latents, products.multiply, portable.route
     monkeypatch.setattr(portable, "write_latents", idle_on_nvfp4)
     monkeypatch.setattr(portable, "write_index_keys", lambda *args: None)
+    monkeypatch.setattr(portable, "route", lambda *args: route(*args)._replace(topk_ids=torch.zeros(3, 4).int()))
     monkeypatch.setattr(portable, "choose_keys", lambda *args: None)
     monkeypatch.setattr(products, "multiply", lambda *args: multiply(*args).zero_())
     level, message = next(kernels.check())
     named = re.findall(r"[,;] ([\w ]+?) (?:is off|has)", message)
     assert (level, named) == (
         "fail",
-        ["attention on nvfp4 rows", "the indexer", "context parallelism", "an EXL3 layer"],
+        ["attention on nvfp4 rows", "the indexer", "the router", "context parallelism", "an EXL3 layer"],
     )
 
 
