@@ -13,7 +13,7 @@ from rigserve.common.errors import UserError
 from rigserve.placement.constants import Constants
 from rigserve.placement.cost.memory import GIB, EngineSettings
 from rigserve.placement.cost.pipeline import Pipeline
-from rigserve.placement.cost.speed import Work, tokens_per_step
+from rigserve.placement.cost.speed import Work, first_draft_share, tokens_per_step
 from rigserve.placement.cost.stage_config import stage_config_for
 from rigserve.placement.hardware.groups import groups_of
 from rigserve.placement.hardware.rig import Host, Network
@@ -138,6 +138,13 @@ def _pool(pipeline: Pipeline, layout: dict[str, Any]) -> float:
     )
 
 
+def _pipespec_tok_s(pipeline: Pipeline, layout: dict[str, Any]) -> float:
+    engine, constants = replace(pipeline.engine, pipespec=True), pipeline.constants
+    if "pipespec_accepted" in layout:
+        constants = replace(constants, acceptance=first_draft_share(2 * engine.mtp + 1, layout["pipespec_accepted"]))
+    return replace(pipeline, engine=engine, constants=constants).decode_tok_s()
+
+
 def _figures(layout: dict[str, Any]) -> Iterator[Figure]:
     pipeline = pipeline_of(layout)
 
@@ -153,10 +160,7 @@ def _figures(layout: dict[str, Any]) -> Iterator[Figure]:
     for context, ms in layout.get("long_step_ms", {}).items():
         yield figure("step_ms", f"at {context:,}", ms, lambda p, context=context: p.step_ms(context))
     if "pipespec_tok_s" in layout:
-        with_it = replace(pipeline.engine, pipespec=True)
-        yield figure(
-            "pipespec_tok_s", "", layout["pipespec_tok_s"], lambda p: replace(p, engine=with_it).decode_tok_s()
-        )
+        yield figure("pipespec_tok_s", "", layout["pipespec_tok_s"], lambda p: _pipespec_tok_s(p, layout))
     one_stream = pipeline.speed.decode(1, len(pipeline.groups))
     for stage, ms in enumerate(layout.get("stage_ms", ())):
         yield figure("stage_ms", str(stage), ms, lambda p, stage=stage: 1e3 * sum(p.stage_terms(one_stream)[stage]))

@@ -22,7 +22,9 @@
 #
 # step_ms is without PipeSpec, and long_step_ms maps a context to it. pipespec_tok_s is one stream with PipeSpec.
 # prefill maps prompt tokens to tok/s, and streams maps their number to total tok/s.
-# A published range, or a figure given for each of three prompts, is entered as its middle or mean.
+# A published range is entered as its middle. Rates for several prompts of one length are entered as all their tokens
+# over all their time, which is the harmonic mean, because the tokens a step are counted over all the steps too.
+# `pipespec_accepted` is the run's tokens a step with PipeSpec, where they are not the planner's own.
 # Streams are rescaled from the run's `accepted` tokens a step to the planner's own, where that is known.
 # Left out: runs with NCCL's LL protocol off, a locked 450 MHz clock, a pool whose split or context is
 # unknown, an external drafter's steps and pools, EXL3 weights, decode rates whose tokens a step are not given, and
@@ -33,7 +35,8 @@ rigs:
   d: {bw: 2, cmp: 8, pcie: gen2x16, p2p: true}
   x4: {cmp: 10, pcie: gen2x4}
   r: {bw: 8}
-  m: {cmp: 1, pcie: gen2x8, power_cap_w: 150}
+  # This owner's card has slower memory than the catalogue's.
+  m: {cmp: 1, gpu: {name: cmp-170hx, bandwidth_gb_s: 1493}, pcie: gen2x8, power_cap_w: 150}
   e: {cmp: 2, gpu: cmp-170hx-74sm, pcie: gen2x16, power_cap_w: 180, p2p: true}
   k: {cmp: 4, pcie: gen2x16}
 
@@ -44,10 +47,12 @@ layouts:
   - {name: "TP2 22,20,20,16 at 0.96", source: C docs/results.md, rig: c, p2p: true, tp: 2, layers: [22, 20, 20, 16],
      mtp: 2, kv_cache: int8, utilization: 0.96, context: 358400, max_seqs: 4, family: production, pool: 520384}
   - {name: "TP2 22,20,20,16, 240+ W", source: D docs/outcomes.md, rig: d, tp: 2, layers: [22, 20, 20, 16], mtp: 2,
-     family: production, prefill: {17000: 2270, 83000: 2370}, streams: {8: 185}, pipespec_tok_s: 82.8}
+     family: production, prefill: {17000: 2270, 83000: 2370}, streams: {8: 180.7}, pipespec_tok_s: 79.4}
   - {name: "TP2 21,20,20,17", source: C docs/comm.md and kvfp8/kv_capacity.py, rig: c, p2p: true, tp: 2,
      layers: [21, 20, 20, 17], mtp: 2, kv_cache: bf16, utilization: 0.96, context: 131072, max_seqs: 4,
-     pool: 170688, kv_gib: [10.46, 6.68, 6.68, 3.40], step_ms: 36.2}
+     family: first split, pool: 170688, kv_gib: [10.46, 6.68, 6.68, 3.40], step_ms: 36.2}
+  - {name: "TP2, 128K, 160 W", source: C docs/pipespec.md, rig: c, p2p: true, tp: 2, layers: [21, 20, 20, 17], mtp: 2,
+     assumed: split, family: first split, pipespec_tok_s: 58.0, pipespec_accepted: 2.55}
   - {name: "TP2 21,20,20,17, no P2P", source: C docs/comm.md and kvfp8/kv_capacity.py, rig: c, tp: 2,
      layers: [21, 20, 20, 17], mtp: 2, kv_cache: bf16, utilization: 0.96, context: 131072, max_seqs: 4,
      pool: 163712, kv_gib: [10.31, 6.55, 6.55, 3.26], step_ms: 42.1}
@@ -69,12 +74,15 @@ layouts:
   # stage_ms is one three-token chunk on the first two stages (the second is given as 4.5 to 5.4).
   # 81, 82 and 65 tok/s on three prompts, over the 2.28 tokens a step of the same layout.
   - {name: "TP2 30,12,12,12,12", source: D docs/outcomes.md, rig: d, tp: 2, bw_stages: 1, layers: [30, 12, 12, 12, 12],
-     mtp: 2, kv_cache: int8, utilization: 0.97, context: 524288, derived: true, pool: 817024, step_ms: 30.0,
-     stage_ms: [9.05, 4.95], pipespec_tok_s: 88.3,
-     prefill: {17000: 3400, 27000: 3800, 64000: 4141, 83000: 4144}, streams: {8: 230}}
-  # Decode with PipeSpec was 25-30% slower than the layout above. That is too weak a figure to fit to, but it is scored.
+     mtp: 2, kv_cache: int8, utilization: 0.97, context: 524288, derived: true, pool: 817024, step_ms: 30.3,
+     family: two hosts, stage_ms: [9.05, 4.95], pipespec_tok_s: 85.0,
+     prefill: {17000: 3400, 27000: 3800, 64000: 4141, 83000: 4144}, streams: {8: 227.1}}
+  # 9-13% slower than the layout above is with PipeSpec, at 2.77 tokens a step.
+  - {name: "TP2 30,12,12,12,12, 3 drafts", source: D docs/outcomes.md, rig: d, tp: 2, bw_stages: 1,
+     layers: [30, 12, 12, 12, 12], mtp: 3, family: two hosts, derived: true, step_ms: 36.6}
+  # Decode with PipeSpec was 25-30% slower than at TP2. That is too weak a figure to fit to, but it is scored.
   - {name: "TP1 x 10", source: D docs/outcomes.md, rig: d, tp: 1, bw_stages: 2,
-     layers: [16, 15, 6, 6, 6, 6, 6, 6, 6, 5], mtp: 2, assumed: split, pipespec_tok_s: 64.3, score_only: pipespec_tok_s,
+     layers: [16, 15, 6, 6, 6, 6, 6, 6, 6, 5], mtp: 2, assumed: split, pipespec_tok_s: 62.1, score_only: pipespec_tok_s,
      prefill: {64000: 4676}}
 
   # GLM-5 in other checkpoints, on other engines.
@@ -99,7 +107,7 @@ layouts:
 
   # Other families. Each `checkpoint` is a preset, or a variant of one that published.py defines.
   - {name: "Qwen3-Next, one card", source: M, rig: m, checkpoint: qwen3-next-80b, tp: 1, layers: [48], family: next,
-     step_ms: 8.62, long_step_ms: {24000: 8.93}, prefill: {8900: 7375}, streams: {4: 352}}
+     derived: true, step_ms: 8.62, long_step_ms: {24000: 8.93}, prefill: {8900: 7375}, streams: {4: 352}}
   - {name: "Qwen3-Next, its pool", source: M, rig: m, checkpoint: qwen3-next-80b, tp: 1, layers: [48], family: next,
      max_seqs: 4, utilization: 0.75, context: 65536, pool: 242534, weights_gib: [40.9],
      differs: "vLLM 0.27 has smaller blocks, and keeps two copies of each state where ours keeps three."}
@@ -122,7 +130,7 @@ layouts:
   - {name: "GLM Flash 14,12,12,7", source: P, rig: x4, checkpoint: glm-5.3-flash, tp: 1, layers: [14, 12, 12, 7],
      mtp: 3, batched_tokens: 4096, utilization: 0.9, context: 393216, pool: 1194627, differs: *k}
   - {name: "V4 PP4", source: Z, rig: x4, checkpoint: deepseek-v4-0731, tp: 1, layers: [11, 11, 11, 10], family: v4,
-     step_ms: 19.7, long_step_ms: {100000: 25.8}, prefill: {77000: 5321},
+     derived: true, step_ms: 19.7, long_step_ms: {100000: 25.8}, prefill: {77000: 5321},
      differs: &z "Only a fork, with kernels of its own, runs this model on these cards."}
   - {name: "V4 12,12,12,7", source: Z, rig: x4, checkpoint: deepseek-v4-0731, tp: 1, layers: [12, 12, 12, 7], mtp: 5,
      family: v4, utilization: 0.85, context: 163840, pool: 1476563, differs: *z}
