@@ -16,9 +16,9 @@ class Constants:
     bandwidth_share: float
     """The share of the card's nominal memory bandwidth that reading weights reaches."""
     gemm_share: float
-    """The share of the card's nominal BF16 rate that the projections and the experts reach."""
+    """The share of the card's nominal BF16 rate that the projections, the experts and dense attention reach."""
     attention_share: float
-    """The share of that rate that attention reaches."""
+    """The share of that rate that sparse, latent and linear attention reach."""
     indexer_share: float
     """The share of that rate that the indexer's scoring and top-k reach."""
     unpack_operations: float

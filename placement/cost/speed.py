@@ -24,6 +24,12 @@ EXCHANGE_LAUNCHES = {"attention": 5, "indexer": 3}
 TRELLIS_COST = 2
 """An EXL3 weight takes about twice the instructions to decode that Marlin spends on an NVFP4 one. Assumed."""
 
+TOP_K_KEY_S = (244e-6 - 13e-6) / (131_072 - 4096)
+"""What each key adds to a decode step's top-k, from the timings in cebeuq/glm53-cmp170hx-recipe (docs/kernels.md).
+
+A step's few queries select side by side and leave most of the card idle, so their number does not count.
+"""
+
 LATER_ACCEPTANCE = 0.82
 """Once the first draft token is accepted, each later one is accepted this many times as often.
 
@@ -146,11 +152,20 @@ class SpeedModel:
         moved = keys * attention.head_bytes * max(1, family.kv_heads // tp)
         # A decode stores the state after each of its tokens, so that any of them can be rejected.
         moved += state * (2 if work.prefill else 1 + work.queries)
+        products = keys * (attention.key_width + attention.value_width) * family.num_attention_heads / tp
+        # Where all queries read the same keys, FlashAttention tiles them as a matrix product does.
+        dense = attention.kind == "plain" and not attention.top_k
+        operations = products / (constants.gemm_share if dense else constants.attention_share)
         # The delta rule multiplies each value of the state about four times, which is once for each byte in fp32.
-        products = keys * (attention.key_width + attention.value_width) * family.num_attention_heads / tp + state
-        scores = work.context * attention.index_products / self.engine.dcp
-        operations = products / constants.attention_share + scores / constants.indexer_share
+        operations += state / constants.attention_share
+        operations += work.context * attention.index_products / self.engine.dcp / constants.indexer_share
         return work.streams * moved, 2 * work.tokens * operations
+
+    def _top_k(self, layer: Layer, work: Work) -> float:
+        """Return the time that a decode step waits for the layer's top-k. In prefill it is part of `indexer_share`."""
+        if work.prefill or not (self.shape.sparse and layer.indexer):
+            return 0
+        return TOP_K_KEY_S * max(0, work.context / self.engine.dcp - layer.attention.top_k)
 
     def _exchanges(self, config: StageConfig, layer: Layer, work: Work) -> float:
         """Return the time of one layer's DCP exchanges.
@@ -189,7 +204,7 @@ class SpeedModel:
             weights=shape.per_rank(layer.nbytes, tp) / bandwidth,
             experts=touched * layer.nbytes.experts / tp / bandwidth,
             arithmetic=(products / constants.gemm_share + packed * constants.unpack_operations) / operations,
-            attention=cache_read / bandwidth + attending / operations,
+            attention=cache_read / bandwidth + attending / operations + self._top_k(layer, work),
             launches=launches * constants.launch_us * 1e-6,
             collectives=2 * all_reduce_s(config, 2 * work.tokens * shape.hidden, constants),
             exchanges=self._exchanges(config, layer, work),

@@ -41,3 +41,18 @@ def test_the_longest_context_leaves_every_shorter_one_fitting():
         longest = memory.tokens(0, 33, None)
         assert all(memory.stage(0, 33, length).tokens >= length for length in (longest, min(longest, 262_144)))
         assert memory.stage(0, 33, longest + 64).tokens < longest + 64
+
+
+@pytest.mark.parametrize(("checkpoint", "dense"), [("qwen3-next-80b", True), ("qwen3.8-flash-next", False)])
+def test_only_dense_attention_runs_at_the_rate_of_a_matrix_product(checkpoint, dense):
+    pipeline = pipeline_of({"rig": "k", "checkpoint": checkpoint, "tp": 1, "layers": [48]})
+    slower = replace(pipeline, constants=replace(FITTED, gemm_share=FITTED.gemm_share / 2))
+    before, after = (each.stage_terms(each.speed.prefill(32_768))[0].attention for each in (pipeline, slower))
+    assert (after > before) == dense
+
+
+def test_a_decode_at_a_long_context_waits_for_each_indexers_top_k():
+    """The top-k alone is quoted as 13 µs at 4K keys and 244 at 131K."""
+    pipeline = replace(pipeline_of(PRODUCTION | {"mtp": 0}), constants=replace(FITTED, indexer_share=1e9))
+    indexers = sum(layer.indexer for layer in pipeline.shape.blocks)
+    assert pipeline.step_ms(131_072) - pipeline.step_ms(4096) == pytest.approx(indexers * 0.231)
