@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 VLLM_VERSION = "0.35.0"
 
-Use = Literal["portable", "marlin", "cpu", "cpu hybrid", "cpu queues"]
+Use = Literal["portable", "marlin", "plain all-reduce", "cpu", "cpu hybrid", "cpu queues"]
 
 
 class Rebinding(NamedTuple):
@@ -61,6 +61,14 @@ REBINDINGS = (
         "layer num_bits pack_factor group_size w13_qweight w2_qweight w13_scales w2_scales w13_qzeros w2_qzeros "
         "w13_bias w2_bias",
         "rigserve.patches.weights.repack:repack_integers",
+    ),
+    # On Hopper and B200, models that fuse the all-reduce into a norm ignore VLLM_ALLREDUCE_USE_FLASHINFER=0.
+    Rebinding(
+        "plain all-reduce",
+        "vllm.model_executor.layers.fused_allreduce_gemma_rms_norm",
+        "_max_token_num",
+        "tp_size hidden_size dtype",
+        "rigserve.patches.worker.links:no_fused_all_reduce",
     ),
     # The CUDA wheel lacks the CPU extension that these three call.
     Rebinding(

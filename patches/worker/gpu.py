@@ -3,11 +3,13 @@
 from typing import Any
 
 import torch
+from vllm import envs
 from vllm.logger import init_logger
 from vllm.utils.mem_utils import MemorySnapshot
 from vllm.utils.torch_utils import current_stream
 
 from rigserve.common.errors import UserError
+from rigserve.patches import rebind
 from rigserve.patches.kernels import tuning
 from rigserve.patches.weights import experts, projections
 from rigserve.patches.worker.choice import make_runner
@@ -32,6 +34,8 @@ class GpuWorker(PlannedWorker):
         # The first call switches to a stream of vLLM's own. PyNccl usually makes it, but where PyNccl did not load it
         # would come after the pipeline's handler has noted the old stream, and stages would race on sampled tokens.
         current_stream()
+        if not envs.VLLM_ALLREDUCE_USE_FLASHINFER or self.launch.host_settings_of(self.rank).p2p is False:
+            rebind.apply("plain all-reduce")
         self.check_links()
         # vLLM leaves NCCL's buffers outside `memory_utilization`, and the link check has just allocated more of them.
         torch.cuda.empty_cache()

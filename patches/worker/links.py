@@ -57,3 +57,10 @@ def check_hops(device: torch.device) -> None:
             turn(count)
     if device.type == "cuda":
         torch.cuda.synchronize(device)  # A send has only been queued so far.
+
+
+def no_fused_all_reduce(tp_size: int, hidden_size: int, dtype: torch.dtype) -> None:
+    """Replace vLLM's `_max_token_num`, and say that FlashInfer's fused all-reduce takes no tokens on this card.
+
+    That kernel compiles with nvcc for minutes, and writes into the other cards' memory on a path that no check tries.
+    """
