@@ -11,8 +11,10 @@ from pkgutil import resolve_name
 from typing import Literal, NamedTuple
 
 VLLM_VERSION = "0.35.0"
+ABSENT = "nothing"
+_FLASH = "vllm.models.glm5next.common"
 
-Use = Literal["portable", "marlin", "plain all-reduce", "cpu", "cpu hybrid", "cpu queues"]
+Use = Literal["portable", "flash", "marlin", "plain all-reduce", "cpu", "cpu hybrid", "cpu flash", "cpu queues"]
 
 
 class Rebinding(NamedTuple):
@@ -22,7 +24,7 @@ class Rebinding(NamedTuple):
     owner: str
     name: str
     parameters: str
-    """These are the parameters that the original must have, in order and separated by spaces."""
+    """The original must have these parameters, in order and separated by spaces. It must be absent for ABSENT."""
     replacement: str
 
 
@@ -45,6 +47,44 @@ REBINDINGS = (
             "rigserve.patches.attention.decoder:PortableDecoderLayer",
         )
         for module in ("model", "mtp")
+    ),
+    # GLM-5.3-Flash's model names these three classes directly.
+    Rebinding(
+        "flash",
+        f"{_FLASH}.model",
+        "Glm5NextMLAAttention",
+        "vllm_config config hidden_size num_heads qk_nope_head_dim qk_rope_head_dim v_head_dim q_lora_rank "
+        "kv_lora_rank max_position_embeddings cache_config quant_config prefix topk_indices_buffer input_size "
+        "skip_rope shardq_eligible",
+        "rigserve.patches.flash.attention:SparseAttention",
+    ),
+    Rebinding(
+        "flash",
+        f"{_FLASH}.model",
+        "Glm5NextDecoderLayer",
+        "vllm_config config layer_idx prefix topk_indices_buffer is_mtp_layer kwargs",
+        "rigserve.patches.flash.model:MixingLayer",
+    ),
+    Rebinding(
+        "flash", f"{_FLASH}.model", "Glm5NextModel", "vllm_config prefix", "rigserve.patches.flash.model:StageModel"
+    ),
+    # Its outer classes lack what a pipeline needs. vLLM has chosen them before a worker could register subclasses.
+    *(
+        Rebinding(
+            "flash",
+            f"{_FLASH}.model:{model}",
+            "make_empty_intermediate_tensors",
+            ABSENT,
+            "rigserve.patches.flash.model:empty_streams",
+        )
+        for model in ("Glm5NextForCausalLM", "Glm5NextForConditionalGeneration")
+    ),
+    Rebinding(
+        "flash",
+        f"{_FLASH}.mtp:Glm5NextMTP",
+        "load_weights",
+        "self weights",
+        "rigserve.patches.flash.model:load_drafter_with_embedding",
     ),
     # These two functions each hold two or three copies of a layer's experts while they repack them.
     Rebinding(
@@ -69,6 +109,14 @@ REBINDINGS = (
         "_max_token_num",
         "tp_size hidden_size dtype",
         "rigserve.patches.worker.links:no_fused_all_reduce",
+    ),
+    # vLLM has only GPU kernels for Flash's linear attention.
+    Rebinding(
+        "cpu flash",
+        f"{_FLASH}.kda:Glm5NextLinearAttention",
+        "_forward",
+        "self qkv_proj_states g1 beta core_attn_out g2",
+        "rigserve.patches.cpu.delta_rule:run_kda",
     ),
     # The CUDA wheel lacks the CPU extension that these three call.
     Rebinding(
@@ -157,7 +205,7 @@ def check(rebindings: Iterable[Rebinding] = REBINDINGS) -> None:
         raise IncompatibleVllmError(f"rigserve needs vLLM {VLLM_VERSION}, and this host has {installed}")
     for row in rebindings:
         original = getattr(resolve_name(row.owner), row.name, None)
-        found = "nothing" if original is None else " ".join(inspect.signature(original).parameters)
+        found = ABSENT if original is None else " ".join(inspect.signature(original).parameters)
         if found != row.parameters:
             raise IncompatibleVllmError(f"{row.owner}.{row.name} should take ({row.parameters}); found ({found})")
 

@@ -123,6 +123,7 @@ def most_replicas(rig: Rig, shape: ModelShape, options: PlanOptions, limit: int)
 
 def plan(rig: Rig, shape: ModelShape, options: PlanOptions, runners_up: bool = True) -> Proposal:
     """Return the best plan that keeps every option that is set. Raise UserError if there is none."""
+    shape = shape.on_kernels(options.kernels)
     options = _checked(rig, shape, options)
     try:
         proposal = (

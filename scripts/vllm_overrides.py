@@ -17,7 +17,7 @@ from types import ModuleType
 from typing import Any
 
 import rigserve
-from rigserve.patches.rebind import REBINDINGS
+from rigserve.patches.rebind import ABSENT, REBINDINGS
 
 _NAMED = {
     "vllm.platforms.cuda:NvmlCudaPlatform.log_warnings": "rigserve.patches.platform:GpuPlatform.log_warnings",
@@ -51,7 +51,9 @@ def _function(member: Any) -> Any:
 def _replaced() -> Iterator[tuple[str, Any, str]]:
     """Yield the name of each replaced function or class, the thing itself, and the name of our replacement."""
     for row in REBINDINGS:
-        yield f"{row.owner}:{row.name}", pkgutil.resolve_name(f"{row.owner}:{row.name}"), row.replacement
+        if row.parameters != ABSENT:
+            name = f"{row.owner}{'.' if ':' in row.owner else ':'}{row.name}"
+            yield name, pkgutil.resolve_name(name), row.replacement
     for name, ours in _NAMED.items():
         yield name, pkgutil.resolve_name(name), ours
     for subclass in _our_classes():

@@ -181,3 +181,13 @@ def first_draft_logits(engine, batches):
         generate(engine, *((prompt, {"max_tokens": 3, "ignore_eos": True}, 0) for prompt in prompts))
         rows += on_ranks(engine, _take_draft_logits)[0]
     return rows
+
+
+def keep_rejected_states(worker):
+    """Break the rollback: each step then starts from the recurrent state after all of the last step's draft tokens."""
+    from rigserve.patches.cpu import delta_rule
+
+    sequences = delta_rule.sequences
+    delta_rule.sequences = lambda step: (
+        each._replace(accepted=len(each.slots)) if each.drafts else each for each in sequences(step)
+    )

@@ -34,15 +34,19 @@ def _in_mode(forward):
     return rounded
 
 
-class Oracle:
+def round_index_scores(model):
     """Every engine holds the indexer's vectors in e4m3, so past the top-k transformers must round them too."""
+    for name, module in model.named_modules():
+        if name.endswith(".indexer"):
+            module.forward = _in_mode(module.forward)
+    return model
 
+
+class Oracle:
     def __init__(self, model):
         self.model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, use_kernels=False).eval()
         self.model.generation_config.eos_token_id = None
-        for name, module in self.model.named_modules():
-            if name.endswith(".indexer"):
-                module.forward = _in_mode(module.forward)
+        round_index_scores(self.model)
 
     def greedy(self, prompt, count):
         tokens = torch.tensor([prompt])

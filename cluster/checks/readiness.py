@@ -37,7 +37,7 @@ class ModelNeeds(NamedTuple):
     exl3: bool
     marlin: bool
     family: ModelFamily | None = None
-    """This is set for a family that only vLLM's own kernels run."""
+    """This is set for a family that has no choice of kernels once it is planned."""
 
 
 def problems(host: Host, launch: Launch, needs: ModelNeeds, announce: Announce) -> list[str]:
@@ -45,8 +45,8 @@ def problems(host: Host, launch: Launch, needs: ModelNeeds, announce: Announce) 
     env = launch.host_env(host.name)
     if found := list(dict.fromkeys(_software_problems(host, launch, needs, env))):
         return found
-    passed = passed_checks.passed()
-    checks = (*kernel_checks(launch, needs.sparse, needs.exl3), *peer_checks(launch))
+    passed, ours = passed_checks.passed(), needs.family is not None and needs.family.KERNELS == "portable"
+    checks = (*kernel_checks(launch, needs.sparse or ours, needs.exl3), *peer_checks(launch))
     pending = {key: check for check in checks if (key := passed_checks.fingerprint(check, host.env)) not in passed}
     if not pending:
         return []

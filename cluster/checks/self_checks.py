@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from rigserve.cluster.checks.findings import Finding
 from rigserve.cluster.checks.plugin_process import PluginProcessError, run_plugin
 from rigserve.placement.launch.settings import Launch
+from rigserve.placement.models.families.glm5_flash import Glm5Flash
 from rigserve.placement.plan import StagePlacement
 
 LIMIT_S = 300
@@ -74,4 +75,6 @@ def kernel_checks(launch: Launch, sparse: bool, exl3: bool) -> list[SelfCheck]:
     cards = _cards_of(placements)
     caches = sorted({stage.kv_cache for stage in layout.stages if sparse and stage.kernels == "portable"})
     arguments = {"gpus": list(cards), "caches": caches, "dcp": layout.dcp > 1, "exl3": exl3}
+    if layout.family == Glm5Flash.NAME:
+        arguments["flash"] = True
     return [SelfCheck("kernels", cards, arguments)] if cards else []

@@ -47,6 +47,7 @@ class BatchBuilder(AttentionMetadataBuilder):
         self.requests = torch.zeros(capacity, dtype=torch.int32, device=device)
         self.lengths = torch.zeros_like(self.requests)
         self.dcp = own_dcp_rank(vllm_config)
+        self._tokens_per_key = self.dcp.ranks * getattr(vllm_config.model_config.hf_text_config, "index_kpool", 1)
         wide = WIDE_CHUNKS if vllm_config.scheduler_config.scheduler_cls == DEEP_SCHEDULER_CLASS else ()
         self._widest_decode = max((1 + vllm_config.num_speculative_tokens, *wide))
 
@@ -74,7 +75,9 @@ class BatchBuilder(AttentionMetadataBuilder):
     def _batch(self, step: CommonAttentionMetadata, query_lens: list[int], key_bounds: list[int]) -> Batch:
         count = step.num_actual_tokens
         tokens = Tokens(self.requests[:count], self.lengths[:count], step.block_table_tensor)
-        spans = cut_spans(query_lens, [-(-bound // self.dcp.ranks) for bound in key_bounds], logits_budget_bytes())
+        spans = cut_spans(
+            query_lens, [-(-bound // self._tokens_per_key) for bound in key_bounds], logits_budget_bytes()
+        )
         batch = Batch(tokens, spans, step.query_start_loc, step.seq_lens)
         self.update_draft_decode_metadata(batch)
         return batch

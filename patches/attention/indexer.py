@@ -57,7 +57,7 @@ class PortableIndexer(DeepseekV32Indexer):
         """Write each token's chosen positions to its row of `out`, followed by -1."""
         metadata = get_forward_context().attn_metadata
         if metadata is None:
-            self._reserve_scratch(queries.device)
+            reserve_scratch(queries.device)
             return
         batch, kernels = metadata[self.k_cache.prefix], kernels_for(queries.device)
         count, ranks = len(batch.tokens.lengths), self.dcp.ranks
@@ -75,12 +75,12 @@ class PortableIndexer(DeepseekV32Indexer):
         if offers is not None and count:
             choose_among_ranks(offers, out[:count])
 
-    @staticmethod
-    def _reserve_scratch(device: torch.device) -> None:
-        """Allocate what `select` needs, because vLLM sizes the KV cache from the peak memory of a profiling run."""
-        if device.type == "cuda":
-            current_workspace_manager().get_simultaneous(((RADIX_TOPK_WORKSPACE_SIZE,), torch.uint8))
-            torch.empty(logits_budget_bytes(), dtype=torch.uint8, device=device)
+
+def reserve_scratch(device: torch.device) -> None:
+    """Allocate what selecting needs, because vLLM sizes the KV cache from the peak memory of a profiling run."""
+    if device.type == "cuda":
+        current_workspace_manager().get_simultaneous(((RADIX_TOPK_WORKSPACE_SIZE,), torch.uint8))
+        torch.empty(logits_budget_bytes(), dtype=torch.uint8, device=device)
 
 
 def top_k(logits: torch.Tensor, lengths: torch.Tensor, out: torch.Tensor, longest: int) -> None:

@@ -4,6 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+swiglu_limit = torch.inf
+"""A rank sets this once if its model clamps the inputs of SwiGLU, which vLLM does not pass to its CPU extension."""
+
 
 def keep_weight(weight: Tensor, isa: str) -> Tensor:
     """Replace vLLM's `cpu_prepack_moe_weight`, and leave the weight's layout as it is."""
@@ -30,6 +33,7 @@ def run_experts(
     for expert in topk_ids[topk_ids >= 0].unique().tolist():
         rows, places = (topk_ids == expert).nonzero(as_tuple=True)
         gate, up = functional.linear(tokens[rows], gate_up[expert]).chunk(2, -1)
+        gate, up = gate.clamp(max=swiglu_limit), up.clamp(-swiglu_limit, swiglu_limit)
         total.index_add_(
             0, rows, functional.linear(functional.silu(gate) * up, down[expert]) * topk_weights[rows, places, None]
         )

@@ -43,6 +43,10 @@ FP4_ROW_BYTES = FP4_SCALES_AT + LATENT // FP4_GROUP
 INDEX_DIM = 128
 INDEX_ROW_BYTES = INDEX_DIM + 4
 IndexFormat = Literal["e4m3", "int8"]
+POOL = 4
+"""GLM-5.3-Flash's indexer has one key for this many tokens."""
+STREAMS, POST_GAIN = 4, 2.0
+"""That model has this many residual streams, and each takes up to this multiple of a block's output."""
 BLOCK_PAIRS = 8
 """In a decode step, up to this many tokens share one read of an expert's weights."""
 
@@ -101,6 +105,38 @@ class Routing(NamedTuple):
     """int32 [tokens, top-k], best first. Padding has -1."""
     pairs: torch.Tensor | None
     """int32 [experts, 8]: where each token has this expert in the flattened `topk_ids`, or -1. None beyond 8 tokens."""
+
+
+class Mixer(NamedTuple):
+    """These parameters compute, from the residual streams, how they are mixed around one block."""
+
+    weight: torch.Tensor
+    """fp32 [24, 4 x hidden]: 4 rows for the block's input, 4 for `Mix.post` and 16 for `Mix.comb`."""
+    scales: torch.Tensor
+    """fp32 [3], one for each of those parts."""
+    bases: torch.Tensor
+    """fp32 [24]."""
+    eps: float
+    rounds: int
+    """Sinkhorn's algorithm runs this many rounds."""
+
+
+class Mix(NamedTuple):
+    """These weights spread a block's output over the residual streams."""
+
+    post: torch.Tensor
+    """fp32 [tokens, 4]: each stream's share of the output."""
+    comb: torch.Tensor
+    """fp32 [tokens, 4, 4]: the share of each old stream in each new one."""
+
+
+class Ring(NamedTuple):
+    """Each request has a ring with the raw index keys and gate scores of its latest tokens."""
+
+    rows: torch.Tensor
+    """[rings, 2, rows, 128]. Position p is in row p % rows, and the number of rows is a multiple of POOL."""
+    slots: torch.Tensor
+    """int64 [at least tokens]: ring x rows + row, or negative for a token to skip."""
 
 
 class Tokens(NamedTuple):

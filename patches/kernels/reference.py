@@ -44,21 +44,22 @@ def write_latents(
     positions: Tensor,
     q_norm: Norm,
     kv_norm: Norm,
-    rope: Rope,
+    rope: Rope | None,
     cache: Tensor,
     slots: Tensor | None,
     kv_cache: KvCache,
 ) -> Tensor:
     """Store each token's key in its slot, and return its normalised query.
 
-    `projected` is [tokens, query + 512 + 64]. A negative slot stores nothing, and so does `slots=None`.
+    `projected` is [tokens, query + 512 + 64], or lacks the 64 if there is no `rope`. A negative slot stores nothing,
+    and so does `slots=None`. Only `bf16` rows may lack the rotary part, or have pages of another size than 64.
     """
-    query, latent, rotated = projected.float().split([len(q_norm.weight), LATENT, ROTATED], -1)
+    query, latent, rotated = projected.float().split([len(q_norm.weight), LATENT, ROTATED if rope else 0], -1)
     if slots is not None:
         rows = pack_rows(_rms_norm(latent, kv_norm), _rotate(rotated, positions, rope), kv_cache)
         kept = slots[: len(rows)] >= 0
         at = slots[: len(rows)][kept]
-        cache[at // PAGE, at % PAGE] = rows[kept].to(cache.dtype)
+        cache[at // cache.shape[1], at % cache.shape[1]] = rows[kept].to(cache.dtype)
     return _rms_norm(query, q_norm).to(projected.dtype)
 
 
@@ -89,7 +90,7 @@ def absorb_queries(queries: Tensor, weight: Tensor, positions: Tensor, rope: Rop
 
 
 def index_queries(
-    queries: Tensor, weights: Tensor, positions: Tensor, rope: Rope, index_format: IndexFormat = "e4m3"
+    queries: Tensor, weights: Tensor, positions: Tensor | None, rope: Rope | None, index_format: IndexFormat = "e4m3"
 ) -> tuple[Tensor, Tensor]:
     """Rotate `queries` [tokens, heads, 128] and round them to int8, or to e4m3 held in fp16.
 
@@ -151,7 +152,7 @@ def own_keys(selected: Tensor, dcp: DcpRank) -> tuple[Tensor, Tensor]:
 
 def sparse_attention(
     latent: Tensor,
-    rotated: Tensor,
+    rotated: Tensor | None,
     cache: Tensor,
     selected: Tensor,
     tokens: Tokens,
@@ -168,6 +169,7 @@ def sparse_attention(
     negative, but finite.
     """
     counts = tokens.lengths if counts is None else counts
+    queries = latent if rotated is None else torch.cat([latent, rotated], -1)
     log_sums = latent.new_empty(latent.shape[:2], dtype=torch.float32)
     out = torch.zeros_like(latent, memory_format=torch.contiguous_format)
     for start in range(0, len(latent), _ROWS_AT_ONCE):
@@ -176,9 +178,9 @@ def sparse_attention(
         picks = selected[rows, : int(count.max())].long()
         valid = (picks >= 0) & (picks < lengths) & (torch.arange(picks.shape[1], device=picks.device) < count)
         picks = picks * valid
-        pages = tokens.pages[tokens.requests[rows, None].long(), picks // PAGE].long()
-        keys = unpack_rows(cache[pages, picks % PAGE], kv_cache).masked_fill(~valid[..., None], 0)
-        scores = torch.cat([latent[rows], rotated[rows]], -1).float() @ keys.mT * scale
+        pages = tokens.pages[tokens.requests[rows, None].long(), picks // cache.shape[1]].long()
+        keys = unpack_rows(cache[pages, picks % cache.shape[1]], kv_cache).masked_fill(~valid[..., None], 0)
+        scores = queries[rows].float() @ keys.mT * scale
         scores = scores.masked_fill(~valid[:, None], -torch.inf)
         out[rows] = scores.softmax(-1).masked_fill(~valid[:, None], 0) @ keys[..., :LATENT]
         log_sums[rows] = (scores.logsumexp(-1) / math.log(2)).clamp(min=formats.LOWEST)
@@ -246,8 +248,10 @@ def _rms_norm(values: Tensor, norm: Norm) -> Tensor:
     return functional.rms_norm(values, norm.weight.shape, norm.weight.float(), norm.eps)
 
 
-def _rotate(vectors: Tensor, positions: Tensor, rope: Rope) -> Tensor:
-    """Rotate the first 64 values of each vector [tokens, ..., width]."""
+def _rotate(vectors: Tensor, positions: Tensor | None, rope: Rope | None) -> Tensor:
+    """Rotate the first 64 values of each vector [tokens, ..., width], if there is a `rope`."""
+    if rope is None:
+        return vectors
     cos, sin = rope.cos_sin[positions].float().view(len(vectors), *[1] * (vectors.ndim - 2), ROTATED).chunk(2, -1)
     first = slice(0, ROTATED, 2) if rope.interleaved else slice(0, ROTATED // 2)
     second = slice(1, ROTATED, 2) if rope.interleaved else slice(ROTATED // 2, ROTATED)

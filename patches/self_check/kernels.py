@@ -10,12 +10,12 @@ from typing import get_args
 
 import torch
 
-from rigserve.patches.kernels import portable, reference
+from rigserve.patches.kernels import portable, portable_flash, reference, reference_flash
 from rigserve.patches.kernels.agreement import disagreement
 from rigserve.patches.kernels.compiling import compiling_in_parallel
 from rigserve.patches.kernels.experts.exl3 import portable as exl3_portable
 from rigserve.patches.kernels.experts.exl3 import reference as exl3_reference
-from rigserve.patches.kernels.formats import PAGE, DcpRank, Norm, Rope, Router, Span, Tokens
+from rigserve.patches.kernels.formats import PAGE, DcpRank, Mix, Mixer, Norm, Ring, Rope, Router, Span, Tokens
 from rigserve.placement.models.exl3 import TILE
 from rigserve.placement.plan import KvCache
 
@@ -77,6 +77,19 @@ def _router(kernels: ModuleType) -> Outputs:
     return tuple(routing)
 
 
+def _flash_kernels(kernels: ModuleType) -> Outputs:
+    lengths, cache = torch.arange(1, 13).int(), torch.zeros(1, PAGE, 132, dtype=torch.uint8)
+    tokens, ring = Tokens(lengths * 0, lengths, lengths[None, :1] * 0), Ring(_noise(1, 2, 8, 128), torch.arange(12) % 8)
+    pooling = (torch.randn(4, 128), Norm(torch.rand(128), 1e-6, torch.randn(128)))
+    kernels.write_pooled_keys(_noise(12, 128), _noise(12, 128), *pooling, ring, cache, tokens)
+    (codes, scales), selected = reference.index_cache_views(cache), torch.zeros(12, 12).int()
+    kernels.expand_pools(torch.randint(3, (12, 2)).int(), lengths, selected)
+    mixer = Mixer(torch.randn(24, 512) / 23, torch.ones(3), torch.randn(24), 1e-6, 20), Norm(_noise(128), 1e-5)
+    last = Mix(torch.rand(_QUERIES, 4), torch.rand(_QUERIES, 4, 4))
+    streams, mix, normed = kernels.mix_streams(_noise(_QUERIES, 128), _noise(_QUERIES, 4, 128), last, *mixer)
+    return codes.view(torch.float8_e4m3fn).float() * scales[..., None], ring.rows, selected, streams, *mix, normed
+
+
 def _dcp_kernels(kernels: ModuleType) -> Outputs:
     offers, selected = torch.zeros(2, _QUERIES, _TOP_K).long(), torch.zeros(_QUERIES, _TOP_K).int()
     for rank, logits in enumerate(torch.randn(2, _QUERIES, _KEYS)):
@@ -97,7 +110,9 @@ def _experts(kernels: ModuleType) -> Outputs:
     return tuple(kernels.run_experts(*batch, experts) for batch in batches)
 
 
-def _trials(caches: Sequence[KvCache], dcp: bool, exl3: bool) -> dict[str, tuple[Trial, ModuleType, ModuleType]]:
+def _trials(
+    caches: Sequence[KvCache], dcp: bool, exl3: bool, flash: bool
+) -> dict[str, tuple[Trial, ModuleType, ModuleType]]:
     """Return each trial by name, with the Triton module and the reference module to run it on."""
     trials = {f"attention on {each} rows": (partial(_attention, each), portable, reference) for each in caches}
     return {
@@ -106,6 +121,7 @@ def _trials(caches: Sequence[KvCache], dcp: bool, exl3: bool) -> dict[str, tuple
         **({"the router": (_router, portable, reference)} if caches else {}),
         **({"context parallelism": (_dcp_kernels, portable, reference)} if dcp else {}),
         **({"an EXL3 layer": (_experts, exl3_portable, exl3_reference)} if exl3 else {}),
+        **({"pooling and stream mixing": (_flash_kernels, portable_flash, reference_flash)} if flash else {}),
     }
 
 
@@ -125,7 +141,11 @@ def _faults(trials: dict[str, tuple[Trial, ModuleType, ModuleType]]) -> Iterator
 
 
 def check(
-    gpus: Sequence[int] = (), caches: Sequence[KvCache] = get_args(KvCache), dcp: bool = True, exl3: bool = True
+    gpus: Sequence[int] = (),
+    caches: Sequence[KvCache] = get_args(KvCache),
+    dcp: bool = True,
+    exl3: bool = True,
+    flash: bool = False,
 ) -> Iterator[tuple[str, str]]:
     """Yield a level and a message for each visible card, or for Triton's interpreter if there is none.
 
@@ -146,7 +166,7 @@ def check(
             yield "skipped", f"{where} is older than sm_80"
             continue
         with device:
-            faults = "; ".join(_faults(_trials(caches, dcp, exl3)))
+            faults = "; ".join(_faults(_trials(caches, dcp, exl3, flash)))
         if faults:
             yield "fail", f"on {where}, {faults}. Do not serve on it; report this with `rigserve logs --bundle`"
         else:

@@ -35,7 +35,7 @@ def attention_layers(modules: Iterable[Any]) -> Iterator[Any]:
 
 
 def _attention_name(backend: Any) -> str:
-    return "portable" if backend is PortableBackend else str(backend.get_name())
+    return "portable" if issubclass(backend, PortableBackend) else str(backend.get_name())
 
 
 def _projection_kernels(modules: Iterable[Any]) -> Iterator[object]:

@@ -18,6 +18,7 @@ from rigserve.patches.worker.progress import report
 from rigserve.placement.launch.advice import BROKEN_LINK_ADVICE
 from rigserve.placement.launch.settings import Launch, unquantised_cache_type
 from rigserve.placement.models.exl3 import exl3_of
+from rigserve.placement.models.families.glm5_flash import Glm5Flash
 
 
 class PlannedWorker(Worker):
@@ -50,10 +51,11 @@ class PlannedWorker(Worker):
             vllm_config.compilation_config.pass_config.fuse_allreduce_rms = False
         rebind.apply(*self.rebindings)
         # A CPU that stands in for a card has none of vLLM's kernels, whichever that card would use.
-        if hasattr(vllm_config.model_config.hf_config, "index_topk") and (
-            stage.kernels == "portable" or self.launch.on_cpu
-        ):
-            rebind.apply("portable")
+        if stage.kernels == "portable" or self.launch.on_cpu:
+            if self.launch.plan.layout.family == Glm5Flash.NAME:
+                rebind.apply("flash")
+            elif hasattr(vllm_config.model_config.hf_config, "index_topk"):
+                rebind.apply("portable")
         # Not super(): the CPU worker's own constructor needs an extension that the CUDA wheel lacks.
         Worker.__init__(self, vllm_config, local_rank, rank, *args, **kwargs)
         report(self.launch, rank, "connecting ranks")

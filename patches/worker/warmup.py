@@ -92,7 +92,7 @@ class StepBuilder:
             self._room += 6 * WIDEST  # The last stage records the tokens of every chunk in `copy`.
         self.longest_prompt = self._runner.max_model_len - 1
         # The indexer scores keys only beyond its top-k, so every prompt follows that many cached tokens.
-        self._cached = getattr(config.model_config.hf_config, "index_topk", 0)
+        self._cached = getattr(config.model_config.hf_text_config, "index_topk", 0)
         self._computed: dict[str, int] = {}
 
     def prefill_only(self, count: int, left: int = 0) -> None:

@@ -54,7 +54,7 @@ class Deployed(BaseModel):
 
 def pipeline_of(plan: Plan, rig: Rig, shape: ModelShape) -> Pipeline | None:
     """Return the plan as a Pipeline that can be predicted, or None on the CPU engine or without speed figures."""
-    layout = plan.layout
+    layout, shape = plan.layout, shape.on_kernels(plan.layout.stages[0].kernels)
     groups = tuple(group_of(rig.host(placement.host), placement.gpus) for placement in plan.assignment.placements)
     if any(group.card.name == CPU or not group.card.has_speed for group in groups):
         return None

@@ -55,7 +55,7 @@ def cannot_run_on(card: GpuSpec, family: ModelFamily) -> str | None:
 
 
 def _stock_cache(card: GpuSpec, family: ModelFamily, options: PlanOptions) -> KvCache:
-    """Return the KV cache format of a model that only vLLM's own kernels run."""
+    """Return the KV cache format of a model that has no choice of kernels."""
     if not options.estimate and (problem := cannot_run_on(card, family)):
         raise UserError(problem)
     formats = family.cache_formats(card.sm)
@@ -69,7 +69,7 @@ def _cache_and_kernels(
 ) -> tuple[KvCache, Kernels]:
     """`auto` means our kernels on every card, because vLLM's own sparse attention compiles with nvcc at start-up."""
     if not family.portable:
-        return _stock_cache(card, family, options), "stock"
+        return _stock_cache(card, family, options), family.KERNELS
     if options.kernels == "stock":
         cache = options.kv_cache or ("fp8" if eight_bit else "bf16")
         if cache in family.cache_formats(card.sm):

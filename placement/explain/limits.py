@@ -71,6 +71,8 @@ def caveats(pipeline: Pipeline, complete: bool) -> Iterator[str]:
     shape, configs = pipeline.shape, pipeline.stage_configs
     if no_speed := [config.card.name for config in configs if not config.card.has_speed]:
         yield f"No speed is predicted: {listed(no_speed)} has no bandwidth_gb_s and tflops in its spec."
+    if pipeline.shape.family.KERNELS == "portable":
+        yield f"Our kernels for {pipeline.shape.family.TITLE} have run only on the CPU engine, and on no card."
     hosts, tp = {group.host.name for group in pipeline.groups}, pipeline.tp
     unmeasured = {
         "NVLink": any(config.uses_nvlink for config in configs),

@@ -59,7 +59,8 @@ def _cache(pipeline: Pipeline, options: PlanOptions) -> str:
     if options.kv_cache:
         return "as given"
     if not pipeline.shape.sparse:
-        return "the plan runs vLLM's own kernels, with this format for this model and card"
+        whose = "our" if pipeline.shape.family.KERNELS == "portable" else "vLLM's own"
+        return f"the plan runs {whose} kernels, with this format for this model and card"
     if pipeline.stage_configs[0].kv_cache == "bf16":
         return "an 8-bit KV cache would gain no context or speed here"
     sizes = [pipeline.shape.kv_bytes_per_token(cache) for cache in (pipeline.stage_configs[0].kv_cache, "bf16")]

@@ -12,7 +12,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 from rigserve.placement.models.layers import Attention, Cache, CacheSettings, Linear, gated_mlp, round_up
-from rigserve.placement.plan import KvCache, Layout
+from rigserve.placement.plan import Kernels, KvCache, Layout
 
 MAX_LAYERS = 256
 
@@ -59,6 +59,8 @@ class ModelFamily(BaseModel):
     """`rigserve init` fetches a preset from this Hugging Face id, unless it is told another."""
     PAGED_ONLY: ClassVar[bool] = False
     """Whether every cache is a `context` cache. Only then can PipeSpec roll back, and the host cache hold a prefix."""
+    KERNELS: ClassVar[Kernels] = "stock"
+    """A family that is not `portable` runs on these kernels."""
     USES_MARLIN: ClassVar[bool] = True
     """Whether the launch chooses Marlin for quantised weights. If not, vLLM's code for the model chooses."""
     COUNTS_HOST_TABLES: ClassVar[bool] = True
@@ -193,6 +195,10 @@ class ModelFamily(BaseModel):
     def portable(self) -> bool:
         """Whether our own attention kernels run it."""
         return False
+
+    def on_portable_kernels(self) -> "ModelFamily | None":
+        """Return this family as our kernels run it, if they do so only when `--kernels portable` asks."""
+        return None
 
     def cache_formats(self, sm: int) -> tuple[KvCache, ...]:
         """Return the KV cache formats that vLLM's own kernels read on such a card, the default first."""

@@ -79,7 +79,7 @@ def planned_family(config: Mapping[str, Any], layout: Layout, where: object = "c
             f"the layout was planned for a model of the family {layout.family[:60]!r}, and {where} describes one of "
             f"{family.NAME!r}; write the configs again for this model"
         )
-    return family
+    return (layout.stages[0].kernels == "portable" and family.on_portable_kernels()) or family
 
 
 def _keys_read(family: ModelFamily) -> Iterator[object]:

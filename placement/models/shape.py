@@ -117,6 +117,11 @@ class ModelShape:
             return (0,)
         return (0, self.family.block_drafts) if self.family.block_drafts else (0, 1, 2, 3)
 
+    def on_kernels(self, kernels: str) -> "ModelShape":
+        """Return the shape as these kernels hold the model. It differs for a family that ours run only on request."""
+        family = self.family.on_portable_kernels() if kernels == "portable" else None
+        return replace(self, family=family) if family else self
+
     def needs_relay(self, layer: int) -> bool:
         """Return whether a stage that starts on this layer needs the top-k selection of the stage before it."""
         return self.sparse and not self.blocks[layer].indexer

@@ -28,8 +28,11 @@ def _check_model(shape: ModelShape, options: PlanOptions) -> None:
         raise UserError(f"{flag} needs drafts: a model with an MTP layer, and --mtp 1 or more")
     if options.context_drafts and options.pipespec is False:
         raise UserError("--context-drafts needs PipeSpec; leave out --no-pipespec")
-    if not shape.sparse and options.kernels == "portable":
-        raise UserError("--kernels portable is only for GLM-5 and DeepSeek-V3.2; this model runs on the stock kernels")
+    if not shape.sparse and options.kernels == "portable" != shape.family.KERNELS:
+        raise UserError(
+            "--kernels portable is only for GLM-5 and DeepSeek-V3.2, and for GLM-5.3-Flash with its published "
+            "head sizes; this model runs on the stock kernels"
+        )
     if shape.sparse and options.kv_cache in PORTABLE_CACHES and options.kernels == "stock":
         raise UserError(
             f"only the portable kernels read the {options.kv_cache} cache; use --kernels auto or --kv-cache fp8"

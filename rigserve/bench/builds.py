@@ -1,4 +1,4 @@
-"""Compile every kernel that serving GLM-5 launches, for a card that need not be present.
+"""Compile every kernel that serving GLM-5 and GLM-5.3-Flash launches, for a card that need not be present.
 
 Each `_launches` generator yields a label for the variant, and a function that launches it on meta tensors.
 """
@@ -11,7 +11,7 @@ from typing import get_args
 import torch
 
 from rigserve.bench.processes import in_own_processes
-from rigserve.patches.kernels import formats, offline, portable, projection, projection_async
+from rigserve.patches.kernels import formats, offline, portable, portable_flash, projection, projection_async
 from rigserve.patches.kernels.attention import async_int8
 from rigserve.patches.kernels.attention.sparse import Tiling, choose_tiling
 from rigserve.patches.kernels.experts import grouped, nvfp4
@@ -25,7 +25,10 @@ from rigserve.patches.kernels.formats import (
     ROTATED,
     DcpRank,
     IndexFormat,
+    Mix,
+    Mixer,
     Norm,
+    Ring,
     Rope,
     Router,
     Span,
@@ -133,10 +136,35 @@ def _expert_launches() -> Iterator[tuple[str, Callable[[], object]]]:
         yield f"EXL3, {count} tokens", partial(run_experts, _empty(count, _HIDDEN), *routing, trellises)
 
 
+def _flash_launches() -> Iterator[tuple[str, Callable[[], object]]]:
+    hidden, rank, block, numbers = 4096, 1536, 4608, _empty(4, dtype=torch.int64)
+    cache, norms = _empty(64, block, LATENT), (Norm(_empty(rank), 1e-5), Norm(_empty(LATENT), 1e-5))
+    yield (
+        "Flash",
+        partial(portable.write_latents, _empty(4, rank + LATENT), numbers, *norms, None, cache, numbers, "bf16"),
+    )
+    for count in (1, 4, 2048):
+        keys = cache, _empty(count, _TOP_K + 128).int()[:, : _TOP_K + formats.POOL], _tokens(count)
+        attend = partial(portable.sparse_attention, _empty(count, 2 * _HEADS, LATENT), None, *keys, 1.0, "bf16")
+        yield f"Flash, {count} tokens", attend
+        queries = _empty(count, _HEADS, INDEX_DIM), _empty(count, _HEADS).float()
+        yield f"Flash, {count} tokens", partial(portable.index_queries, *queries, None, None)
+    raw, vector = _empty(4, INDEX_DIM), _empty(INDEX_DIM).float()
+    ring, pools = Ring(_empty(64, 2, 8, INDEX_DIM), numbers), _empty(_PAGES, PAGE, formats.INDEX_ROW_BYTES).byte()
+    pooling = raw.float(), Norm(vector, 1e-6, vector), ring, pools, _tokens(4)
+    yield "", partial(portable_flash.write_pooled_keys, raw, raw, *pooling)
+    yield "", partial(portable_flash.expand_pools, _empty(4, 512).int(), numbers.int(), keys[1])
+    output, streams, mix = _empty(4, hidden), _empty(4, 4, hidden), Mix(_empty(4, 4).float(), _empty(4, 4, 4).float())
+    mixer = Mixer(_empty(24, 4 * hidden).float(), vector, vector, 1e-6, 20), Norm(_empty(hidden), 1e-5)
+    yield "first", partial(portable_flash.mix_streams, None, streams, None, *mixer)
+    yield "", partial(portable_flash.mix_streams, output, streams, mix, *mixer)
+    yield "last", partial(portable_flash.spread_output, output, streams, mix)
+
+
 def _build_for(arch: str) -> list[offline.Build]:
     builds = {}
     indexers, weights = map(_index_launches, get_args(IndexFormat)), (_projection_launches(arch), _expert_launches())
-    for variant, launch in chain(_attention_launches(arch), *indexers, _dcp_launches(), *weights):
+    for variant, launch in chain(_attention_launches(arch), *indexers, _dcp_launches(), *weights, _flash_launches()):
         for kernel in offline.compile_launches(arch, launch):
             name = kernel.name.strip("_") + (f" ({variant})" if variant else "")
             if kernel.hash not in builds:

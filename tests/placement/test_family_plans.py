@@ -83,6 +83,19 @@ def test_what_vllm_or_our_scheduler_cannot_do_is_refused(shape, options, message
         planned(EIGHT, shape, **options)
 
 
+def test_flash_runs_as_a_pipeline_on_sm_80_only_when_our_kernels_are_asked_for():
+    rig = rig_of(cmp_170hx=4)
+    with pytest.raises(UserError, match="`--kernels portable` lifts that"):
+        planner.plan(rig, FLASH, PlanOptions())
+    proposal = planner.plan(rig, FLASH, PlanOptions(kernels="portable", tp=1, context=262144), runners_up=False)
+    assert [(stage.kernels, stage.kv_cache) for stage in proposal.plan.layout.stages] == [("portable", "bf16")] * 4
+    assert not proposal.cannot_run
+    assert any("only on the CPU engine" in note for note in proposal.notes)
+    assert pipeline_of(proposal.plan, rig, FLASH).pool_tokens(262144) == proposal.kv_pool_tokens
+    with pytest.raises(UserError, match="needs --kv-cache bf16"):
+        planner.plan(rig, FLASH, PlanOptions(kernels="portable", kv_cache="int8"))
+
+
 @pytest.mark.parametrize(
     ("rig", "shape", "options", "why"),
     [

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from rigserve.patches.kernels import formats, numerics
 from rigserve.patches.kernels.attention import fp4
-from rigserve.patches.kernels.numerics import LATENT, PAGE, ROTATED, ROTATED_AT, SCALES_AT, TILE
+from rigserve.patches.kernels.numerics import LATENT, ROTATED, ROTATED_AT, SCALES_AT, TILE
 
 SLICE = tl.constexpr(64)
 """Each load takes this many latent values. Four threads then share an 8-bit row, and need few addresses and scales."""
@@ -30,9 +30,9 @@ def is_visible(position: tl.tensor, length: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_pages(block_table: tl.tensor, position: tl.tensor, length: tl.tensor) -> tl.tensor:
+def load_pages(block_table: tl.tensor, position: tl.tensor, length: tl.tensor, page_rows: tl.constexpr) -> tl.tensor:
     """Look up each position's page in the request's row of the block table, or give -1 if the token cannot see it."""
-    return tl.load(block_table + position.to(tl.uint32) // PAGE, is_visible(position, length), -1)
+    return tl.load(block_table + position.to(tl.uint32) // page_rows, is_visible(position, length), -1)
 
 
 @triton.jit
@@ -42,11 +42,21 @@ def _load_words(starts: tl.tensor, valid: tl.tensor, count: tl.constexpr, word: 
 
 @triton.jit
 def load_rows(
-    cache: tl.tensor, page_stride: int, row_stride: int, page: tl.tensor, position: tl.tensor, kv_cache: tl.constexpr
+    cache: tl.tensor,
+    page_stride: int,
+    row_stride: int,
+    page: tl.tensor,
+    position: tl.tensor,
+    kv_cache: tl.constexpr,
+    page_rows: tl.constexpr,
+    rotary: tl.constexpr,
 ) -> tl.tuple:
-    """Load the rows' words in slices of equal size, and their scales. A row whose page is -1 reads as zeros."""
+    """Load the rows' words in slices of equal size, and their scales. A row whose page is -1 reads as zeros.
+
+    A `bf16` row has `rotary` rotated values, which may be 0.
+    """
     valid = page >= 0
-    rows = cache + page.to(tl.int64) * page_stride + (position & (PAGE - 1)) * row_stride
+    rows = cache + page.to(tl.int64) * page_stride + (position.to(tl.uint32) % page_rows).to(tl.int32) * row_stride
     count: tl.constexpr = SLICE * cache.dtype.element_ty.primitive_bitwidth // 32
     words: tl.tuple = ()
     scales: tl.tuple = ()
@@ -56,7 +66,7 @@ def load_rows(
             words += (_load_words(rows + at, valid, 4, tl.int64),)
         scales += (_load_words(rows + fp4.SCALES_AT, valid, 4, tl.int64),)
     elif kv_cache == "bf16":
-        for at in tl.static_range(0, LATENT + ROTATED, SLICE):
+        for at in tl.static_range(0, LATENT + rotary, SLICE):
             words += (_load_words(rows + at, valid, count),)
     else:
         for at in tl.static_range(0, LATENT, SLICE):

@@ -39,7 +39,7 @@ def _prepare_queries(
 
         queries      [tokens, heads, width], with strides `token_stride`, `head_stride` and 1
         positions    int64 [tokens]
-        cos_sin      [positions, 64]
+        cos_sin      [positions, 64], or None to rotate nothing
         out          [tokens, heads, width], written; for the indexer, int8, or fp16 that holds e4m3 values
         weights      [tokens, heads], with rows `weights_stride` apart, or None
         weights_out  fp32 [tokens, heads], written as the weight times the query's scale times `factor`, or None
@@ -51,7 +51,8 @@ def _prepare_queries(
     source = queries + token * token_stride + head[:, None] * head_stride
     first = tl.load(source + left, real[:, None], 0.0).to(tl.float32)
     second = tl.load(source + right, real[:, None], 0.0).to(tl.float32)
-    first, second = numerics.rotate(first, second, cos_sin, tl.load(positions + token))
+    if cos_sin is not None:
+        first, second = numerics.rotate(first, second, cos_sin, tl.load(positions + token))
     if weights is not None:
         index_format: tl.constexpr = "int8" if out.dtype.element_ty == tl.int8 else "e4m3"
         scales = numerics.index_scale(tl.max(tl.maximum(tl.abs(first), tl.abs(second)), 1), index_format)
@@ -141,8 +142,8 @@ def absorb_queries(
 def index_queries(
     queries: torch.Tensor,
     weights: torch.Tensor,
-    positions: torch.Tensor,
-    rope: Rope,
+    positions: torch.Tensor | None,
+    rope: Rope | None,
     index_format: IndexFormat = "e4m3",
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the indexer's queries [tokens, heads, 128] and fp32 weights [tokens, heads], both contiguous.
@@ -157,7 +158,11 @@ def index_queries(
 
 
 def _prepare(
-    queries: torch.Tensor, positions: torch.Tensor, rope: Rope, dtype: torch.dtype, weighting: tuple[object, ...]
+    queries: torch.Tensor,
+    positions: torch.Tensor | None,
+    rope: Rope | None,
+    dtype: torch.dtype,
+    weighting: tuple[object, ...],
 ) -> torch.Tensor:
     """Launch `_prepare_queries` on `queries` [tokens, heads, width], and return a contiguous result of that shape.
 
@@ -168,8 +173,8 @@ def _prepare(
     out = queries.new_empty(queries.shape, dtype=dtype)
     block_heads, warps = (4, 4) if tokens <= _FEW_TOKENS else (triton.next_power_of_2(heads), 8)
     _prepare_queries[tokens, triton.cdiv(heads, block_heads)](
-        *(queries, queries.stride(0), queries.stride(1), positions, rope.cos_sin, out, *weighting),
-        *(heads, block_heads, width, rope.interleaved),
+        *(queries, queries.stride(0), queries.stride(1), positions, rope and rope.cos_sin, out, *weighting),
+        *(heads, block_heads, width, rope is None or rope.interleaved),
         num_warps=warps,
     )
     return out

@@ -107,14 +107,15 @@ def _attend(
     block_heads: tl.constexpr,
     block_keys: tl.constexpr,
     kv_cache: tl.constexpr,
+    page_rows: tl.constexpr,
 ) -> None:
     """Attend from each query to one part of its token's selected keys, with an online softmax.
 
     Grid: (tokens, parts, ceil(heads / block_heads)). Part p takes blocks p, p + parts, ... of `block_keys` keys.
 
         latent             [tokens, heads, 512], with strides `token_stride`, `head_stride` and 1
-        rotated            [tokens, heads, 64]
-        cache              [pages, 64, row], with strides `page_stride`, `row_stride` and 1; int8 if quantised
+        rotated            [tokens, heads, 64], or None if the keys have no rotary part
+        cache              [pages, page_rows, row], with strides `page_stride`, `row_stride` and 1; int8 if quantised
         selected           int32 [tokens, top_k], key numbers or -1, with rows `selected_stride` apart
         requests, lengths  int32 [tokens]
         counts             int32 [tokens], how many entries of `selected` to use, or None to use `lengths`
@@ -136,13 +137,14 @@ def _attend(
     gain: tl.constexpr = fp4.SHRINK if kv_cache == "nvfp4" else 1.0
 
     dim = tl.arange(0, SLICE)
+    rotary: tl.constexpr = 0 if rotated is None else ROTATED
     tail_width: tl.constexpr = SLICE if kv_cache == "bf16" else SLICE // 2
     query: tl.tuple = ()
     acc: tl.tuple = ()
     for at in tl.static_range(0, LATENT, SLICE):
         query += (tl.load(latent + token * token_stride + head[:, None] * head_stride + at + dim, real, 0.0),)
         acc += (tl.zeros([block_heads, SLICE], tl.float32),)
-    for at in tl.static_range(0, ROTATED, tail_width):
+    for at in tl.static_range(0, rotary, tail_width):
         tail = rotated + (token * heads + head[:, None]) * ROTATED + at
         query += (tl.load(tail + tl.arange(0, tail_width), real, 0.0),)
 
@@ -151,10 +153,10 @@ def _attend(
     position = tl.where(start + tl.arange(0, block_keys) < count, position, -1)
     scored = position
     next_position = gather.load_positions(selected, start + step, count, block_keys)
-    page = gather.load_pages(block_table, position, length)
+    page = gather.load_pages(block_table, position, length, page_rows)
     if prefetch:
-        rows = gather.load_rows(cache, page_stride, row_stride, page, position, kv_cache)
-        position, page = next_position, gather.load_pages(block_table, next_position, length)
+        rows = gather.load_rows(cache, page_stride, row_stride, page, position, kv_cache, page_rows, rotary)
+        position, page = next_position, gather.load_pages(block_table, next_position, length, page_rows)
         next_position = gather.load_positions(selected, start + 2 * step, count, block_keys)
 
     peak = tl.full([block_heads], _LOWEST, tl.float32)
@@ -163,12 +165,12 @@ def _attend(
     for first in range(start, count, step):
         valid = gather.is_visible(scored, length)
         if not prefetch:
-            rows = gather.load_rows(cache, page_stride, row_stride, page, position, kv_cache)
+            rows = gather.load_rows(cache, page_stride, row_stride, page, position, kv_cache, page_rows, rotary)
         keys = gather.dequantize_rows(rows, cache.dtype.element_ty, kv_cache, latent.dtype.element_ty)
         # These loads must precede the first product. After its barrier, ptxas would put them off until the next.
         if prefetch:
-            rows = gather.load_rows(cache, page_stride, row_stride, page, position, kv_cache)
-        position, page = next_position, gather.load_pages(block_table, next_position, length)
+            rows = gather.load_rows(cache, page_stride, row_stride, page, position, kv_cache, page_rows, rotary)
+        position, page = next_position, gather.load_pages(block_table, next_position, length, page_rows)
         next_position = gather.load_positions(selected, first + (3 if prefetch else 2) * step, count, block_keys)
         scored = gather.load_positions(selected, first + step, count, block_keys)
 
@@ -246,7 +248,7 @@ def merge_attention(partial: torch.Tensor, log_sums: torch.Tensor) -> tuple[torc
 
 def sparse_attention(
     latent: torch.Tensor,
-    rotated: torch.Tensor,
+    rotated: torch.Tensor | None,
     cache: torch.Tensor,
     selected: torch.Tensor,
     tokens: Tokens,
@@ -262,13 +264,16 @@ def sparse_attention(
     ceil(heads / `tiling.heads`)), and a second launch merges the parts if there are several.
     `reference.sparse_attention` holds the contract.
     """
+    assert kv_cache == "bf16" or (rotated is not None and cache.shape[1] == formats.PAGE)
     count, heads, _ = latent.shape
     tiling = tiling or choose_tiling(count, heads, selected.shape[1], kv_cache, current_limits())
+    if rotated is None and not current_limits().large_shared_memory:
+        tiling = tiling._replace(heads=16)  # On sm_120, 32 heads would spill.
     out = latent.new_empty(count * heads, tiling.parts, formats.LATENT)
     log_sums = latent.new_empty(count * heads, tiling.parts, dtype=torch.float32)
     rows = cache if kv_cache == "bf16" else cache.view(torch.int8)
     is_async = (kv_cache, tiling.keys, tiling.warps) == ("int8", async_int8.KEYS, async_int8.WARPS)
-    kernel, row_format = (async_int8.attend_async, ()) if is_async else (_attend, (kv_cache,))
+    kernel, row_format = (async_int8.attend_async, ()) if is_async else (_attend, (kv_cache, rows.shape[1]))
     kernel[count, tiling.parts, triton.cdiv(heads, tiling.heads)](
         *(latent, latent.stride(0), latent.stride(1), rotated, rows, rows.stride(0), rows.stride(1)),
         *(selected, selected.stride(0), tokens.requests, tokens.lengths, counts, tokens.pages, tokens.pages.stride(0)),

@@ -69,6 +69,7 @@ def _write_latents(
     q_width: tl.constexpr,
     q_block: tl.constexpr,
     kv_cache: tl.constexpr,
+    page_rows: tl.constexpr,
 ) -> None:
     """Normalise each token's query latent, and store its key in the latent cache.
 
@@ -78,10 +79,10 @@ def _write_latents(
         positions  int64 [tokens]
         q_weight   [q_width]
         kv_weight  [512]
-        cos_sin    [positions, 64]
+        cos_sin    [positions, 64], or None if `projected` and the rows have no rotary part
         queries    [tokens, q_width], written
-        cache      [pages, 64, row], written, with strides `page_stride`, `row_stride` and 1; bytes if quantised
-        slots      int64 [tokens], page x 64 + row, or negative to skip a token; None stores no keys
+        cache      [pages, page_rows, row], written, with strides `page_stride`, `row_stride` and 1; quantised: bytes
+        slots      int64 [tokens], page x page_rows + row, or negative to skip a token; None stores no keys
     """
     token = tl.program_id(0).to(tl.int64)
     source = projected + token * token_stride
@@ -91,7 +92,7 @@ def _write_latents(
     elif slots is not None:
         slot = tl.load(slots + token).to(tl.int64)
         if slot >= 0:
-            row = cache + slot // PAGE * page_stride + slot % PAGE * row_stride
+            row = cache + slot // page_rows * page_stride + slot % page_rows * row_stride
             latent = _rms_norm(source + q_width, kv_weight, kv_eps, LATENT, LATENT)
             if kv_cache == "bf16":
                 tl.store(row + tl.arange(0, LATENT), latent)
@@ -102,14 +103,15 @@ def _write_latents(
             else:
                 _store_tiles(row, latent, kv_cache)
                 tail = (row + ROTATED_AT).to(tl.pointer_type(tl.bfloat16))
-            even, odd = numerics.pair_offsets(ROTATED, True)
-            first = tl.load(source + q_width + LATENT + even).to(tl.float32)
-            second = tl.load(source + q_width + LATENT + odd).to(tl.float32)
-            first, second = numerics.rotate(first, second, cos_sin, tl.load(positions + token))
-            if kv_cache == "nvfp4":
-                first, second = fp4.encode_unscaled(first), fp4.encode_unscaled(second)
-            tl.store(tail + even, first)
-            tl.store(tail + odd, second)
+            if cos_sin is not None:
+                even, odd = numerics.pair_offsets(ROTATED, True)
+                first = tl.load(source + q_width + LATENT + even).to(tl.float32)
+                second = tl.load(source + q_width + LATENT + odd).to(tl.float32)
+                first, second = numerics.rotate(first, second, cos_sin, tl.load(positions + token))
+                if kv_cache == "nvfp4":
+                    first, second = fp4.encode_unscaled(first), fp4.encode_unscaled(second)
+                tl.store(tail + even, first)
+                tl.store(tail + odd, second)
 
 
 def write_latents(
@@ -117,7 +119,7 @@ def write_latents(
     positions: torch.Tensor,
     q_norm: Norm,
     kv_norm: Norm,
-    rope: Rope,
+    rope: Rope | None,
     cache: torch.Tensor,
     slots: torch.Tensor | None,
     kv_cache: KvCache,
@@ -126,13 +128,14 @@ def write_latents(
 
     `projected` needs a last stride of 1. The grid is (tokens, 2). `reference.write_latents` holds the contract.
     """
-    assert rope.interleaved, "latent keys rotate in neighbouring pairs"
+    assert rope is None or rope.interleaved, "latent keys rotate in neighbouring pairs"
     tokens, width = len(projected), len(q_norm.weight)
     queries = projected.new_empty(tokens, width)
     target = (None, 0, 0) if slots is None else (cache, cache.stride(0), cache.stride(1))
     _write_latents[tokens, 2](
         *(projected, projected.stride(0), positions, q_norm.weight, q_norm.eps, kv_norm.weight, kv_norm.eps),
-        *(rope.cos_sin, queries, *target, slots, width, triton.next_power_of_2(width), kv_cache),
+        *(rope and rope.cos_sin, queries, *target, slots, width, triton.next_power_of_2(width), kv_cache),
+        page_rows=PAGE if slots is None else cache.shape[1],
     )
     return queries
 

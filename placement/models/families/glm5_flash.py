@@ -23,12 +23,14 @@ from rigserve.placement.models.layers import (
     stream_mixers,
 )
 from rigserve.placement.models.quantization import int4_block
-from rigserve.placement.plan import KvCache, Layout
+from rigserve.placement.plan import Kernels, KvCache, Layout
 
 _FP8_SIZING_ROW = 656
 """vLLM chooses the block size by GLM-5's fp8 row, although this model's rows have no rotary part and are shorter."""
 _KERNEL_ROWS = 64
 """The indexer, and the attention that reads fp8, take a page in parts of this many rows."""
+
+_OURS = " (`--kernels portable` lifts that, and has run only on the CPU engine)"
 
 _FLASH: dict[str, Any] = {
     "model_type": "glm5_next_text",
@@ -115,12 +117,14 @@ class Glm5Flash(LatentAttention):
         state = self._linear_width * (4 * self.linear_head_dim + 2 * 3 * columns) // settings.tp
         sizing_row = row if settings.kv_cache == "bf16" else _FP8_SIZING_ROW
         key, pool = index_key_bytes(self.index_head_dim), self.index_kpool
-        block = hybrid_block_tokens(state, sizing_row, 128 if settings.kv_cache == "bf16" else _KERNEL_ROWS * pool)
+        whole_pages = settings.kv_cache != "bf16" or self.KERNELS == "portable"
+        block = hybrid_block_tokens(state, sizing_row, _KERNEL_ROWS * pool if whole_pages else 128)
         if self._is_linear(layer):
             yield Cache("state", block, block * sizing_row)
             return
         yield context_cache(block, key, pool)._replace(stride=_KERNEL_ROWS * key)
-        yield context_cache(block, row)._replace(stride=row if settings.kv_cache == "bf16" else _KERNEL_ROWS * row)
+        stride = 1 if self.KERNELS == "portable" else row if settings.kv_cache == "bf16" else _KERNEL_ROWS * row
+        yield context_cache(block, row)._replace(stride=stride)
         # The pool that is still open keeps its tokens' BF16 keys and gate scores, with room for rejected drafts.
         slots = pool << (-(-settings.drafts // pool)).bit_length()
         yield Cache("ring", slots, slots * 2 * 2 * self.index_head_dim)
@@ -163,14 +167,23 @@ class Glm5Flash(LatentAttention):
             return block
         return block | {"ignored_layers": [f"model.layers.{self.num_hidden_layers}"]}
 
+    def on_portable_kernels(self) -> "Glm5Flash | None":
+        sizes = (self.kv_lora_rank, self.qk_rope_head_dim, self.index_head_dim, self.index_kpool, self.hc_mult)
+        fits = sizes == (512, 0, 128, 4, 4) and self.q_lora_rank and not self.hidden_size % 64
+        return _PortableFlash.model_construct(**vars(self)) if fits else None
+
     def cache_formats(self, sm: int) -> tuple[KvCache, ...]:
         return ("fp8",) if sm // 10 == 12 else ("bf16",)
 
     def card_problem(self, sm: int) -> str | None:
-        return None if sm // 10 in (9, 10, 12) else "vLLM's kernels for GLM-5.3-Flash need a Hopper or Blackwell card"
+        return (
+            None
+            if sm // 10 in (9, 10, 12)
+            else f"vLLM's kernels for GLM-5.3-Flash need a Hopper or Blackwell card{_OURS}"
+        )
 
     def pipeline_problem(self) -> str | None:
-        return "vLLM runs GLM-5.3-Flash only as one stage"
+        return f"vLLM runs GLM-5.3-Flash only as one stage{_OURS}"
 
     def stage_problem(self, start: int, end: int) -> str | None:
         all_linear = all(map(self._is_linear, range(start, end)))
@@ -182,3 +195,25 @@ class Glm5Flash(LatentAttention):
 
     def vllm_flags(self, layout: Layout) -> Flags:
         return default_flags(self.model_type, layout) | {"language-model-only": None}
+
+
+class _PortableFlash(Glm5Flash):
+    """This is the model on our kernels, which also join its stages. They keep its latents in BF16."""
+
+    KERNELS: ClassVar[Kernels] = "portable"
+
+    def cache_formats(self, sm: int) -> tuple[KvCache, ...]:
+        return ("bf16",)
+
+    def card_problem(self, sm: int) -> str | None:
+        return "our kernels need sm_80 or later" if 0 < sm < 80 else None
+
+    def needs_nvcc(self, sm: int) -> bool:
+        return False
+
+    def pipeline_problem(self) -> str | None:
+        return None
+
+    def vllm_flags(self, layout: Layout) -> Flags:
+        """vLLM rounds its block up to a multiple of this size, so that the block holds whole pages of pools."""
+        return super().vllm_flags(layout) | {"block-size": _KERNEL_ROWS * self.index_kpool}

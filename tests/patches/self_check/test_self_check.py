@@ -6,14 +6,14 @@ import pytest
 import torch
 
 from rigserve.common.errors import UserError
-from rigserve.patches.kernels import portable
+from rigserve.patches.kernels import portable, portable_flash
 from rigserve.patches.kernels.experts.exl3 import products
 from rigserve.patches.self_check import kernels, peers
 
 
 @pytest.mark.interpreted
 def test_sound_kernels_pass():
-    assert {level for level, _ in kernels.check()} == {"ok"}
+    assert {level for level, _ in kernels.check(flash=True)} == {"ok"}
 
 
 @pytest.mark.interpreted
@@ -27,12 +27,20 @@ def test_each_kernel_that_silently_does_nothing_is_found(monkeypatch):
     monkeypatch.setattr(portable, "write_index_keys", lambda *args: None)
     monkeypatch.setattr(portable, "route", lambda *args: route(*args)._replace(topk_ids=torch.zeros(3, 4).int()))
     monkeypatch.setattr(portable, "choose_keys", lambda *args: None)
+    monkeypatch.setattr(portable_flash, "expand_pools", lambda *args: None)
     monkeypatch.setattr(products, "multiply", lambda *args: multiply(*args).zero_())
-    level, message = next(kernels.check())
+    level, message = next(kernels.check(flash=True))
     named = re.findall(r"[,;] ([\w ]+?) (?:is off|has)", message)
     assert (level, named) == (
         "fail",
-        ["attention on nvfp4 rows", "the indexer", "the router", "context parallelism", "an EXL3 layer"],
+        [
+            "attention on nvfp4 rows",
+            "the indexer",
+            "the router",
+            "context parallelism",
+            "an EXL3 layer",
+            "pooling and stream mixing",
+        ],
     )
 
 

@@ -31,6 +31,7 @@ MODELS = [
     (80, "qwen3.5-moe", 4, 1),
     (80, "qwen3.8-flash-next", 5, 5),
     (80, "deepseek-v4.1", 4, 5),
+    (80, "glm-5.3-flash", 5, 3),
     (90, "glm-5.3-flash", 6, 3),
     (90, "deepseek-v4-dspark", 4, 5),
     (90, "deepseek-v4.1", 2, 3),
@@ -53,8 +54,9 @@ def planned(sm, model, tp, first, drafts):
     rig, shape = Rig(hosts=[Host(name="a", gpu=CARDS[sm], count=4)]), shape_from_config(SMALL[model])
     layers = (first, shape.layers - first) if first else (shape.layers,)
     stock = {"kernels": "stock", "kv_cache": "fp8", "draft_weights": "bf16"} if shape.sparse else {}
-    options = PlanOptions(tp=tp, layers=layers, mtp=drafts, context=CONTEXT, kv_bytes=CACHE_BYTES, **stock)
-    return rig, shape, planner.plan_or_estimate(rig, shape, options, runners_up=False)
+    kernels = {"kernels": "portable"} if (sm, model) == (80, "glm-5.3-flash") else stock
+    options = PlanOptions(tp=tp, layers=layers, mtp=drafts, context=CONTEXT, kv_bytes=CACHE_BYTES, **kernels)
+    return rig, shape.on_kernels(options.kernels), planner.plan_or_estimate(rig, shape, options, runners_up=False)
 
 
 @pytest.fixture(scope="module")

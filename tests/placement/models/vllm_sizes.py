@@ -108,11 +108,14 @@ def sizes(folder, launch):
     from vllm.v1.worker.worker_base import WorkerBase
 
     from rigserve.checkpoint.sample.tokenizer import write_tokenizer
+    from rigserve.patches import rebind
     from rigserve.placement.models.config import config_from_folder
     from rigserve.serve_apps.protocol.service import Model
     from rigserve.serve_apps.replica.vllm_server import engine_config, parse_args
 
     layout = launch.plan.layout
+    if layout.stages[0].kernels == "portable":
+        rebind.apply("flash")
     write_tokenizer(Path(folder))  # The reasoning parsers need one.
     os.environ.update(launch.engine_env({}))
     # The n-gram table would be pinned, which takes a driver.

@@ -1,0 +1,92 @@
+"""Mix Flash's residual streams on the portable kernels, and pass them from one stage to the next."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from vllm.distributed import get_pp_group
+from vllm.models.glm5next.common.model import Glm5NextDecoderLayer, Glm5NextModel
+from vllm.models.glm5next.common.mtp import Glm5NextMTP
+from vllm.sequence import IntermediateTensors
+
+from rigserve.patches.kernels.device import flash_kernels_for
+from rigserve.patches.kernels.formats import Mix, Mixer, Norm
+
+
+class MixingLayer(Glm5NextDecoderLayer):
+    def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+        # vLLM's layer asks for a warm-up of its TileLang kernels, which need nvcc and which we never launch.
+        no_warmup = copy.copy(vllm_config)
+        no_warmup.kernel_config = copy.copy(vllm_config.kernel_config)
+        no_warmup.kernel_config.enable_jit_warmup = False
+        super().__init__(no_warmup, *args, **kwargs)
+
+    def hc_pre(self, x: torch.Tensor, *mixer: torch.Tensor, **norm: Any) -> tuple[torch.Tensor, ...]:
+        return self.hc_fused_post_pre(None, x, None, None, *mixer, **norm)[1:]
+
+    def hc_post(self, x: torch.Tensor, residual: torch.Tensor, post: torch.Tensor, comb: torch.Tensor) -> torch.Tensor:
+        return flash_kernels_for(x.device).spread_output(x.contiguous(), residual, Mix(post, comb))
+
+    def hc_fused_post_pre(
+        self,
+        x: torch.Tensor | None,
+        residual: torch.Tensor,
+        post: torch.Tensor | None,
+        comb: torch.Tensor | None,
+        *weights: torch.Tensor,
+        norm_weight: torch.Tensor,
+        norm_eps: float,
+        **unused: Any,
+    ) -> tuple[torch.Tensor, ...]:
+        weight, scales, bases = weights
+        mixer = Mixer(weight, scales, bases, self.hc_eps, self.mhc_sinkhorn_iterations)
+        output, mix = (None, None) if x is None else (x.contiguous(), Mix(post, comb))
+        streams, mix, normed = flash_kernels_for(residual.device).mix_streams(
+            output, residual, mix, mixer, Norm(norm_weight, norm_eps)
+        )
+        return streams, *mix, normed
+
+
+class StageModel(Glm5NextModel):
+    """A layer leaves its output for the next one to spread over the streams, so a stage's last layer must do that."""
+
+    def forward(
+        self,
+        input_ids: torch.Tensor | None,
+        positions: torch.Tensor,
+        intermediate_tensors: IntermediateTensors | None,
+        inputs_embeds: torch.Tensor | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        if intermediate_tensors is not None:
+            streams = intermediate_tensors["hidden_states"]
+            intermediate_tensors = IntermediateTensors({"hidden_states": streams, "residual": None})
+        if get_pp_group().is_last_rank:
+            return super().forward(input_ids, positions, intermediate_tensors, inputs_embeds, **kwargs)
+        if intermediate_tensors is None:
+            streams = self.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
+        state = (streams,)
+        for layer in self._active_layers:
+            state = layer(positions, *state)
+        return IntermediateTensors({"hidden_states": self._active_layers[-1].hc_post(*state)})
+
+
+def empty_streams(model: Any, batch_size: int, dtype: torch.dtype, device: torch.device) -> IntermediateTensors:
+    """Replace a model's `make_empty_intermediate_tensors`, and return the buffer that a stage receives into."""
+    config = model.model_config.hf_text_config
+    streams = torch.zeros(batch_size, config.hc_mult, config.hidden_size, dtype=dtype, device=device)
+    return IntermediateTensors({"hidden_states": streams})
+
+
+_load_drafter = Glm5NextMTP.load_weights
+
+
+def load_drafter_with_embedding(drafter: Any, weights: Iterable[tuple[str, torch.Tensor]]) -> set[str]:
+    """Replace the drafter's `load_weights`, which reads only the MTP layer's own tensors.
+
+    The drafter shares the target model's embedding, which the last stage of a pipeline does not hold.
+    """
+    own = f"model.layers.{drafter.config.num_hidden_layers}.embed_tokens.weight"
+    renamed = ((own if name.endswith("model.embed_tokens.weight") else name, tensor) for name, tensor in weights)
+    return set(_load_drafter(drafter, renamed))
