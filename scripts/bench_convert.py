@@ -51,7 +51,7 @@ def write_source(folder: Path, gib: int) -> None:
     (folder / "config.json").write_text(json.dumps(config))
     (folder / INDEX).write_text(json.dumps({"weight_map": {"none yet": "none.safetensors"}}))
     schema = Schema(CheckpointFolder(folder))
-    tensors = [(name, "BF16", (size,), "plain") for name, size in schema.vectors()]
+    tensors = [(name, "BF16", shape, "plain") for name, shape in schema.plain_tensors()]
     for module in schema.modules.values():
         for name, part in parts_of(module, module.source).items():
             tensors.append((f"{module.name}.{name}", part.dtypes[0], part.shapes[0], module.hybrid))

@@ -7,7 +7,7 @@ import shutil
 import torch
 from safetensors.torch import load_file, save_file
 from torch.overrides import TorchFunctionMode
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from rigserve.patches.kernels.experts.exl3.reference import reconstruct
 
@@ -44,7 +44,9 @@ def round_index_scores(model):
 
 class Oracle:
     def __init__(self, model):
-        self.model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, use_kernels=False).eval()
+        is_flash = json.loads((model / "config.json").read_text())["model_type"] == "glm5_next"
+        kind = AutoModelForImageTextToText if is_flash else AutoModelForCausalLM
+        self.model = kind.from_pretrained(model, dtype=torch.float32, use_kernels=False).eval()
         self.model.generation_config.eos_token_id = None
         round_index_scores(self.model)
 

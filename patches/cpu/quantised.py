@@ -17,13 +17,13 @@ def _can_dequantize(group: dict[str, Any]) -> bool:
     kind = (weights.get("type"), weights.get("num_bits"), weights.get("strategy"))
     plain = weights.get("symmetric", True) and weights.get("actorder") not in ("group", True)
     return kind == ("float", 4, "tensor_group") or (
-        kind == ("int", 8, "group") and plain and not group.get("input_activations")
+        kind in (("int", 4, "group"), ("int", 8, "group")) and plain and not group.get("input_activations")
     )
 
 
 @register_quantization_config(DEQUANTIZED)
 class Dequantized(PlainLayers):
-    """Takes over every checkpoint whose NVFP4 or INT8 weights the CPU engine's loader can dequantise."""
+    """Takes over every checkpoint whose NVFP4, INT4 or INT8 weights the CPU engine's loader can dequantise."""
 
     NAME = DEQUANTIZED
 

@@ -42,10 +42,10 @@ def _scaled(values: Tensor, scales: Tensor) -> Tensor:
     return (values.unflatten(1, (scales.shape[1], -1)) * scales[..., None]).flatten(1)
 
 
-def dequantize_int8(packed: Tensor, scales: Tensor) -> Tensor:
-    """`packed` is int32 [rows, columns / 4], and `scales` is [rows, groups]."""
+def dequantize_integers(packed: Tensor, scales: Tensor, bits: int = 8) -> Tensor:
+    """`packed` is int32 [rows, columns x bits / 32], and `scales` is [rows, groups]."""
     rows, words = packed.shape
-    return _scaled(unpack_from_int32(packed, 8, torch.Size((rows, 4 * words))).float(), scales.float())
+    return _scaled(unpack_from_int32(packed, bits, torch.Size((rows, 32 // bits * words))).float(), scales.float())
 
 
 def dequantize_nvfp4(packed: Tensor, scales: Tensor, multiplier: float) -> Tensor:
@@ -54,11 +54,11 @@ def dequantize_nvfp4(packed: Tensor, scales: Tensor, multiplier: float) -> Tenso
     return _scaled(unpack_fp4_from_uint8(packed, rows, 2 * pairs, torch.float32), scales.float() * multiplier)
 
 
-def dequantize(parts: dict[str, Tensor]) -> Tensor | None:
+def dequantize(parts: dict[str, Tensor], integer_bits: int = 8) -> Tensor | None:
     """Dequantize a weight from its tensors, keyed by their names in the checkpoint. Return None if any is missing."""
     match parts:
         case {"weight_packed": packed, "weight_scale": scales} if packed.dtype == torch.int32:
-            return dequantize_int8(packed, scales)
+            return dequantize_integers(packed, scales, integer_bits)
         case {"weight_packed": packed, "weight_scale": scales, "weight_global_scale": divisor}:
             return dequantize_nvfp4(packed, scales, 1 / divisor.item())
         case {"weight": packed, "weight_scale": scales, "weight_scale_2": multiplier}:

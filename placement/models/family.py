@@ -162,6 +162,10 @@ class ModelFamily(BaseModel):
         """Return the length of each norm and bias. Only a family that the checkpoint tools take must list them all."""
         return dict.fromkeys(("input_layernorm.weight", "post_attention_layernorm.weight"), self.hidden_size)
 
+    def plain_tensors(self, layer: int) -> dict[str, tuple[int, ...]]:
+        """Return the shape of each tensor that is never quantised and is not named as a matrix's `.weight`."""
+        return {name: (length,) for name, length in self.vectors(layer).items()}
+
     def mlp(self, layer: int) -> Iterator[Linear]:
         hidden, (experts, _) = self.hidden_size, self.expert_counts(layer)
         if not experts:

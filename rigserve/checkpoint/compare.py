@@ -12,7 +12,7 @@ from rigserve.checkpoint.hybrid import as_tensor
 from rigserve.checkpoint.rewrite import OutputTensor, reciprocal
 from rigserve.checkpoint.schema import INT8_GROUP, Module, Storage
 from rigserve.patches.loader.reader import CHUNK_BYTES, Reader
-from rigserve.patches.weights.packed import dequantize_int8, dequantize_nvfp4, int8_steps
+from rigserve.patches.weights.packed import dequantize_integers, dequantize_nvfp4, int8_steps
 from rigserve.placement.models.headers import Entry
 
 _MAX_STEPS = 1.01
@@ -82,7 +82,7 @@ class Comparison:
             exact = self._rows(self._source, f"{module.name}.weight", rows).float()
             parts = [self._rows(self._hybrid, f"{module.name}.weight_{part}", rows) for part in ("packed", "scale")]
             delta = (
-                dequantize_int8(*parts) if storage == "int8" else dequantize_nvfp4(parts[0], parts[1], multiplier)
+                dequantize_integers(*parts) if storage == "int8" else dequantize_nvfp4(parts[0], parts[1], multiplier)
             ) - exact
             noise, signal = noise + delta.square().sum().item(), signal + exact.square().sum().item()
             if storage == "int8":

@@ -39,6 +39,8 @@ def require_convertible(folder: CheckpointFolder, path: object) -> Schema:
     if folder.config.get(exl3.KEY):
         raise UserError(f"{path} has EXL3 experts, which need no conversion; serve it as it is")
     schema = Schema(folder)
+    if schema.is_flash:
+        raise UserError(f"{path} is a GLM-5.3-Flash, which is served as it was downloaded; only GLM-5 is converted")
     if (method := folder.method) not in CONVERTED_METHODS:
         found = f"is in the {method!r} format" if method else "is not quantised"
         raise UserError(f"{path} {found}; the source must have NVFP4 experts from ModelOpt")

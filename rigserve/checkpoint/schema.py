@@ -1,4 +1,4 @@
-"""List the tensors that a GLM-5 config calls for, in each format that we read or write."""
+"""List the tensors that a config of GLM-5 or GLM-5.3-Flash calls for, in each format that we read or write."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -10,18 +10,19 @@ from rigserve.placement.models.quantization import INT8, NVFP4
 from rigserve.placement.models.recognise import family_of
 from rigserve.placement.models.shards import CONFIG, layer_of
 
-INT8_GROUP, NVFP4_GROUP = INT8.group, NVFP4.group
+INT4_GROUP, INT8_GROUP, NVFP4_GROUP = 128, INT8.group, NVFP4.group
 MAX_TENSORS = 1_000_000
 """GLM-5.3 has under a quarter of this."""
 FLOATS = ("BF16", "F16", "F32")
 
-Storage = Literal["plain", "modelopt", "nvfp4", "int8"]
+Storage = Literal["plain", "modelopt", "nvfp4", "int8", "int4"]
 """`modelopt` and `nvfp4` hold the same values under different names."""
 
 _TO_INT8 = re.compile(r"self_attn\.\w+$|mlp\.(shared_experts\.)?\w+_proj$")
 _SCALAR = ((), (1,))
 _BIASES = ("bias", "e_score_correction_bias")
-_NAMES = {"plain": "unquantised", "modelopt": "ModelOpt's NVFP4", "nvfp4": "NVFP4", "int8": "INT8"}
+_NAMES = {"plain": "unquantised", "modelopt": "ModelOpt's NVFP4", "nvfp4": "NVFP4", "int8": "INT8", "int4": "INT4"}
+GLM_5, FLASH = "glm_moe_dsa", "glm5_next"
 
 
 class Module(NamedTuple):
@@ -58,6 +59,14 @@ def parts_of(module: Module, storage: Storage) -> dict[str, TensorSpec]:
             "weight_scale": TensorSpec(FLOATS, ((rows, columns // INT8_GROUP),)),
             "weight_shape": TensorSpec(("I64",), ((2,),)),
         }
+    if storage == "int4":
+        groups = columns // INT4_GROUP
+        return {
+            "weight_packed": TensorSpec(("I32",), ((rows, columns // 8),)),
+            "weight_scale": TensorSpec(FLOATS, ((rows, groups),)),
+            "weight_zero_point": TensorSpec(("I32",), ((-(-rows // 8), groups),), optional=True),
+            "weight_shape": TensorSpec(("I64",), ((2,),)),
+        }
     renamed = storage == "nvfp4"
     return {
         "weight_packed" if renamed else "weight": TensorSpec(("U8",), ((rows, columns // 2),)),
@@ -68,39 +77,44 @@ def parts_of(module: Module, storage: Storage) -> dict[str, TensorSpec]:
 
 
 class Schema:
-    """Derive the expected tensors from a folder's config. Raise UserError if the model is not a GLM-5."""
+    """Derive the expected tensors from a folder's config. Raise UserError for a model of another family."""
 
     def __init__(self, folder: CheckpointFolder) -> None:
         self._folder, where = folder, folder.path / CONFIG
-        if (kind := folder.config.get("model_type")) != "glm_moe_dsa":
-            raise UserError(f"{where} describes a {str(kind)[:40]!r} model; only GLM-5 (glm_moe_dsa) is supported")
-        self.family = family_of(folder.config, where)
+        if (kind := folder.config.get("model_type")) not in (GLM_5, FLASH):
+            raise UserError(f"{where} describes a {str(kind)[:40]!r} model; only GLM-5 and GLM-5.3-Flash are supported")
+        self.family, self.is_flash = family_of(folder.config, where), kind == FLASH
+        self._model = "model.language_model" if self.is_flash else "model"
         layers = self.family.num_hidden_layers
         if 12 * self.family.experts * layers > MAX_TENSORS:
             raise UserError(f"{where} calls for more than the limit of {MAX_TENSORS:,} tensors")
-        self.has_mtp = self.family.drafter_layers > 0 and any(layer_of(name) == layers for name in folder.index)
+        self.has_mtp = self.family.drafter_layers > 0 and any(
+            layer_of(self.family.standard_name(name)) == layers for name in folder.index
+        )
         self._layers = range(layers + self.has_mtp)
         self.modules = {module.name: module for module in self._modules()}
 
     def _modules(self) -> Iterator[Module]:
         family = self.family
-        for name in ("model.embed_tokens", "lm_head")[: 1 if family.tie_word_embeddings else 2]:
+        for name in (f"{self._model}.embed_tokens", "lm_head")[: 1 if family.tie_word_embeddings else 2]:
             yield Module(name, family.vocab_size, family.hidden_size, "plain")
         for layer in self._layers:
-            prefix, mtp = f"model.layers.{layer}.", layer == family.num_hidden_layers
+            prefix, mtp = f"{self._model}.layers.{layer}.", layer == family.num_hidden_layers
+            plain = family.plain_tensors(layer)
             for name, rows, columns, role, *_ in family.linears(layer):
                 if role == "experts":
                     for expert in range(family.experts):
                         each = prefix + name.replace(".0.", f".{expert}.")
                         yield Module(each, rows, columns, "plain" if mtp else "nvfp4")
-                elif rows and columns:
+                elif rows and columns and name not in plain:
                     yield Module(prefix + name, rows, columns, "int8" if _TO_INT8.match(name) and not mtp else "plain")
 
-    def vectors(self) -> Iterator[tuple[str, int]]:
-        """Yield the name and length of every norm and bias."""
-        yield "model.norm.weight", self.family.hidden_size
+    def plain_tensors(self) -> Iterator[tuple[str, tuple[int, ...]]]:
+        """Yield the name and shape of every tensor that belongs to no module, such as a norm or a bias."""
+        yield f"{self._model}.norm.weight", (self.family.hidden_size,)
         for layer in self._layers:
-            yield from ((f"model.layers.{layer}.{name}", size) for name, size in self.family.vectors(layer).items())
+            for name, shape in self.family.plain_tensors(layer).items():
+                yield f"{self._model}.layers.{layer}.{name}", shape
 
     def _fault(self, tensor: str, part: TensorSpec, storage: Storage) -> str | None:
         if tensor not in self._folder.index:
@@ -117,7 +131,7 @@ class Schema:
 
         A tensor whose shard was not read is only looked up in the index.
         """
-        found = [self._fault(name, TensorSpec(FLOATS, ((size,),)), "plain") for name, size in self.vectors()]
+        found = [self._fault(name, TensorSpec(FLOATS, (shape,)), "plain") for name, shape in self.plain_tensors()]
         for module in self.modules.values():
             storage = storage_of(module)
             parts = parts_of(module, storage).items()

@@ -16,7 +16,7 @@ from rigserve.checkpoint.manifest import Digest, Manifest
 from rigserve.checkpoint.progress import Limits, run_jobs
 from rigserve.checkpoint.rewrite import outputs_of
 from rigserve.checkpoint.scales import is_scale, scale_fault
-from rigserve.checkpoint.schema import INT8_GROUP, NVFP4_GROUP, Module, Schema, Storage
+from rigserve.checkpoint.schema import INT4_GROUP, INT8_GROUP, NVFP4_GROUP, Module, Schema, Storage
 from rigserve.common.errors import UserError, file_errors
 from rigserve.patches.loader.reader import Reader
 from rigserve.placement.models import exl3
@@ -27,7 +27,12 @@ from rigserve.placement.models.shards import CONFIG, summary
 if TYPE_CHECKING:
     from rigserve.checkpoint.compare import Difference
 
-_STORAGE: dict[tuple[int, int], Storage] = {(16, 0): "plain", (8, INT8_GROUP): "int8", (4, NVFP4_GROUP): "nvfp4"}
+_STORAGE: dict[tuple[int, int], Storage] = {
+    (16, 0): "plain",
+    (8, INT8_GROUP): "int8",
+    (4, NVFP4_GROUP): "nvfp4",
+    (4, INT4_GROUP): "int4",
+}
 
 
 @dataclass
@@ -41,29 +46,34 @@ class VerifyReport:
     """The keys are the tensors' names in the source."""
 
 
-def _storage_by_config(folder: CheckpointFolder) -> Callable[[Module], Storage]:
+def _storage_by_config(folder: CheckpointFolder, schema: Schema) -> Callable[[Module], Storage]:
     """Return a function that tells how the folder's config says that a module is stored."""
     if folder.config.get(exl3.KEY):
         raise UserError(f"{folder.path} has EXL3 experts, which cannot be verified; each is checked as it loads")
     if not folder.method:
         return lambda module: "plain"
-    if folder.method != "compressed-tensors":
-        if "nvfp4" in folder.method or folder.method.startswith("modelopt"):
-            return lambda module: module.source
+    modelopt = "nvfp4" in folder.method or folder.method.startswith("modelopt")
+    if not modelopt and folder.method != "compressed-tensors":
         raise UserError(f"{folder.path} is in the {folder.method!r} format, which cannot be verified")
+    if modelopt and not schema.is_flash:
+        return lambda module: module.source
     try:
-        quantization = Quantization(folder.quantization)
+        block = folder.quantization.get("quantization", folder.quantization)
+        quantization = Quantization(schema.family.model_copy(update={"quantization_config": block}).quantization())
     except ValueError as error:
         raise UserError(f"{folder.path / CONFIG}: {error}") from None
 
     @cache
     def storage_of(module: Module) -> Storage:
-        form = quantization.format_of(module.name)
+        form = quantization.format_of(*dict.fromkeys((module.name, schema.family.standard_name(module.name))))
         if module.name.endswith(("embed_tokens", ".gate", "weights_proj", "eh_proj")):
             return "plain"  # vLLM builds these unquantised, whatever the config says.
         if (form.bits, form.group) not in _STORAGE:
-            raise UserError(f"{folder.path} holds {form.bits}-bit weights in groups of {form.group}, not the hybrid's")
-        return _STORAGE[form.bits, form.group]
+            raise UserError(
+                f"{folder.path} holds {form.bits}-bit weights in groups of {form.group}, which cannot be verified"
+            )
+        storage = _STORAGE[form.bits, form.group]
+        return "modelopt" if modelopt and storage == "nvfp4" else storage
 
     return storage_of
 
@@ -141,7 +151,8 @@ def verify(
     if (manifest := Manifest.load(path)) and manifest.was_fetched and only is None and not source_path:
         only = manifest.files
     folder = CheckpointFolder(path, only)
-    schema, storage_of = Schema(folder), _storage_by_config(folder)
+    schema = Schema(folder)
+    storage_of = _storage_by_config(folder, schema)
     source = source_path and _matching_source(source_path, folder, schema)
     digests = {
         name: each for name, each in (manifest.files if manifest else {}).items() if only is None or name in only

@@ -228,12 +228,14 @@ def sample(
     folder: Annotated[Path, typer.Argument(metavar="DST", help="A new or empty folder.")],
     layers: Annotated[int, typer.Option(min=1, max=128, help="The number of layers, not counting the MTP layer.")] = 8,
     real_attention: Annotated[
-        bool, typer.Option("--real-attention", help="Use GLM-5's heads and top-k, which vLLM's own kernels need.")
+        bool, typer.Option("--real-attention", help="Use the real heads and top-k, which vLLM's own kernels need.")
     ] = False,
     seed: Annotated[int, typer.Option(min=0, max=2**32, help="The same seed gives the same weights.")] = 0,
     form: Annotated[
-        Literal["bf16", "nvfp4", "exl3"], typer.Option("--format", help="The weights' format. `convert` takes nvfp4.")
+        Literal["bf16", "nvfp4", "exl3", "int4"],
+        typer.Option("--format", help="The weights' format. `convert` takes nvfp4."),
     ] = "bf16",
+    family: Annotated[Literal["glm-5", "glm-5.3-flash"], typer.Option(help="The model's architecture.")] = "glm-5",
     tp: Annotated[int, typer.Option(min=1, max=4, help="Cut exl3 experts for this tensor-parallel (TP) size.")] = 1,
     shards: Annotated[
         int | None, typer.Option(min=1, max=1000, help="Most shards to write. Default: 1, or 8 for nvfp4.")
@@ -243,11 +245,26 @@ def sample(
     require_serve_extra()
     if tp > 1 and (form != "exl3" or tp == 3):
         raise UserError("--tp is for --format exl3, and takes 1, 2 or 4")
+    as_flash = family == "glm-5.3-flash"
+    if form == ("exl3" if as_flash else "int4"):
+        raise UserError(f"--format {form} is only for --family {'glm-5' if as_flash else 'glm-5.3-flash'}")
+    if as_flash and layers < 2:
+        raise UserError("GLM-5.3-Flash has two kinds of layer, so it needs --layers 2 or more")
     with file_errors("write", folder):
         if folder.exists() and any(folder.iterdir()):
             raise UserError(f"{folder} is not empty; name a new folder")
     from rigserve.checkpoint.sample.model import write_sample  # This imports torch, which takes seconds.
 
     nvfp4, exl3 = form == "nvfp4", Exl3(format="exl3-trellis", tp=tp) if form == "exl3" else None
-    write_sample(folder, layers, real_attention, seed, nvfp4, shards or (8 if nvfp4 else 1), exl3)
+    write_sample(
+        folder,
+        layers,
+        real_attention,
+        seed,
+        nvfp4,
+        shards or (8 if nvfp4 else 1),
+        exl3,
+        as_flash=as_flash,
+        as_int4=form == "int4",
+    )
     print(f"Wrote {folder}")

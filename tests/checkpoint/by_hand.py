@@ -117,9 +117,11 @@ def unpacked(folder, target):
             values = E2M1[torch.stack([tensor & 15, tensor >> 4], -1).flatten(1).long()]
             values *= tensors.get(f"{module}.weight_scale_2", 1) / tensors.get(f"{module}.weight_global_scale", 1)
         elif tensor.dtype == torch.int32:
-            values = tensor.view(torch.uint8).float() - 128
+            codes = tensor.view(torch.uint8)
+            is_int4 = tensors[f"{module}.weight_shape"][1] > codes.shape[1]
+            values = torch.stack([codes & 15, codes >> 4], -1).flatten(1) - 8.0 if is_int4 else codes - 128.0
         else:
-            plain |= {} if "scale" in part or part == "weight_shape" else {name: tensor.float()}
+            plain |= {} if part.startswith(("weight_", "input_", "k_scale", "v_scale")) else {name: tensor.float()}
             continue
         scales = tensors[f"{module}.weight_scale"].float()
         plain[f"{module}.weight"] = values * scales.repeat_interleave(values.shape[1] // scales.shape[1], 1)

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from rigserve.checkpoint.hybrid import quantise_int8
 from rigserve.checkpoint.sample.model import write_sample
-from rigserve.patches.weights.packed import dequantize_int8
+from rigserve.patches.weights.packed import dequantize_integers
 from tests.checkpoint.by_hand import (
     INDEX,
     as_hybrid,
@@ -73,7 +73,9 @@ def test_int8_is_within_a_step_of_any_weight(seed, exponent, dtype, zeros):
     values, scales = values.view(torch.int32).view(3, -1), scales.view(torch.bfloat16).view(3, -1)
     assert torch.equal(weight, before)
     assert torch.equal(values, int8(weight)["weight_packed"])
-    assert ((dequantize_int8(values, scales) - weight).abs() <= 1.01 * scales.float().repeat_interleave(128, 1)).all()
+    assert (
+        (dequantize_integers(values, scales) - weight).abs() <= 1.01 * scales.float().repeat_interleave(128, 1)
+    ).all()
 
 
 def test_scales_may_lie_in_other_shards_than_their_weights(own_source, hybrid, tmp_path):

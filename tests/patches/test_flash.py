@@ -13,7 +13,9 @@ from rigserve.placement.hardware.rig import Host, Rig
 from rigserve.placement.models.config import shape_from_folder
 from rigserve.placement.options import PlanOptions
 from tests import engine_calls as calls
+from tests.checkpoint.by_hand import checkpoint, unpacked
 from tests.flash import TOP_K, write_flash
+from tests.oracle import Oracle
 
 pytestmark = pytest.mark.engine
 
@@ -79,3 +81,14 @@ def test_it_gives_transformers_tokens_also_after_a_prefix_cache_hit(flash, tp, l
             assert 0.1 * drafted < accepted < 0.9 * drafted
             engine.run(calls.on_ranks, calls.keep_rejected_states)
             assert answers_to(engine, (prompt(50), 30, 0)) != expected[1:2]
+
+
+@pytest.mark.long
+def test_a_sample_with_int4_experts_gives_transformers_tokens(tmp_path):
+    folder = tmp_path / "int4"
+    assert checkpoint("sample", folder, "--family", "glm-5.3-flash", "--format", "int4", "--layers", 4).status == 0
+    unpacked(folder, tmp_path / "plain")
+    model = Oracle(tmp_path / "plain").model
+    expected = model.generate(torch.tensor([prompt(200)]), max_new_tokens=16, do_sample=False)[0, 200:].tolist()
+    with start(folder, tp=1, layers=(2, 2), mtp=0) as engine:
+        assert answers_to(engine, (prompt(200), 16, 0)) == [expected]

@@ -103,6 +103,23 @@ class LatentAttention(ModelFamily):
             yield Linear("self_attn.indexer.wk", self.index_head_dim, hidden, "replicated")
             yield Linear("self_attn.indexer.weights_proj", self.index_n_heads, hidden, "replicated", quantised=False)
 
+    def attention_vectors(self, indexer: bool) -> dict[str, int]:
+        sizes = {"self_attn.kv_a_layernorm.weight": self.kv_lora_rank}
+        if self.q_lora_rank:
+            sizes["self_attn.q_a_layernorm.weight"] = self.q_lora_rank
+        if indexer:
+            sizes |= {f"self_attn.indexer.k_norm.{part}": self.index_head_dim for part in ("weight", "bias")}
+        return sizes
+
+    def layer_vectors(self, layer: int) -> dict[str, int]:
+        """Return the lengths of the norms and biases outside attention."""
+        sizes = super().vectors(layer)
+        if layer >= self.num_hidden_layers:
+            sizes |= {f"{name}.weight": self.hidden_size for name in ("enorm", "hnorm", "shared_head.norm")}
+        if experts := self.expert_counts(layer)[0]:
+            sizes["mlp.gate.e_score_correction_bias"] = experts
+        return sizes
+
     @property
     def index_width(self) -> int:
         return self.index_n_heads * self.index_head_dim
@@ -185,17 +202,7 @@ class Glm5(LatentAttention):
             yield Linear("eh_proj", self.hidden_size, 2 * self.hidden_size, "replicated", quantised=False)
 
     def vectors(self, layer: int) -> dict[str, int]:
-        norms = {"self_attn.kv_a_layernorm": self.kv_lora_rank}
-        if self.q_lora_rank:
-            norms["self_attn.q_a_layernorm"] = self.q_lora_rank
-        if layer >= self.num_hidden_layers:
-            norms |= dict.fromkeys(("enorm", "hnorm", "shared_head.norm"), self.hidden_size)
-        sizes = super().vectors(layer) | {f"{name}.weight": size for name, size in norms.items()}
-        if self.has_indexer(layer):
-            sizes |= {f"self_attn.indexer.k_norm.{part}": self.index_head_dim for part in ("weight", "bias")}
-        if experts := self.expert_counts(layer)[0]:
-            sizes["mlp.gate.e_score_correction_bias"] = experts
-        return sizes
+        return self.layer_vectors(layer) | self.attention_vectors(self.has_indexer(layer))
 
     def cache_formats(self, sm: int) -> tuple[KvCache, ...]:
         return stock_sparse_caches(sm) if self.portable else ("bf16",)

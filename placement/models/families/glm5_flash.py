@@ -160,6 +160,23 @@ class Glm5Flash(LatentAttention):
             yield Linear(f"self_attn.{gate}_b_proj", width, head)
         yield Linear("self_attn.o_proj", hidden, width)
 
+    def plain_tensors(self, layer: int) -> dict[str, tuple[int, ...]]:
+        lengths, shapes = self.layer_vectors(layer), dict[str, tuple[int, ...]]()
+        if self._is_linear(layer):
+            lengths |= {"self_attn.A_log": self.linear_num_heads, "self_attn.dt_bias": self._linear_width}
+            lengths["self_attn.o_norm.weight"] = self.linear_head_dim
+            window = (self._linear_width, 1, self.linear_conv_kernel_dim)
+            shapes |= {f"self_attn.{part}_conv1d.weight": window for part in "qkv"}
+        else:
+            lengths |= self.attention_vectors(indexer=True)
+            shapes["self_attn.indexer.index_kpool_compress_ape"] = (self.index_kpool, self.index_head_dim)
+            shapes["self_attn.indexer.index_kpool_compress_gate"] = (self.index_head_dim, self.hidden_size)
+        mixers = stream_mixers(self.hidden_size, self.hc_mult) if layer < self.num_hidden_layers else ()
+        for name, rows, columns, *_ in mixers:
+            shapes[name] = (rows, columns)
+            lengths |= {name.replace("_fn", "_base"): rows, name.replace("_fn", "_scale"): 3}
+        return {name: (length,) for name, length in lengths.items()} | shapes
+
     def quantization(self) -> Mapping[str, Any]:
         """NVIDIA's NVFP4 build keeps the MTP layer in BF16, and does not list it among its exceptions."""
         block = self.quantization_config

@@ -18,12 +18,13 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from rigserve.checkpoint.sample import trellises
+from rigserve.checkpoint.sample import flash, int4, trellises
 from rigserve.checkpoint.sample.nvfp4 import modelopt_config, quantise_experts
 from rigserve.checkpoint.sample.tokenizer import VOCABULARY, write_tokenizer
 from rigserve.common.errors import UserError, file_errors
 from rigserve.common.unicode import well_formed
 from rigserve.placement.models.exl3 import Exl3
+from rigserve.placement.models.families.glm5_flash import Glm5Flash
 from rigserve.placement.models.recognise import family_of
 from rigserve.placement.models.shards import CONFIG, INDEX, layer_of
 
@@ -125,20 +126,23 @@ def _layer_tensors(config: dict[str, Any]) -> Iterator[RandomTensor]:
 
 def _weights(config: dict[str, Any], printable: list[int], seed: int) -> dict[str, torch.Tensor]:
     """Draw all the weights. The head's rows are zero except for the `printable` tokens."""
-    hidden, layers = config["hidden_size"], config["num_hidden_layers"]
+    family = family_of(config)
+    hidden, layers = family.hidden_size, family.num_hidden_layers
     mtp = f"model.layers.{layers}"
     tensors: list[RandomTensor] = [
         ("model.embed_tokens.weight", (VOCABULARY, hidden), hidden**0.5),
         ("model.norm.weight", (hidden,), 1),
         ("lm_head.weight", (VOCABULARY, hidden), 3),
         *((f"{mtp}.{norm}.weight", (hidden,), 1) for norm in ("enorm", "hnorm", "shared_head.norm")),
-        *_layer_tensors(config),
+        *(flash.layer_tensors(family) if isinstance(family, Glm5Flash) else _layer_tensors(config)),
     ]
     generator, weights = torch.Generator().manual_seed(seed), {}
     for name, shape, gain in tensors:
         noise = torch.randn(shape, generator=generator)
-        if len(shape) == 2:
-            weights[name] = noise * gain / shape[1] ** 0.5
+        if len(shape) > 1:
+            weights[name] = noise * gain / shape[-1] ** 0.5
+        elif (part := name.rpartition(".")[2]) in flash.MEANS:
+            weights[name] = flash.MEANS[part] + noise / 10
         else:
             weights[name] = noise * gain if name.endswith("bias") else gain + noise / 10
     # The MTP layer drafts mostly from the next token's embedding, and a little from the target model's hidden state.
@@ -147,14 +151,18 @@ def _weights(config: dict[str, Any], printable: list[int], seed: int) -> dict[st
     return {name: tensor if "correction" in name else tensor.bfloat16() for name, tensor in weights.items()}
 
 
-def _save(weights: dict[str, torch.Tensor], folder: Path, shards: int) -> None:
-    """Save the weights in shards. They are cut by size alone, so a layer, or a weight and its scales, may span two."""
+def _save(standard: dict[str, torch.Tensor], folder: Path, shards: int, prefix: str) -> None:
+    """Save the weights in shards, with `prefix` in place of `model.`.
+
+    The shards are cut by size alone, so a layer, or a weight and its scales, may span two.
+    """
+    order = sorted(standard, key=lambda name: layer if (layer := layer_of(name)) is not None else _SORT_AS_LAYER[name])
+    weights = {re.sub(r"^model\.", prefix, name): standard[name] for name in order}
     if shards == 1:
         save_file(weights, folder / "model.safetensors", {"format": "pt"})
         return
-    names = sorted(weights, key=lambda name: layer if (layer := layer_of(name)) is not None else _SORT_AS_LAYER[name])
     total, position, parts = sum(tensor.nbytes for tensor in weights.values()), 0, defaultdict(list)
-    for name in names:
+    for name in weights:
         parts[position * shards // total].append(name)
         position += weights[name].nbytes
     index: dict[str, str] = {}
@@ -184,6 +192,9 @@ def write_sample(
     nvfp4: bool = False,
     shards: int = 1,
     exl3: Exl3 | None = None,
+    *,
+    as_flash: bool = False,
+    as_int4: bool = False,
 ) -> None:
     """Write a sample into a new or empty folder. The folder appears complete or not at all."""
     with file_errors("write", folder), _rust_errors():
@@ -195,7 +206,9 @@ def write_sample(
             staging = Path(scratch, "model")
             tokenizer = write_tokenizer(staging)
             token_ids = {"eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id}
-            config = sample_config(layers, real_attention) | token_ids
+            config = (flash.sample_config if as_flash else sample_config)(layers, real_attention)
+            config.get("text_config", config).update(token_ids)
+            prefix = "model.language_model." if as_flash else "model."
             if exl3:
                 config |= trellises.config_for(exl3, config["moe_intermediate_size"])
             (staging / "generation_config.json").write_text(json.dumps(token_ids))
@@ -204,7 +217,11 @@ def write_sample(
             if exl3:
                 weights = trellises.replace_experts(weights, exl3, layers, seed)
             elif nvfp4:
-                weights, config["quantization_config"] = quantise_experts(weights, layers), modelopt_config(layers)
+                weights = quantise_experts(weights, layers)
+                config["quantization_config"] = modelopt_config(layers, prefix)
+            elif as_int4:
+                weights = int4.quantise_experts(weights, layers)
+                config["quantization_config"] = int4.int4_config(layers)
             (staging / CONFIG).write_text(json.dumps(config, indent=2))
-            _save(weights, staging, shards)
+            _save(weights, staging, shards, prefix)
             staging.replace(folder)

@@ -12,17 +12,17 @@ _E2M1_MAX, _E4M3_MAX = 6, 448
 _ACTIVATION_MAX = 16
 
 
-def modelopt_config(layers: int) -> dict[str, Any]:
-    """Return a ModelOpt quantization_config for the sample's routed experts."""
+def modelopt_config(layers: int, prefix: str = "model.") -> dict[str, Any]:
+    """Return a ModelOpt quantization_config for the sample's routed experts. Its layers' names begin with `prefix`."""
     nvfp4 = {"dynamic": False, "num_bits": 4, "type": "float", "group_size": NVFP4_GROUP}
     kept = [
-        f"model.layers.{layer}.{part}*" for layer in range(1, layers) for part in ("mlp.shared_experts", "self_attn")
+        f"{prefix}layers.{layer}.{part}*" for layer in range(1, layers) for part in ("mlp.shared_experts", "self_attn")
     ]
     return {
         "quant_method": "modelopt",
         "quant_algo": "NVFP4",
         "config_groups": {"group_0": {"input_activations": nvfp4, "weights": nvfp4, "targets": ["Linear"]}},
-        "ignore": ["lm_head", "model.embed_tokens", "model.layers.0.*", *kept, f"model.layers.{layers}.*"],
+        "ignore": ["lm_head", f"{prefix}embed_tokens", f"{prefix}layers.0.*", *kept, f"model.layers.{layers}.*"],
     }
 
 
