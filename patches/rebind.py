@@ -86,6 +86,14 @@ REBINDINGS = (
         "self weights",
         "rigserve.patches.flash.model:load_drafter_with_embedding",
     ),
+    # vLLM takes FlashInfer's top-k wherever that package is installed.
+    Rebinding(
+        "flash",
+        "vllm.model_executor.layers.logits_processor",
+        "_flashinfer_topk",
+        "",
+        "rigserve.patches.flash.model:no_flashinfer_top_k",
+    ),
     # These two functions each hold two or three copies of a layer's experts while they repack them.
     Rebinding(
         "marlin",
@@ -117,6 +125,17 @@ REBINDINGS = (
         "_forward",
         "self qkv_proj_states g1 beta core_attn_out g2",
         "rigserve.patches.cpu.delta_rule:run_kda",
+    ),
+    # A DFlash drafter calls these two compiled operators directly.
+    Rebinding(
+        "cpu flash", "vllm._custom_ops", "rms_norm", "out input weight epsilon", "rigserve.patches.cpu.dflash:rms_norm"
+    ),
+    Rebinding(
+        "cpu flash",
+        "vllm._custom_ops",
+        "rotary_embedding",
+        "positions query key head_size cos_sin_cache is_neox rope_dim_offset inverse",
+        "rigserve.patches.cpu.dflash:rotate_keys",
     ),
     # The CUDA wheel lacks the CPU extension that these three call.
     Rebinding(

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from rigserve.placement.constants import FITTED, Constants
-from rigserve.placement.plan import AllReduce, DraftWeights, Frozen, Kernels, KvCache
+from rigserve.placement.plan import AllReduce, Drafter, DraftWeights, Frozen, Kernels, KvCache
 
 Goal = Literal["latency", "throughput", "prefill", "context"]
 Tokens = Annotated[int, Field(ge=1, le=2**27)]
@@ -30,6 +30,7 @@ class PlanOptions(Frozen):
     """The name of each stage's host."""
     kv_cache: KvCache | None = None
     mtp: int | None = Field(None, ge=0, le=8)
+    drafter: Drafter | None = None
     draft_weights: DraftWeights | None = None
     pipespec: bool | None = None
     context_drafts: bool | None = None

@@ -64,6 +64,30 @@ class Stage(Frozen):
         return self
 
 
+_Size = Annotated[int, Field(ge=1, le=2**20)]
+_Count = Annotated[int, Field(ge=0, le=2**20)]
+
+
+class Drafter(Frozen):
+    """A separate DFlash drafter. Its sizes are named as in its config.json, so that a layout can be planned alone."""
+
+    path: str
+    """This folder holds the drafter on the last stage's host, and at least its config.json on the others."""
+    num_hidden_layers: int = Field(ge=1, le=64)
+    hidden_size: _Size
+    intermediate_size: _Size
+    vocab_size: _Size
+    num_attention_heads: _Size
+    num_key_value_heads: _Size
+    head_dim: _Size = 128
+    sliding_window: _Count = 0
+    target_layer_ids: tuple[_Count, ...] = Field(min_length=1, max_length=64)
+    """It reads the hidden states after these layers of the target model."""
+    conv_kernel_size: _Count = 0
+    conv_group_size: _Size = 1
+    selector_rank: _Count = 0
+
+
 class Layout(Frozen):
     """A pipeline described by card types and layers. It names no particular card, so it suits every replica."""
 
@@ -79,6 +103,8 @@ class Layout(Frozen):
     max_batched_tokens: PositiveInt = 2048
     mtp: NonNegativeInt = 0
     """The number of draft tokens in a step. The MTP layer, which proposes them, is on the last stage."""
+    drafter: Drafter | None = None
+    """If this is set, it proposes the draft tokens in place of the MTP layer."""
     draft_weights: DraftWeights = "bf16"
     """At load, the drafter's unquantised experts and large projections, and its copy of the head, get this format."""
     pipespec: bool = False
@@ -88,9 +114,11 @@ class Layout(Frozen):
     """How many tokens of prefixes the hosts' memory keeps after the cards have evicted them."""
 
     @model_validator(mode="after")
-    def _pipespec_has_drafts(self) -> Self:
+    def _drafts_agree(self) -> Self:
         if self.pipespec and not self.mtp:
             raise ValueError("pipespec needs drafts; set mtp to 1 or more, or pipespec to false")
+        if self.drafter and (not self.mtp or self.pipespec or self.draft_weights != "bf16"):
+            raise ValueError("a drafter needs mtp of 1 or more, pipespec false and draft_weights bf16")
         if self.context_drafts and not self.pipespec:
             raise ValueError("context_drafts needs pipespec; set pipespec to true, or context_drafts to false")
         return self

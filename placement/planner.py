@@ -16,6 +16,7 @@ from rigserve.placement.hardware.assign import assign, replicas_that_fit
 from rigserve.placement.hardware.cards import CPU
 from rigserve.placement.hardware.groups import group_of
 from rigserve.placement.hardware.rig import Rig
+from rigserve.placement.models.drafter import as_served
 from rigserve.placement.models.shape import ModelShape
 from rigserve.placement.options import Goal, PlanOptions
 from rigserve.placement.plan import Layout, Plan
@@ -110,6 +111,7 @@ def _finished(layout: Layout, options: PlanOptions) -> Layout:
 def fits(rig: Rig, shape: ModelShape, options: PlanOptions) -> bool:
     """Return whether some plan keeps every option that is set. This is far quicker than `plan`."""
     try:
+        shape = as_served(shape, options.kernels, options.drafter)
         return (plan_for_cpu if _on_cpu(rig) else quick_fit)(rig, shape, _checked(rig, shape, options)) is not None
     except UserError:
         return False
@@ -123,7 +125,7 @@ def most_replicas(rig: Rig, shape: ModelShape, options: PlanOptions, limit: int)
 
 def plan(rig: Rig, shape: ModelShape, options: PlanOptions, runners_up: bool = True) -> Proposal:
     """Return the best plan that keeps every option that is set. Raise UserError if there is none."""
-    shape = shape.on_kernels(options.kernels)
+    shape = as_served(shape, options.kernels, options.drafter)
     options = _checked(rig, shape, options)
     try:
         proposal = (

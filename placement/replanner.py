@@ -48,15 +48,18 @@ def plan_again(old: Layout, rig: Rig, shape: ModelShape, fixed: PlanOptions, cho
     The options in `fixed` never change. The `chosen` ones are kept in preference to the rest of the layout.
     """
     # A config's `vllm_args` may rule out a quantised drafter or context parallelism, so neither is brought in.
-    always = {
+    always: dict[str, object] = {
         "max_seqs": old.max_seqs,
         "max_batched_tokens": fixed.max_batched_tokens or old.max_batched_tokens,
+        "drafter": old.drafter,
         "draft_weights": old.draft_weights,
         "host_cache": old.host_cache_tokens,
         "dcp": 1 if old.dcp == 1 else None,
         "mtp": fixed.mtp if old.mtp else 0,
         "kv_cache": "nvfp4" if old.stages[0].kv_cache == "nvfp4" else None,  # The search does not try this by itself.
     }
+    if shape.on_kernels(old.stages[0].kernels) is not shape:  # The planner never chooses our kernels for such a model.
+        always["kernels"] = "portable"
     options = fixed.model_copy(update=always | {"context": min(old.context, MIN_CONTEXTS[-1])})
     named = tuple(host for host in rig.hosts if host.name in {stage.host for stage in old.stages})
     if named and planner.fits(smaller := rig.model_copy(update={"hosts": named}), shape, options):

@@ -10,6 +10,10 @@ COMMANDS = {
     "ray_configs/cmp8": f"ray_configs/rigs/cmp8.yaml {_COMMON} {_CMPS} --context 524288",
     "ray_configs/cmp8-no-p2p": f"ray_configs/rigs/cmp8-no-p2p.yaml {_COMMON} {_CMPS} --context 524288",
     "ray_configs/fleet": f"ray_configs/rigs/fleet.yaml {_COMMON} {_CMPS} --context 524288 --max-replicas 8",
+    "ray_configs/cmp4-flash": (
+        "ray_configs/rigs/cmp4.yaml --model glm-5.3-flash --kernels portable --tp 1 --layers 13,12,12,8 --mtp 3 "
+        "--context 1M --ssh-user rig"
+    ),
     "ray_configs/blackwell4": (
         "ray_configs/rigs/blackwell4.yaml --model glm-5.2-exl3 --dcp 4 --kv-cache nvfp4 --mtp 1 --context 524288 "
         "--ssh-user rig"

@@ -191,3 +191,81 @@ def keep_rejected_states(worker):
     delta_rule.sequences = lambda step: (
         each._replace(accepted=len(each.slots)) if each.drafts else each for each in sequences(step)
     )
+
+
+def keep_invalid_chunks(worker):
+    """Break the rollback of speculative chunks: a stage then never copies a snapshot back."""
+    from rigserve.patches.kernels import reference_flash
+
+    copy_states = reference_flash.copy_states
+    reference_flash.copy_states = lambda *args: args[-1] is None and copy_states(*args)
+
+
+def _record_logits(worker):
+    runner, worker.logits = worker.model_runner, {}
+
+    def recorded(hidden_states, batch, grammar):
+        rows = batch.logits_indices
+        for position, logits in zip(
+            batch.positions[rows], runner.model.compute_logits(hidden_states[rows]), strict=True
+        ):
+            worker.logits[int(position)] = logits.tolist()
+        return type(runner).sample(runner, hidden_states, batch, grammar)
+
+    runner.sample = recorded
+
+
+def _take_logits(worker):
+    del worker.model_runner.sample
+    return worker.logits
+
+
+def answer_with_logits(engine, prompt, count):
+    """Return a lone request's greedy tokens, and the logits from which each was chosen.
+
+    Asking for log-probabilities would pause PipeSpec, so the last stage records them as it samples.
+    """
+    on_ranks(engine, _record_logits)
+    [answer] = generate(engine, (prompt, {"max_tokens": count, "ignore_eos": True}, 0))
+    logits = on_ranks(engine, _take_logits)[-1]
+    return answer, [logits[len(prompt) - 1 + place] for place in range(count)]
+
+
+def empty_prefix_cache(engine):
+    """Evict every prefix from the cards, and leave the host cache as it is."""
+    assert engine.reset_prefix_cache()
+
+
+def _record_drafter_inputs(worker):
+    if drafter := worker.get_draft_model():
+        combine, worker.drafter_inputs = drafter.combine_hidden_states, []
+        drafter.combine_hidden_states = lambda inputs: worker.drafter_inputs.append(inputs.tolist()) or combine(inputs)
+
+
+def _take_drafter_inputs(worker):
+    if drafter := worker.get_draft_model():
+        del drafter.combine_hidden_states
+        return worker.drafter_inputs[0], drafter.model.embed_tokens.weight.tolist()
+    return None
+
+
+def drafter_inputs(engine, prompt):
+    """Return the hidden states that a DFlash drafter is given for a short prompt, and the embedding that it uses."""
+    on_ranks(engine, _record_drafter_inputs)
+    generate(engine, (prompt, {"max_tokens": 2}, 0))
+    return on_ranks(engine, _take_drafter_inputs)[-1]
+
+
+def script_copies(engine, *texts):
+    """Stay on chunks, and draft from the one of `texts` that begins as the request does, position by position."""
+    import numpy as np
+
+    from rigserve.patches.context.drafter import HORIZON, ContextDrafter, Match
+
+    def draft(drafter, match, skip, count):
+        (text,) = (each for each in texts if each[:8] == drafter.index.tokens[:8].tolist())
+        return [*text[drafter.index.length + skip :], *[0] * count][:count]
+
+    always_copy(engine)
+    ContextDrafter.draft, ContextDrafter.survival = draft, lambda *args: np.ones(HORIZON)
+    ContextDrafter.look_up = lambda drafter: Match(drafter.index.length - 1, 1, resumes=False)

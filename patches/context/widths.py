@@ -20,9 +20,12 @@ MTP has PipeSpec too, is above its mean wherever text repeats, and loses a step 
 """
 
 
-def chunk_widths(drafts: int, most_tokens: int) -> list[int]:
-    """Return the widths that chunks may have. They are few, so that the warm-up can run each."""
-    return [drafts + 1, *(width for width in WIDE_CHUNKS if drafts + 1 < width <= most_tokens)]
+def chunk_widths(drafts: int, most_tokens: int, has_states: bool = False) -> list[int]:
+    """Return the widths that chunks may have. They are few, so that the warm-up can run each.
+
+    A model with recurrent states can go back to any token of a chunk only if the chunk is an ordinary step's size.
+    """
+    return [drafts + 1, *(width for width in WIDE_CHUNKS if drafts + 1 < width <= most_tokens and not has_states)]
 
 
 class ChunkTimes:

@@ -1,4 +1,4 @@
-"""This module implements dense attention in PyTorch, for Llama-like models such as the demo's."""
+"""This module implements dense attention in PyTorch, for Llama-like models and for DFlash drafters."""
 
 from typing import Any, ClassVar, NamedTuple
 
@@ -14,10 +14,10 @@ class Request(NamedTuple):
     rows: slice
     pages: torch.Tensor
     length: int
-    slots: tuple[torch.Tensor, slice, torch.Tensor]
-    """This indexes the request's new tokens in the KV cache."""
+    slots: torch.Tensor
+    """These are the places of the request's new tokens in the KV cache."""
     visible: torch.Tensor | None
-    """This causal mask is bool [tokens, keys]. It is None for a single token, which sees every key."""
+    """This mask is bool [tokens, keys]. It is None if every token sees every key."""
 
 
 class RequestsBuilder(AttentionMetadataBuilder):
@@ -34,8 +34,9 @@ class RequestsBuilder(AttentionMetadataBuilder):
             slots, count = step.slot_mapping[rows], rows.stop - rows.start
             if count and slots[0] >= 0:  # A dummy batch has no slots.
                 pages = step.block_table_tensor[row, : -(-length // size)].long()
-                visible = torch.ones(count, length, dtype=torch.bool).tril(length - count) if count > 1 else None
-                requests.append(Request(rows, pages, length, (slots // size, slice(None), slots % size), visible))
+                masked = count > 1 and step.causal
+                visible = torch.ones(count, length, dtype=torch.bool).tril(length - count) if masked else None
+                requests.append(Request(rows, pages, length, slots, visible))
         return requests
 
 
@@ -55,9 +56,16 @@ class DenseImpl(AttentionImpl):
         *args: Any,
         **extras: Any,
     ) -> None:
-        if alibi_slopes or sliding_window or logits_soft_cap or extras.get("sinks") is not None:
-            raise ValueError("the CPU engine has only plain causal attention: no ALiBi, window, cap or sinks")
-        self.num_heads, self.head_size, self.scale = num_heads, head_size, scale
+        if alibi_slopes or logits_soft_cap or extras.get("sinks") is not None:
+            raise ValueError("the CPU engine has only plain attention: no ALiBi, cap or sinks")
+        self.num_heads, self.head_size, self.scale, self._window = num_heads, head_size, scale, sliding_window
+
+    def do_kv_cache_update(
+        self, layer: Any, key: torch.Tensor, value: torch.Tensor, kv_cache: torch.Tensor, slots: torch.Tensor
+    ) -> None:
+        """Store the keys and values whose slot is not negative."""
+        (rows,), size = (slots[: len(key)] >= 0).nonzero(as_tuple=True), kv_cache.shape[2]
+        kv_cache[slots[rows] // size, :, slots[rows] % size] = torch.cat([key[rows], value[rows]], -1)
 
     def forward(
         self,
@@ -73,10 +81,14 @@ class DenseImpl(AttentionImpl):
     ) -> torch.Tensor:
         output.zero_()
         for rows, pages, length, slots, visible in attn_metadata or ():
-            kv_cache[slots] = torch.cat([key[rows], value[rows]], -1)
+            self.do_kv_cache_update(layer, key[rows], value[rows], kv_cache, slots)
+            mask = visible
+            if self._window:
+                near = torch.ones(len(slots), length, dtype=torch.bool).triu(length - len(slots) - self._window + 1)
+                mask = near if visible is None else near & visible
             keys, values = kv_cache.transpose(0, 1)[:, pages].flatten(1, 2)[None, :, :length].chunk(2, -1)
             mixed = functional.scaled_dot_product_attention(
-                query[rows].transpose(0, 1)[None], keys, values, visible, scale=self.scale, enable_gqa=True
+                query[rows].transpose(0, 1)[None], keys, values, mask, scale=self.scale, enable_gqa=True
             )
             output[rows] = mixed[0].transpose(0, 1)
         return output
@@ -99,4 +111,4 @@ class DenseBackend(AttentionBackend):
 
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
-        return (KVCacheLayout.LBHNC,)
+        return (KVCacheLayout.LBHNC, KVCacheLayout.BLHNC)

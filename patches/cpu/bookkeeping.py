@@ -140,16 +140,19 @@ def gather_block_tables(
     used: Array,
     used_stride: int,
     rows: int,
-    *window: Array,
+    computed: Array,
+    reaches: Array,
+    page_sizes: Array,
     MASK_SLIDING_WINDOW: bool,
     **_: Any,
 ) -> None:
-    assert not MASK_SLIDING_WINDOW, "the CPU engine has no sliding windows"
     for group, row in np.ndindex(*grid):
         target = _table_row(targets, widths, group, row)
         if row < rows:
             count = used[group, states[row]]
             target[:count] = _table_row(sources, widths, group, int(states[row]))[:count]
+            if MASK_SLIDING_WINDOW and reaches[group] > 0:
+                target[: min(max(computed[states[row]] - reaches[group], 0) // page_sizes[group], count)] = 0
         else:
             target[:] = 0
 

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Iterator
+from itertools import islice, product
 from typing import Any
 
 from vllm.v1.kv_offload.base import DevicePointers, OffloadingWorker, TransferResult
@@ -14,10 +15,12 @@ class CopyingWorker(OffloadingWorker):
         self._finished: list[TransferResult] = []
 
     def _copies(self, host: Any, card: DevicePointers) -> Iterator[tuple[dict[int, bytes], int, int, int]]:
-        (count,) = card.group_block_counts
-        for index, (address, size) in enumerate(zip(card.ptrs.tolist(), card.sizes.tolist(), strict=True)):
-            layer, page = divmod(index, count)
-            yield self._pages[host.block_ids[page]], layer, address, size
+        """Yield each copy's page, layer, address and size. vLLM orders them by group, then layer, then block."""
+        pages, places = iter(host.block_ids), list[tuple[int, int]]()
+        for blocks, layers in zip(card.group_block_counts, card.group_data_ref_counts, strict=True):
+            places += product(range(layers), islice(pages, blocks))
+        for (layer, page), address, size in zip(places, card.ptrs.tolist(), card.sizes.tolist(), strict=True):
+            yield self._pages[page], layer, address, size
 
     def submit_store(self, job_id: int, device_ptrs: DevicePointers, dst_spec: Any) -> bool:
         for page, layer, address, size in self._copies(dst_spec, device_ptrs):

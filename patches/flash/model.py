@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from vllm.distributed import get_pp_group
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.models.glm5next.common.model import Glm5NextDecoderLayer, Glm5NextModel
 from vllm.models.glm5next.common.mtp import Glm5NextMTP
 from vllm.sequence import IntermediateTensors
@@ -49,7 +50,19 @@ class MixingLayer(Glm5NextDecoderLayer):
 
 
 class StageModel(Glm5NextModel):
-    """A layer leaves its output for the next one to spread over the streams, so a stage's last layer must do that."""
+    """A layer leaves its output for the next one to spread over the streams, so a stage's last layer must do that.
+
+    A separate drafter reads the mean of the streams after some layers. vLLM's runner relays those to the last stage.
+    """
+
+    supports_aux_hidden_states_over_pp = True
+
+    def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        drafting, group = vllm_config.speculative_config, get_pp_group()
+        if drafting and drafting.method == "dflash" and group.is_last_rank and not group.is_first_rank:
+            sizes = (self.config.vocab_size, self.config.hidden_size)
+            self.embed_tokens = VocabParallelEmbedding(*sizes, prefix=f"{prefix}.embed_tokens")  # For the drafter.
 
     def forward(
         self,
@@ -60,16 +73,19 @@ class StageModel(Glm5NextModel):
         **kwargs: Any,
     ) -> Any:
         if intermediate_tensors is not None:
-            streams = intermediate_tensors["hidden_states"]
-            intermediate_tensors = IntermediateTensors({"hidden_states": streams, "residual": None})
-        if get_pp_group().is_last_rank:
-            return super().forward(input_ids, positions, intermediate_tensors, inputs_embeds, **kwargs)
-        if intermediate_tensors is None:
-            streams = self.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
-        state = (streams,)
-        for layer in self._active_layers:
+            state = (intermediate_tensors["hidden_states"],)
+        else:
+            state = (self.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds,)
+        for_drafter = []
+        for done, layer in enumerate(self._active_layers, self.start_layer + 1):
             state = layer(positions, *state)
-        return IntermediateTensors({"hidden_states": self._active_layers[-1].hc_post(*state)})
+            if done in self.aux_hidden_state_layers:
+                # The model's last layer takes the mean itself.
+                for_drafter.append(state[0] if done == len(self.layers) else layer.hc_post(*state).mean(1))
+        if not get_pp_group().is_last_rank:
+            streams = {"hidden_states": layer.hc_post(*state)}
+            return IntermediateTensors(streams | self.pack_local_aux_hidden_states(for_drafter))
+        return (self.norm(state[0]), for_drafter) if for_drafter else self.norm(state[0])
 
 
 def empty_streams(model: Any, batch_size: int, dtype: torch.dtype, device: torch.device) -> IntermediateTensors:
@@ -90,3 +106,7 @@ def load_drafter_with_embedding(drafter: Any, weights: Iterable[tuple[str, torch
     own = f"model.layers.{drafter.config.num_hidden_layers}.embed_tokens.weight"
     renamed = ((own if name.endswith("model.embed_tokens.weight") else name, tensor) for name, tensor in weights)
     return set(_load_drafter(drafter, renamed))
+
+
+def no_flashinfer_top_k() -> None:
+    """Replace vLLM's `_flashinfer_topk`. A DFlash2 drafter then uses PyTorch's top-k, which needs no nvcc."""

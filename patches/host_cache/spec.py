@@ -8,21 +8,25 @@ from dataclasses import replace
 from typing import Any
 
 from vllm.platforms import current_platform
-from vllm.utils.math_utils import round_up
+from vllm.utils.math_utils import cdiv, round_up
 from vllm.v1.kv_offload.cpu.spec import CPUOffloadingSpec
 
 
 class PagedSpec(CPUOffloadingSpec):
-    """Takes the host cache's size in pages, and converts it to bytes for this rank."""
+    """Takes the host cache's size in tokens, and converts it to pages and then to bytes for this rank.
+
+    A page holds one of vLLM's blocks, so recurrent states take their pages from the same number.
+    """
 
     def __init__(self, config: Any) -> None:
         given, parallel = config.extra_config, config.parallel
+        pages = cdiv(given["tokens"], config.groups[0].tokens_per_block)
         page_bytes = round_up(config.worker_kv_bytes_per_block, self.BLOCK_SIZE_ALIGNMENT) * parallel.world_size
         # vLLM checks /dev/shm for room, as if every rank were on this host.
         parallel = replace(parallel, local_world_size=given["ranks_on_host"][parallel.rank])
-        sized = {**given, "cpu_bytes_to_use": given["pages"] * page_bytes}
+        sized = {**given, "cpu_bytes_to_use": pages * page_bytes}
         super().__init__(replace(config, extra_config=sized, parallel=parallel))
-        self.num_chunks = given["pages"]
+        self.num_chunks = pages
 
     def get_worker(self, kv_caches: Any) -> Any:
         if not current_platform.is_cpu():

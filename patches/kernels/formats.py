@@ -22,6 +22,7 @@ The index cache is [pages, 64, 132] bytes: a page holds 64 keys of 128 values, t
 are vLLM's. An `int8` key's scale is its largest magnitude over 127. The indexer's queries are rounded as its keys are.
 """
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import torch
@@ -137,6 +138,24 @@ class Ring(NamedTuple):
     """[rings, 2, rows, 128]. Position p is in row p % rows, and the number of rows is a multiple of POOL."""
     slots: torch.Tensor
     """int64 [at least tokens]: ring x rows + row, or negative for a token to skip."""
+
+
+class StateParts(NamedTuple):
+    """This lists the parts of the KV cache in which a stage keeps one request's recurrent states."""
+
+    cache: torch.Tensor
+    """int32 [words]: all of the KV cache."""
+    table: torch.Tensor
+    """int64 [parts, 6]: which of the request's blocks holds the part, the slot that this block is, the part's start in
+    block 0, the distance between blocks, its size, and its start in a snapshot. The last four count words."""
+    largest: int
+    slots: int
+    """A request has this many slots: one for the state after each token of a decode step."""
+
+    @classmethod
+    def of(cls, cache: torch.Tensor, rows: Sequence[Sequence[int]], slots: int) -> "StateParts":
+        assert not any(words % 4 for row in rows for words in row[2:]), "the kernel copies 16 aligned bytes at a time"
+        return cls(cache, torch.tensor(rows, device=cache.device), max(row[4] for row in rows), slots)
 
 
 class Tokens(NamedTuple):

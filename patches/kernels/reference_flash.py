@@ -5,7 +5,19 @@ from torch import Tensor
 from torch.nn import functional
 
 from rigserve.patches.kernels import reference
-from rigserve.patches.kernels.formats import INDEX_DIM, PAGE, POOL, POST_GAIN, STREAMS, Mix, Mixer, Norm, Ring, Tokens
+from rigserve.patches.kernels.formats import (
+    INDEX_DIM,
+    PAGE,
+    POOL,
+    POST_GAIN,
+    STREAMS,
+    Mix,
+    Mixer,
+    Norm,
+    Ring,
+    StateParts,
+    Tokens,
+)
 
 
 def write_pooled_keys(
@@ -40,6 +52,19 @@ def expand_pools(pools: Tensor, lengths: Tensor, out: Tensor) -> None:
     pooled = pools[:, (entry // POOL).clamp(max=pools.shape[1] - 1)] * POOL + entry % POOL
     positions = torch.where(entry // POOL < chosen, pooled, entry + (closed - chosen) * POOL)
     out.copy_(positions.masked_fill(positions >= lengths[:, None], -1))
+
+
+def copy_states(parts: StateParts, blocks: Tensor, saved: Tensor, kept: Tensor | None) -> None:
+    """Copy the `parts` of a request's `blocks` to `saved`, or if `kept` is given, copy back what its next step reads.
+
+    That is the first slot, and the slot of the last of the `kept` tokens. It is nothing if `kept` exceeds the slots.
+    """
+    for block, slot, start, stride, size, place in parts.table.tolist():
+        live, copy = parts.cache[start + int(blocks[block]) * stride :][:size], saved[place : place + size]
+        if kept is None:
+            copy.copy_(live)
+        elif int(kept) <= parts.slots and slot in (0, int(kept) - 1):
+            live.copy_(copy)
 
 
 def spread_output(output: Tensor, streams: Tensor, mix: Mix) -> Tensor:

@@ -2,6 +2,7 @@
 
 from rigserve.patches.kernels.formats import IndexFormat
 from rigserve.placement.tuning.tuning_file import Tuning
+from rigserve.placement.tuning.workload import ExpertFormat
 
 TUNED_TOKENS = (4, 8, 16, 32)
 PREFILL_TOKENS = (64, 128, 256, 512, 1024, 2048)
@@ -23,9 +24,14 @@ def index_format(heads: int) -> IndexFormat:
     return "int8" if active.choices.get(index_key(heads)) == "int8" else "e4m3"
 
 
-def prefill_key(tokens: int, hidden: int, width: int) -> str:
+def experts_key(tokens: int, hidden: int, width: int, form: ExpertFormat) -> str:
+    """Return the key of a layer of experts. Stored files do not name the format if it is NVFP4."""
+    return product_key(tokens, hidden, width) + ("" if form == "nvfp4" else f", {form}")
+
+
+def prefill_key(tokens: int, hidden: int, width: int, form: ExpertFormat) -> str:
     """Return the key of a layer of experts in a prefill. A step beyond the largest tuned size counts as that size."""
-    return f"experts, {product_key(min(tokens, PREFILL_TOKENS[-1]), hidden, width)}"
+    return f"experts, {experts_key(min(tokens, PREFILL_TOKENS[-1]), hidden, width, form)}"
 
 
 def product_key(tokens: int, inputs: int, outputs: int) -> str:

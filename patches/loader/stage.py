@@ -17,10 +17,12 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from rigserve.common.errors import UserError
 from rigserve.patches.loader.reader import Reader
 from rigserve.patches.stage import own_stage
+from rigserve.patches.swap import swapped
 from rigserve.patches.weights.drafter import quantised_experts
 from rigserve.patches.weights.exl3 import hand_over, is_for_rank
 from rigserve.placement.launch.settings import Launch
 from rigserve.placement.models import exl3
+from rigserve.placement.models.families.glm5_flash import Glm5Flash
 from rigserve.placement.models.headers import read_entries
 from rigserve.placement.models.shards import Shards, layer_of, stages_by_host
 
@@ -47,7 +49,18 @@ class StageLoader(DefaultModelLoader):
         self._drafter = model_config is not vllm_config.model_config
         self._sliced = hasattr(model_config.hf_config, exl3.KEY)
         self._device = vllm_config.device_config.device
-        return super().load_model(vllm_config, model_config, prefix)
+        stored_plain = self._drafter and self._has_plain_flash_drafter(Path(model_config.model))
+        with swapped(vllm_config, quant_config=None if stored_plain else vllm_config.quant_config):
+            return super().load_model(vllm_config, model_config, prefix)
+
+    def _has_plain_flash_drafter(self, folder: Path) -> bool:
+        """Return whether Flash's MTP layer is stored unquantised. NVIDIA's build has it so, and does not say so."""
+        layout = self._launch.plan.layout
+        if layout.family != Glm5Flash.NAME or layout.drafter or not folder.is_dir():
+            return False
+        shards = Shards(folder, layout)
+        own = [name for name in shards.index if layer_of(shards.standard_name(name)) == sum(layout.split)]
+        return bool(own) and not any("scale" in name for name in own)
 
     @property
     def quantises(self) -> bool:

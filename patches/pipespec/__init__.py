@@ -12,6 +12,6 @@ rejected draft tokens. Only the ranks split the step in two. So nothing can be s
 message between ranks follows from the step alone. docs/scheduling.md, under "Roll-back", goes through it step by step.
 
 `policy` backs off when few chunks are accepted, `speculator` drafts, `chunks` splits the step, `runner` runs both
-chunks, and `verify` accepts or rejects them. The package may import `patches.attention`, the layers below that,
-`placement` and vLLM.
+chunks, `verify` accepts or rejects them, and `snapshots` rolls recurrent states back. The package may import
+`patches.attention`, the layers below that, `placement` and vLLM.
 """

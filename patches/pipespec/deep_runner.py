@@ -21,6 +21,7 @@ from rigserve.patches.attention.backend import PortableBackend
 from rigserve.patches.context.widths import WIDEST, chunk_widths
 from rigserve.patches.pipespec.messages import Chunk, ChunkOutput, ChunkStep
 from rigserve.patches.pipespec.runner import PipeSpecRunner
+from rigserve.patches.pipespec.snapshots import StateSnapshots
 from rigserve.patches.swap import swapped
 
 
@@ -77,12 +78,25 @@ class DeepRunner(PipeSpecRunner):
         super().update_requests(scheduler_output)
         if chunk := self.chunk:
             index = self.req_states.req_id_to_index[chunk.req_id]
+            if self.snapshots:
+                self._choose_state(self.snapshots, chunk, index)
             if self.pp_handler:
                 self.pp_handler.on_req_idx_freed(index)  # An ordinary step's result may be pending, and is now stale.
             tokens = async_tensor_h2d(chunk.tokens, device=self.device, dtype=torch.int64)
             self.req_states.num_computed_tokens.gpu[index : index + 1].fill_(chunk.start)
             self.req_states.last_sampled_tokens[index] = tokens[:1]
             self._wide_drafts[index, : len(tokens) - 1] = tokens[1:]
+
+    def _choose_state(self, snapshots: StateSnapshots, chunk: Chunk, index: int) -> None:
+        """Have the chunk start from the recurrent states at its position."""
+        if not chunk.kept:
+            self.take_result_of(index)
+        elif chunk.snapshot is None:
+            snapshots.start_after(index, chunk.kept)
+        elif chunk.speculative:
+            snapshots.save(chunk.snapshot, index, chunk.start)
+        else:
+            snapshots.restore(chunk.snapshot, torch.full((1,), chunk.kept, dtype=torch.int32, device=self.device))
 
     def prepare_inputs(self, *args: Any, **kwargs: Any) -> InputBatch:
         if not self.chunk:

@@ -22,6 +22,10 @@ class Chunk(NamedTuple):
     """If true, the previous chunk was still unverified when this one was scheduled."""
     resumes_broadcast: bool = False
     """If true, the last stage broadcasts this chunk's result, so that ordinary steps can follow it."""
+    kept: int = 0
+    """The chunk follows this many tokens of an earlier chunk. It is 0 if the chunk follows an ordinary step."""
+    snapshot: int | None = None
+    """A speculative chunk saves the earlier one's recurrent states in this snapshot. Any other finds them there."""
 
     @property
     def expected(self) -> list[int | None]:

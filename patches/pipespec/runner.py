@@ -17,6 +17,7 @@ from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
 from rigserve.patches.pipespec import verify
 from rigserve.patches.pipespec.chunks import split_step
+from rigserve.patches.pipespec.snapshots import StateSnapshots
 from rigserve.patches.pipespec.speculator import AheadSpeculator
 from rigserve.patches.runner.stage import StageRunner
 from rigserve.patches.swap import swapped
@@ -26,6 +27,7 @@ class PipeSpecRunner(StageRunner):
     """Runs chunk A in `run_step`, and chunk B in the `sample_tokens` call that follows it on every stage."""
 
     execute_model_state: Any
+    model_memory_usage: int
 
     def __init__(self, vllm_config: Any, device: torch.device) -> None:
         super().__init__(vllm_config, device)
@@ -35,6 +37,34 @@ class PipeSpecRunner(StageRunner):
         self._chunk_b = torch.zeros(self.drafts + 1, dtype=torch.int64, device=device)
         """This holds the next chunk B's tokens. Only a lone request has a chunk B, so one buffer is enough."""
         self._chunk_b_arrival: Any = None
+        self.snapshots: StateSnapshots | None = None
+        """Only a model with recurrent states has these. The last stage needs none, as it runs no invalid chunk."""
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+        if self.model_config.is_hybrid and not self.is_last_pp_rank:
+            self.snapshots = StateSnapshots(self)
+            self.model_memory_usage += self.snapshots.saved.nbytes
+
+    def initialize_kv_cache(self, kv_cache_config: Any, is_profiling: bool = False, **kwargs: Any) -> Any:
+        result = super().initialize_kv_cache(kv_cache_config, is_profiling, **kwargs)
+        # vLLM profiles its CUDA graphs on a small KV cache, which a reference from here would keep in memory.
+        if self.snapshots and not is_profiling:
+            self.snapshots.locate_states()
+        return result
+
+    def postprocess_sampled(
+        self,
+        idx_mapping: torch.Tensor,
+        sampled_tokens: torch.Tensor,
+        num_sampled: torch.Tensor,
+        *args: Any,
+        **more: Any,
+    ) -> None:
+        """Take in a step's result, and after a double step put back any states that chunk B should not have changed."""
+        super().postprocess_sampled(idx_mapping, sampled_tokens, num_sampled, *args, **more)
+        if self.snapshots and sampled_tokens.shape[1] > self.drafts + 1:
+            self.snapshots.restore(0, num_sampled)
 
     def run_step(self, step: SchedulerOutput, execute: Callable[[SchedulerOutput], Any]) -> Any:
         self._chunks, self._execute = split_step(step, self.drafts), execute
@@ -65,6 +95,9 @@ class PipeSpecRunner(StageRunner):
         if self._chunks.second:
             first = self.execute_model_state.input_batch
             self.postprocess_num_computed_tokens(first)
+            if self.snapshots:
+                index = int(first.idx_mapping_np[0])
+                self.snapshots.save(0, index, int(self.req_states.num_computed_tokens_np[index]))
             self._chunk_b_arrival.wait()
             self._run_second(first)
         with swapped(handler, max_sample_len=self._result_width()):

@@ -1,5 +1,6 @@
 """This module holds the model runner that every stage uses under our scheduler."""
 
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -44,6 +45,15 @@ class StageRunner(GPUModelRunner):
         if self.is_last_pp_rank:
             self.activity.follow_prefills(step, self.req_states.req_id_to_index)
         return execute(step)
+
+    def take_result_of(self, index: int) -> None:
+        """Take in the pending result of request `index` now. vLLM would wait one step for each stage."""
+        pending = self.pp_handler.queue
+        for place, result in enumerate(list(pending)):
+            if result and index in result.idx_mapping_np:
+                pending[place] = None
+                with swapped(self.pp_handler, queue=deque([result])):
+                    self.update_pp_decode_requests()
 
     def execute_model(self, *args: Any, **kwargs: Any) -> Any:
         output = super().execute_model(*args, **kwargs)

@@ -28,7 +28,9 @@ class DeepScheduler(PipelineScheduler):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.times = ChunkTimes(chunk_widths(self.num_spec_tokens, self.max_num_scheduled_tokens))
+        self.times = ChunkTimes(
+            chunk_widths(self.num_spec_tokens, self.max_num_scheduled_tokens, self.has_mamba_layers)
+        )
         self._streams: dict[str, Stream] = {}
         self._chunk: Chunk | None = None
         """vLLM is now scheduling this chunk, or taking in its result."""
@@ -64,7 +66,9 @@ class DeepScheduler(PipelineScheduler):
         They move together, because the empty steps between one request's ordinary steps would hold up another's chunks.
         """
         streams = self._running_streams()
-        return len(streams) == len(self.running) and self._has_idle_stages() and any(s.wants_chunks for s in streams)
+        few = len(streams) == len(self.running) and self._has_idle_stages()
+        stay = (self._states_stay(each, each.num_tokens + self.num_spec_tokens) for each in self.running)
+        return few and any(stream.wants_chunks for stream in streams) and all(stay)
 
     def _held_streams(self) -> list[Stream]:
         """Return the streams that may take no ordinary step: they are on chunks, or about to be."""
@@ -83,9 +87,13 @@ class DeepScheduler(PipelineScheduler):
                 return stream.first_chunk(self._times_for(stream), depth, resumes_broadcast=not pays)
         if not pays or sum(max(len(stream.in_flight), 1) for stream in held) >= self.stages:
             return None
-        neediest_first = sorted(held, key=lambda stream: len(stream.in_flight))
-        chunks = (stream.speculative_chunk(self._times_for(stream), depth) for stream in neediest_first)
-        return next(filter(None, chunks), None)
+        for stream in sorted(held, key=lambda stream: len(stream.in_flight)):
+            chunk = stream.speculative_chunk(self._times_for(stream), depth)
+            if chunk and self._states_stay(stream.request, chunk.start + len(chunk.tokens)):
+                # Some stage is idle, so fewer than `stages - 1` snapshots are in use.
+                free = set(range(self.stages - 1)).difference(*(each.snapshots for each in held))
+                return chunk._replace(snapshot=min(free))
+        return None
 
     def _depth(self) -> float:
         """Return each running request's share of the stages."""
@@ -162,8 +170,7 @@ class DeepScheduler(PipelineScheduler):
         stream = self._streams.get(chunk.req_id)
         if not stream or not stream.in_flight or stream.in_flight[0] is not chunk:
             return  # The request has ended or was preempted.
-        stream.in_flight.popleft()
-        stream.mtp_drafts = output.mtp_drafts
+        stream.end_chunk(output.mtp_drafts)
         if output.mtp_drafts and stream.in_flight:
             # vLLM drops the results of stale tokens as they return. Their pages stay with the request.
             request = stream.request

@@ -122,10 +122,19 @@ class PipelineScheduler(AsyncScheduler):
             self.get_request_counts() == (1, 0)
             and request.num_computed_tokens + tokens < end
             and tokens <= self.max_num_scheduled_tokens
+            and self._states_stay(request, request.num_computed_tokens + tokens)
             and not request.use_structured_output
             and request.sampling_params.num_logprobs is None
             and request.spec_decode_metrics is None
         )
+
+    def _states_stay(self, request: Request, end: int) -> bool:
+        """Return whether any recurrent states stay in their block from the request's last verified token up to `end`.
+
+        At a block's end vLLM moves them, and keeps one for the prefix cache. A roll-back could undo neither.
+        """
+        block, verified = self.cache_config.mamba_block_size, request.num_tokens - 1
+        return bool(not self.has_mamba_layers or verified // block == end // block)
 
     def _update_after_schedule(self, scheduler_output: SchedulerOutput) -> None:
         """Ask the last stage to draft a speculative chunk, if the next step may be a double step."""

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Mapping
+from itertools import islice
 
 from vllm.v1.request import Request
 
@@ -34,6 +35,9 @@ class Stream:
         self.copies = False
         """This says whether context drafts should now beat MTP."""
         self._followed: Match | None = None
+        self._verified_start = 0
+        self._verified_snapshot: int | None = None
+        """If invalid chunks followed the last verified one, this snapshot holds that one's recurrent states."""
         self._mtp_acceptance = _MTP_PRIOR
 
     @property
@@ -46,6 +50,11 @@ class Stream:
     def unverified(self) -> list[int]:
         """Return the tokens that the chunks in flight assume after the request's last one."""
         return [token for chunk in self.in_flight for token in chunk.expected if token is not None]
+
+    @property
+    def snapshots(self) -> set[int | None]:
+        """Return the snapshots that a miss in one of the chunks in flight would need."""
+        return {chunk.snapshot for chunk in islice(self.in_flight, 1, None)}
 
     def observe_mtp(self, first_accepted: bool) -> None:
         self._mtp_acceptance += (first_accepted - self._mtp_acceptance) / _MTP_MEMORY
@@ -79,6 +88,8 @@ class Stream:
             next_token=copied[len(drafts)] if continues else None,
             resumes_broadcast=resumes_broadcast,
         )
+        if self.on_chunks:
+            chunk = chunk._replace(kept=chunk.start - self._verified_start, snapshot=self._verified_snapshot)
         return self._fitted(chunk)
 
     def speculative_chunk(self, times: Times, depth: float) -> Chunk | None:
@@ -90,7 +101,8 @@ class Stream:
             return None
         *tokens, next_token = self.context.draft(match, ahead - 1, self._width(match, ahead, times, depth) + 1)
         start = self.request.num_tokens - 1 + ahead
-        return self._fitted(Chunk(self.request.request_id, start, tokens, "context", next_token, speculative=True))
+        chunk = Chunk(self.request.request_id, start, tokens, "context", next_token, speculative=True)
+        return self._fitted(chunk._replace(kept=len(self.in_flight[-1].tokens)))
 
     def record(self, chunk: Chunk) -> None:
         """Record that the chunk has been scheduled."""
@@ -99,6 +111,11 @@ class Stream:
             self._followed = self.context.match
         if self.on_chunks:
             self.in_flight.append(chunk)
+
+    def end_chunk(self, mtp_drafts: list[int]) -> None:
+        """Record that the oldest chunk in flight was verified. It comes with MTP's draft tokens only if it missed."""
+        self._verified_start, self.mtp_drafts = self.in_flight.popleft().start, mtp_drafts
+        self._verified_snapshot = self.in_flight[0].snapshot if mtp_drafts and self.in_flight else None
 
     def reset(self) -> None:
         """Forget the chunks, because the ranks will drop the request and prefill it again."""

@@ -42,7 +42,7 @@ class IndexSearch:
 
 class AttentionSearch:
     def __init__(self, shape: AttentionShape) -> None:
-        self._shape, self._cache = shape, inputs.latent_cache(shape.kv_cache)
+        self._shape, self._cache = shape, inputs.latent_cache(shape.kv_cache, shape.rotary)
         queries = partial(inputs.Queries, keys=inputs.POOL_TOKENS, heads=shape.heads, top_k=shape.top_k, dcp=shape.dcp)
         self._calls = {
             count: [queries(count).attention(self._cache, shape.kv_cache) for _ in range(SETS)]

@@ -1,4 +1,4 @@
-"""Time our kernels for NVFP4 experts beside Marlin, in decode steps and in prefill."""
+"""Time our kernels for 4-bit experts beside Marlin, in decode steps and in prefill."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from rigserve.patches.kernels import reference, tuning
-from rigserve.patches.kernels.experts import grouped, nvfp4
+from rigserve.patches.kernels.experts import four_bit, grouped
 from rigserve.patches.kernels.experts.shared import SharedWeights
 from rigserve.patches.tuning import inputs
 from rigserve.patches.tuning.results import TIMED_AT, Result, require_agreement, wins
@@ -28,7 +28,7 @@ def _beside_marlin(work: str, ours: Sequence[Call], marlin: Sequence[Call], nbyt
 
 
 def _expert_bytes(layer: inputs.ExpertLayer) -> int:
-    return sum(part[0].nbytes for each in layer for part in each)
+    return sum(each.expert_bytes for each in layer)
 
 
 class ExpertSearch:
@@ -38,13 +38,13 @@ class ExpertSearch:
         self._shape, self._layer = shape, layer
         self._batches = {count: inputs.routed(shape, count, _EXPERT_SETS) for count in TIMED_AT.values()}
         self._shared = [inputs.shared_expert(shape) if with_shared else None for _ in range(_EXPERT_SETS)]
-        self._firsts, self._seconds = map(nvfp4.variants_for, (shape.hidden, shape.width))
+        self._firsts, self._seconds = map(four_bit.variants_for, (shape.hidden, shape.width))
 
-    def _ours(self, batches: list[inputs.Batch], *variants: nvfp4.ExpertVariant) -> list[Call]:
+    def _ours(self, batches: list[inputs.Batch], *variants: four_bit.ExpertVariant) -> list[Call]:
         (first, second), out = variants, torch.empty_like(batches[0][0])
         tables = (reference.pairs_by_expert(topk_ids, self._shape.experts) for *_, topk_ids in batches)
         return [
-            partial(nvfp4.run_experts, *batch, self._layer, (first, second), out, pairs, shared)
+            partial(four_bit.run_experts, *batch, self._layer, (first, second), out, pairs, shared)
             for batch, pairs, shared in zip(batches, tables, self._shared, strict=False)
         ]
 
@@ -68,10 +68,10 @@ class ExpertSearch:
             _, first = min((median_us(calls(each, self._seconds[0])), each) for each in self._firsts)
             _, second = min((median_us(calls(first, each)), each) for each in self._seconds)
             marlin = [partial(self._marlin, *each) for each in zip(batches, self._shared, strict=True)]
-            work = f"NVFP4 experts{' and the shared one' * bool(shared_bytes)}, {count} tokens"
+            work = f"{shape.format.upper()} experts{' and the shared one' * bool(shared_bytes)}, {count} tokens"
             nbytes = touched * _expert_bytes(self._layer) + shared_bytes
             row, won = _beside_marlin(work, calls(first, second), marlin, nbytes)
-            key = tuning.product_key(count, shape.hidden, shape.width)
+            key = tuning.experts_key(count, shape.hidden, shape.width, shape.format)
             yield Result("experts", key, (first, second) if won else None, row)
 
 
@@ -90,6 +90,7 @@ class PrefillExpertSearch:
         for count, (batches, touched) in self._batches.items():
             ours = [partial(inputs.run_grouped, *batch, layer) for batch in batches]
             marlin = [partial(inputs.run_marlin, *batch, layer) for batch in batches]
-            row, won = _beside_marlin(f"NVFP4 experts, {count:,} tokens", ours, marlin, touched * _expert_bytes(layer))
-            key = tuning.prefill_key(count, shape.hidden, shape.width)
+            work = f"{shape.format.upper()} experts, {count:,} tokens"
+            row, won = _beside_marlin(work, ours, marlin, touched * _expert_bytes(layer))
+            key = tuning.prefill_key(count, shape.hidden, shape.width, shape.format)
             yield Result("choices", key, grouped.NAME if won else None, row)

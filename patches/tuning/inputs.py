@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 from vllm import _custom_ops as ops
+from vllm.model_executor.layers.fused_moe.activation import ApplyMoEActivationConfig
 from vllm.model_executor.layers.fused_moe.experts.marlin_moe import fused_marlin_moe
 from vllm.model_executor.layers.quantization.utils import marlin_utils
 from vllm.scalar_type import scalar_types
 
 from rigserve.patches.kernels import portable, projection, reference
 from rigserve.patches.kernels.experts import grouped
-from rigserve.patches.kernels.experts.nvfp4 import PackedExperts
+from rigserve.patches.kernels.experts.marlin import PackedExperts
 from rigserve.patches.kernels.experts.shared import Int8Weight, SharedWeights
 from rigserve.patches.kernels.formats import (
     INDEX_DIM,
@@ -27,6 +28,7 @@ from rigserve.patches.kernels.formats import (
 )
 from rigserve.patches.kernels.indexer import MAX_GROUP
 from rigserve.patches.weights.repack import repack_nvfp4
+from rigserve.placement.models.quantization import INT4
 from rigserve.placement.plan import KvCache
 from rigserve.placement.tuning.workload import ExpertShape
 
@@ -44,8 +46,10 @@ def last_tokens(count: int, keys: int) -> Tokens:
     return Tokens(torch.zeros_like(lengths), lengths, torch.randperm(keys // PAGE, dtype=torch.int32)[None])
 
 
-def latent_cache(kv_cache: KvCache) -> torch.Tensor:
-    """Return a latent cache that holds POOL_TOKENS random keys."""
+def latent_cache(kv_cache: KvCache, rotary: bool = True) -> torch.Tensor:
+    """Return a latent cache that holds POOL_TOKENS random keys. Keys without a rotary part are BF16."""
+    if not rotary:
+        return torch.randn(POOL_TOKENS // PAGE, PAGE, LATENT, dtype=torch.bfloat16)
     chunks = (torch.randn(1024, PAGE, LATENT + ROTATED) for _ in range(POOL_TOKENS // PAGE // 1024))
     rows = torch.cat([reference.pack_rows(keys[..., :LATENT], keys[..., LATENT:], kv_cache) for keys in chunks])
     return rows.bfloat16() if kv_cache == "bf16" else rows
@@ -62,8 +66,9 @@ class Queries:
 
     def attention(self, rows: torch.Tensor, kv_cache: KvCache) -> Callable[..., tuple[torch.Tensor, torch.Tensor]]:
         """Return a function that runs our attention for these queries on the cache `rows`."""
+        rotated = None if kv_cache == "bf16" and rows.shape[2] == LATENT else self.rotated
         keys = (rows, self.selected, self.tokens)
-        return partial(portable.sparse_attention, self.latent, self.rotated, *keys, SCALE, kv_cache, self._counts)
+        return partial(portable.sparse_attention, self.latent, rotated, *keys, SCALE, kv_cache, self._counts)
 
 
 class IndexQueries:
@@ -121,8 +126,21 @@ def run_shared_on_marlin(tokens: torch.Tensor, weights: SharedWeights) -> torch.
     return project_on_marlin(middle, *weights[1])
 
 
-def nvfp4_layer(shape: ExpertShape) -> ExpertLayer:
+def expert_layer(shape: ExpertShape) -> ExpertLayer:
     """Return random gate and up projections, and random down projections, in Marlin's layout."""
+    first, second = _nvfp4_layer(shape) if shape.format == "nvfp4" else _int4_layer(shape)
+    return first._replace(limit=shape.swiglu_limit), second
+
+
+def _int4_layer(shape: ExpertShape) -> ExpertLayer:
+    def matrices(inputs: int, outputs: int) -> PackedExperts:
+        words = torch.randint(-(2**31), 2**31 - 1, (shape.experts, inputs // 16, 2 * outputs), dtype=torch.int32)
+        return PackedExperts(words, (torch.rand(shape.experts, inputs // INT4.group, outputs) / inputs**0.5).bfloat16())
+
+    return matrices(shape.hidden, 2 * shape.width), matrices(shape.width, shape.hidden)
+
+
+def _nvfp4_layer(shape: ExpertShape) -> ExpertLayer:
     stored: tuple[Any, ...] = ()
     for rows, columns in ((2 * shape.width, shape.hidden), (shape.hidden, shape.width)):
         values = torch.randint(256, (shape.experts, rows, columns // 2), dtype=torch.uint8)
@@ -152,7 +170,8 @@ def run_marlin(
     first, second = weights
     return fused_marlin_moe(
         *(tokens, first.words, second.words, None, None, first.scales, second.scales, topk_weights, topk_ids),
-        quant_type_id=scalar_types.float4_e2m1f.id,
+        quant_type_id=(scalar_types.float4_e2m1f if first.format == "nvfp4" else scalar_types.uint4b8).id,
+        activation_config=ApplyMoEActivationConfig(clamp_limit=first.limit),
         global_scale1=first.multipliers,
         global_scale2=second.multipliers,
         workspace=_marlin_locks("experts"),
@@ -164,5 +183,5 @@ def run_grouped(
     tokens: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor, weights: ExpertLayer
 ) -> torch.Tensor:
     """Run our prefill kernel, with workspaces like those that vLLM gives it."""
-    first, second = tokens.new_empty(2, topk_ids.numel(), max(tokens.shape[1], 16 * weights[1].scales.shape[1]))
+    first, second = tokens.new_empty(2, topk_ids.numel(), max(tokens.shape[1], weights[1].inputs))
     return grouped.run_experts(tokens, topk_weights, topk_ids, weights, (first, second), torch.empty_like(tokens))

@@ -19,12 +19,13 @@ from rigserve.placement.tuning.workload import KernelShapes
 def _searches(shapes: KernelShapes) -> Iterator[Search]:
     """Yield the searches, those whose kernels compile longest first."""
     if shapes.experts:
-        layer = inputs.nvfp4_layer(shapes.experts)
+        layer = inputs.expert_layer(shapes.experts)
         yield PrefillExpertSearch(shapes.experts, layer)
         down = (shapes.experts.width, shapes.experts.hidden)
         yield ExpertSearch(shapes.experts, layer, with_shared=shapes.projections.get("shared down") == down)
     if shapes.attention:
         yield AttentionSearch(shapes.attention)
+    if shapes.attention and shapes.attention.index_heads:
         yield IndexSearch(shapes.attention.index_heads)
     yield from (ProjectionSearch(name, *shape) for name, shape in shapes.projections.items())
 

@@ -1,5 +1,6 @@
-"""Send NVFP4 experts to our kernel at the sizes where tuning found it faster than Marlin on this model of card."""
+"""Send 4-bit experts to our kernel at the sizes where tuning found it faster than Marlin on this model of card."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -7,7 +8,10 @@ from vllm.model_executor.layers.fused_moe.activation import ApplyMoEActivationCo
 from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExperts
 
 from rigserve.patches.kernels import tuning
-from rigserve.patches.kernels.experts import grouped, nvfp4
+from rigserve.patches.kernels.experts import four_bit, grouped
+from rigserve.patches.kernels.experts.marlin import PackedExperts
+from rigserve.placement.models.quantization import INT4
+from rigserve.placement.tuning.workload import ExpertFormat
 
 
 class TunedExperts(MarlinExperts):
@@ -16,13 +20,17 @@ class TunedExperts(MarlinExperts):
     def __init__(self, marlin: MarlinExperts) -> None:
         self.__dict__ |= vars(marlin)
 
-    def variants(self, count: int) -> tuple[nvfp4.ExpertVariant, nvfp4.ExpertVariant] | None:
-        return nvfp4.tuned_variants(count, *_shape(self))
+    @property
+    def format(self) -> ExpertFormat:
+        return _shape(self)[2]
 
-    def packed(self, w1: torch.Tensor, w2: torch.Tensor) -> tuple[nvfp4.PackedExperts, nvfp4.PackedExperts]:
-        return nvfp4.PackedExperts(w1, self.w1_scale, self.g1_alphas), nvfp4.PackedExperts(
-            w2, self.w2_scale, self.g2_alphas
-        )
+    def variants(self, count: int) -> tuple[four_bit.ExpertVariant, four_bit.ExpertVariant] | None:
+        return four_bit.tuned_variants(count, *_shape(self))
+
+    def packed(self, w1: torch.Tensor, w2: torch.Tensor) -> tuple[PackedExperts, PackedExperts]:
+        first, second = (self.g1_alphas, self.g2_alphas) if self.quant_config.use_nvfp4_w4a16 else (None, None)
+        limit = self.activation_config.clamp_limit
+        return PackedExperts(w1, self.w1_scale, first, limit), PackedExperts(w2, self.w2_scale, second)
 
     def apply(self, **call: Any) -> None:
         tokens = call["hidden_states"]
@@ -33,7 +41,7 @@ class TunedExperts(MarlinExperts):
             return
         layer = (tokens, call["topk_weights"], call["topk_ids"], self.packed(call["w1"], call["w2"]))
         if variants:
-            nvfp4.run_experts(*layer, variants, call["output"])
+            four_bit.run_experts(*layer, variants, call["output"])
         else:
             grouped.run_experts(*layer, (call["workspace13"], call["workspace2"]), call["output"])
 
@@ -54,20 +62,30 @@ def use_tuned(model: torch.nn.Module) -> int:
     return changed
 
 
-def _shape(marlin: MarlinExperts) -> tuple[int, int]:
-    """Return the hidden size and an expert's width."""
-    _, tiles, hidden = marlin.w2_scale.shape
-    return hidden, 16 * tiles
+def _shape(marlin: MarlinExperts) -> tuple[int, int, ExpertFormat]:
+    """Return the hidden size, an expert's width and the format."""
+    form: ExpertFormat = "nvfp4" if marlin.quant_config.use_nvfp4_w4a16 else "int4"
+    return marlin.w2_scale.shape[2], marlin.w1_scale.shape[2] // 2, form
+
+
+def _is_readable(marlin: MarlinExperts) -> bool:
+    """Return whether the weights are NVFP4, or symmetric INT4 in more than one group of 128."""
+    if not marlin.quant_config.use_int4_w4a16:
+        return bool(marlin.quant_config.use_nvfp4_w4a16)
+    groups = marlin.w2_scale.shape[1]
+    in_groups = groups > 1 and groups * INT4.group == _shape(marlin)[1]
+    return in_groups and marlin.w1_zp is marlin.w2_zp is None and marlin.w2_scale.dtype == torch.bfloat16
 
 
 def _is_tuned(marlin: MarlinExperts) -> bool:
-    config = marlin.moe_config
-    form = (marlin.quant_config.use_nvfp4_w4a16, config.in_dtype, config.activation, marlin.activation_config)
+    config, activation = marlin.moe_config, replace(marlin.activation_config, clamp_limit=None)
     return (
-        form == (True, torch.bfloat16, MoEActivation.SILU, ApplyMoEActivationConfig())
+        (config.in_dtype, config.activation, activation)
+        == (torch.bfloat16, MoEActivation.SILU, ApplyMoEActivationConfig())
         and marlin.w1_bias is marlin.w2_bias is None
+        and _is_readable(marlin)
         and any(
-            nvfp4.tuned_variants(count, *_shape(marlin)) or grouped.is_tuned(count, *_shape(marlin))
+            four_bit.tuned_variants(count, *_shape(marlin)) or grouped.is_tuned(count, *_shape(marlin))
             for count in (*tuning.TUNED_TOKENS, *tuning.PREFILL_TOKENS)
         )
     )

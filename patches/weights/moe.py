@@ -7,7 +7,7 @@ import torch
 from vllm.model_executor.layers.fused_moe.router.cpu_router import CPURouter
 from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import GroupedTopKRouter
 
-from rigserve.patches.kernels.experts import nvfp4
+from rigserve.patches.kernels.experts import four_bit
 from rigserve.patches.kernels.formats import Router, Routing
 from rigserve.patches.weights import projections
 from rigserve.patches.weights.experts import TunedExperts, expert_kernel
@@ -47,9 +47,10 @@ def run_experts(moe: Any, routing: Routing) -> torch.Tensor:
     run = partial(routed.forward_modular, *batch)
     if isinstance(kernel, TunedExperts) and (variants := kernel.variants(len(tokens))):
         weights = kernel.packed(routed.w13_weight, routed.w2_weight)
-        run = partial(nvfp4.run_experts, *batch, weights, variants, torch.empty_like(tokens), routing.pairs)
+        run = partial(four_bit.run_experts, *batch, weights, variants, torch.empty_like(tokens), routing.pairs)
         up, down = map(projections.int8_weight, (moe.shared_experts.gate_up_proj, moe.shared_experts.down_proj))
-        if up and down and moe.n_shared_experts == 1 and up.scales.shape[1] == weights[0].scales.shape[2]:
+        alike = up and up.scales.shape[1] == weights[0].scales.shape[2] and weights[0].limit is None
+        if up and down and alike and moe.n_shared_experts == 1:
             return run((up, down))
     routed_sum, shared = in_parallel(run, partial(moe.shared_experts, tokens), tokens)
     return routed_sum + shared

@@ -56,7 +56,7 @@ class GpuWorker(PlannedWorker):
             tuning.active = tuning_file.load(card)
         except UserError as error:
             logger.warning("This rank runs untuned: %s", error)
-        for what, kind in (("INT8 projections", projections), ("layers of NVFP4 experts", experts)):
+        for what, kind in (("INT8 projections", projections), ("layers of 4-bit experts", experts)):
             if tuned := sum(map(kind.use_tuned, self.models)):
                 self._uses_tuning = True
                 logger.info("%d %s use our kernel, as tuned in %s", tuned, what, tuning_file.path_for(card))

@@ -8,10 +8,9 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 
 from rigserve.patches.attention.backend import PortableBackend
-from rigserve.patches.weights.experts import expert_kernel
+from rigserve.patches.weights.experts import TunedExperts, expert_kernel
 
 _NAMES = {
-    "TunedExperts": "tuned NVFP4 and Marlin",
     "TunedKernel": "tuned INT8 and Marlin",
     "Exl3Method": "portable EXL3",
     "UnquantizedLinearMethod": "unquantised",
@@ -48,6 +47,8 @@ def _projection_kernels(modules: Iterable[Any]) -> Iterator[object]:
 
 
 def _name(kernel: object) -> str:
+    if isinstance(kernel, TunedExperts):
+        return f"tuned {kernel.format.upper()} and Marlin"
     name = _NAMES.get(type(kernel).__name__, type(kernel).__name__)
     for suffix in _SUFFIXES:
         name = name.removesuffix(suffix)

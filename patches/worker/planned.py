@@ -54,6 +54,8 @@ class PlannedWorker(Worker):
         if stage.kernels == "portable" or self.launch.on_cpu:
             if self.launch.plan.layout.family == Glm5Flash.NAME:
                 rebind.apply("flash")
+                # On Hopper and B200, vLLM would otherwise replace parts of a decode step with kernels of its own.
+                vllm_config.additional_config["decode_backend"] = "stock"
             elif hasattr(vllm_config.model_config.hf_config, "index_topk"):
                 rebind.apply("portable")
         # Not super(): the CPU worker's own constructor needs an extension that the CUDA wheel lacks.

@@ -123,7 +123,7 @@ class StepBuilder:
         if self.longest_prompt < _PROMPT_TOKENS + self._room:
             return
         req_id, start = self.begin_copy(sampling, min(self._cached, self.longest_prompt - _PROMPT_TOKENS - self._room))
-        widths = chunk_widths(self._drafts, self._runner.max_num_tokens)
+        widths = chunk_widths(self._drafts, self._runner.max_num_tokens, self._runner.model_config.is_hybrid)
         chunks = [Chunk(req_id, start, [1] * width, "context") for width in widths]
         for chunk in (*chunks, chunks[0]._replace(source="mtp"), chunks[0]._replace(resumes_broadcast=True)):
             self.run_chunk(chunk, grammar)

@@ -12,6 +12,7 @@ from rigserve.placement.hardware.cards import CPU
 from rigserve.placement.hardware.groups import group_of
 from rigserve.placement.hardware.rig import Rig
 from rigserve.placement.models.config import shape_from_config
+from rigserve.placement.models.drafter import as_served
 from rigserve.placement.models.shape import ModelShape
 from rigserve.placement.options import PlanOptions
 from rigserve.placement.plan import Plan
@@ -40,9 +41,11 @@ class Deployed(BaseModel):
     @classmethod
     def of(cls, plan: Plan, rig: Rig, config: dict[str, Any], kv_pool_tokens: int) -> Self:
         placements = tuple(placement.model_copy(update={"uuids": ()}) for placement in plan.assignment.placements)
+        drafter = plan.layout.drafter and plan.layout.drafter.model_copy(update={"path": ""})
+        layout = plan.layout.model_copy(update={"drafter": drafter})
         return cls(
             version=2,
-            plan=Plan(layout=plan.layout, assignment=plan.assignment.model_copy(update={"placements": placements})),
+            plan=Plan(layout=layout, assignment=plan.assignment.model_copy(update={"placements": placements})),
             rig=Rig(hosts=tuple(host.model_copy(update=_PRIVATE) for host in rig.hosts), network=rig.network),
             config={key: value for key, value in config.items() if not key.startswith("_")},
             kv_pool_tokens=kv_pool_tokens,
@@ -54,7 +57,7 @@ class Deployed(BaseModel):
 
 def pipeline_of(plan: Plan, rig: Rig, shape: ModelShape) -> Pipeline | None:
     """Return the plan as a Pipeline that can be predicted, or None on the CPU engine or without speed figures."""
-    layout, shape = plan.layout, shape.on_kernels(plan.layout.stages[0].kernels)
+    layout, shape = plan.layout, as_served(shape, plan.layout.stages[0].kernels, plan.layout.drafter)
     groups = tuple(group_of(rig.host(placement.host), placement.gpus) for placement in plan.assignment.placements)
     if any(group.card.name == CPU or not group.card.has_speed for group in groups):
         return None

@@ -76,6 +76,8 @@ class StageMemory:
     """Whether vLLM's arguments fix the size of the KV cache."""
     host_tables: int = 0
     """The stage's ranks together keep this much in their host's memory."""
+    host_cache_token_bytes: float = 0
+    """What one token of the host cache takes."""
 
     @property
     def room(self) -> int:
@@ -111,6 +113,9 @@ class MemoryModel:
 
         self._vocabulary_everywhere = family.vocabulary_on_every_stage
         self._weights = [0, *accumulate(map(weights, shape.blocks))]
+        snapshots = (stages - 1) * (engine.pipespec_on(stages) and not family.PAGED_ONLY)
+        saved = (snapshots and snapshots * family.snapshot_bytes(layer, settings) for layer in range(shape.layers))
+        self._snapshots = [0, *accumulate(saved)]
         drafter = shape.drafter(engine.draft_weights) if engine.mtp else None
         head = shape.draft_head_bytes(engine.draft_weights) // tp
         self._drafter_weights = shape.mtp_layers * weights(drafter) + head if drafter else 0
@@ -154,6 +159,8 @@ class MemoryModel:
         if last:
             weights += self._drafter_weights
             buffers += self._sampling
+        else:
+            buffers += self._snapshots[end] - self._snapshots[start]
         return weights, buffers, self.pool.block_bytes(start, end)
 
     def _fixed_bytes(self, block_bytes: int) -> int:
@@ -183,6 +190,7 @@ class MemoryModel:
             cache_need=max(blocks * block_bytes, fixed),
             fixed=bool(fixed),
             host_tables=sum(layer.nbytes.host for layer in self._shape.blocks[start:end]),
+            host_cache_token_bytes=block_bytes / self.pool.block_tokens,
         )
 
     def tokens(self, start: int, end: int, context: int | None) -> int:

@@ -51,6 +51,7 @@ class Pipeline:
             max_seqs=self.engine.max_seqs,
             max_batched_tokens=self.engine.batched_tokens,
             mtp=self.engine.mtp,
+            drafter=self.shape.family.separate_drafter,
             draft_weights=self.engine.draft_weights,
             pipespec=self.pipespec,
         )

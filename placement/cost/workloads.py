@@ -29,7 +29,8 @@ def workload_speeds(pipeline: Pipeline) -> WorkloadSpeeds:
     acceptance = max(CODE_ACCEPTANCE, pipeline.constants.acceptance)
     code = replace(pipeline, constants=replace(pipeline.constants, acceptance=acceptance)).decode_tok_s()
     # A run takes its full chunks, and one more that holds the miss.
-    chunk = pipeline.speed.in_batches(1, 1).work._replace(queries=CHUNK_TOKENS)
-    copying = COPY_TOKENS / pipeline.seconds(PipelineLoad(chunk, COPY_TOKENS / CHUNK_TOKENS + 1, COPY_TOKENS))
+    width = CHUNK_TOKENS if pipeline.shape.family.PAGED_ONLY else 1 + pipeline.engine.mtp
+    chunk = pipeline.speed.in_batches(1, 1).work._replace(queries=width)
+    copying = COPY_TOKENS / pipeline.seconds(PipelineLoad(chunk, COPY_TOKENS / width + 1, COPY_TOKENS))
     edits = 1 / (COPIED_SHARE / max(copying, code) + (1 - COPIED_SHARE) / code)
     return WorkloadSpeeds(pipeline.decode_tok_s(), code, edits)

@@ -82,6 +82,7 @@ def caveats(pipeline: Pipeline, complete: bool) -> Iterator[str]:
         f"NCCL over PCIe P2P at TP{tp}": tp > 2 and any(each.p2p and each.all_reduce == "nccl" for each in configs),
         "the buffers of vLLM's own sparse kernels": shape.sparse and any(each.kernels == "stock" for each in configs),
         "context parallelism": pipeline.engine.dcp > 1,
+        "a separate drafter": bool(shape.family.separate_drafter),
         "a quantised drafter": pipeline.engine.draft_weights != "bf16",
         "more than three draft tokens": pipeline.engine.mtp > 3,
     }

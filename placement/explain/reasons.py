@@ -117,7 +117,7 @@ def reasons(
         why = "as given" if options.mtp is not None else f"this many draft tokens give {goal}"
         tokens = tokens_per_step(drafts, pipeline.constants.acceptance)
         yield f"Drafts {drafts}", f"{why}; a step is assumed to yield {tokens:.2f} tokens" if drafts else why
-    if drafts and shape.sparse:
+    if drafts and shape.on_our_kernels and not options.drafter:
         gains = "a quantised MTP layer saves memory and time, and cannot change an answer"
         why = "the MTP layer's experts are already quantised" if pipeline.engine.draft_weights == "bf16" else gains
         why = shape.draft_problem(pipeline.tp) or why
@@ -125,12 +125,13 @@ def reasons(
     if drafts and len(configs) > 1:
         gains = "a lone request's next draft tokens fill the idle stages"
         why = gains if pipeline.pipespec else "it is known to help only from 3 stages and 2 draft tokens up"
-        why = why if shape.family.PAGED_ONLY else "it cannot roll back this model's states or sliding windows"
+        why = why if shape.family.restores_caches else "it cannot roll back this model's states or sliding windows"
+        why = "it needs the model's own MTP layer" if options.drafter else why
         yield f"PipeSpec {'on' if pipeline.pipespec else 'off'}", why if options.pipespec is None else "as given"
     if options.host_cache:
         gib = dict.fromkeys((group.host.name for group in pipeline.groups), 0.0)
         for group, stage in zip(pipeline.groups, pipeline.memory(context), strict=True):
-            gib[group.host.name] += options.host_cache * stage.token_bytes * pipeline.tp / GIB
+            gib[group.host.name] += options.host_cache * stage.host_cache_token_bytes * pipeline.tp / GIB
         needs = listed(f"{size:.1f} GiB on {host}" for host, size in gib.items())
         yield f"Host cache {options.host_cache:,}", f"as given; pins {needs}, in /dev/shm"
     longest = "the longest that fits, with a margin for error in the predicted KV pool"

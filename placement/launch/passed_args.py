@@ -109,7 +109,7 @@ def _refusals(arguments: Sequence[Argument]) -> Iterator[tuple[Argument, str]]:
             continue
         remedy = _REFUSED.get(each.flag)
         if each.flag == "--speculative-config" and _drafts(arguments) is None:
-            remedy = "use --mtp"
+            remedy = "use --mtp or --drafter"
         elif each.flag == "--no-async-scheduling" and own_scheduler:
             remedy = "our scheduler is asynchronous, so leave it out or also give --scheduler-cls"
         elif each.flag == "--hf-overrides" and any(re.fullmatch(_SHAPE_KEYS, key) for key in each.fields):

@@ -167,7 +167,7 @@ class Launch(Frozen):
         spec = {
             "spec_module_path": "rigserve.patches.host_cache.spec",
             "spec_name": "PagedSpec",
-            "pages": -(-self.plan.layout.host_cache_tokens // self.plan.layout.page_tokens),
+            "tokens": self.plan.layout.host_cache_tokens,
             "ranks_on_host": [hosts.count(host) for host in hosts],
         }
         return {"kv_connector": "OffloadingConnector", "kv_role": "kv_both", "kv_connector_extra_config": spec}

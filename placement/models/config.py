@@ -17,7 +17,7 @@ from rigserve.placement.models.shape import Layer, LayerWeights, ModelShape
 MAX_CONFIG_BYTES = 8 * 2**20
 
 
-def _layer(
+def layer_sizes(
     family: ModelFamily, index: int, quantization: Quantization, stored: Mapping[str, int], exl3: Exl3 | None
 ) -> Layer:
     nbytes: Counter[str] = Counter(replicated=2 * sum(family.vectors(index).values()))
@@ -65,8 +65,8 @@ def shape_from_config(
     vocabulary = family.vocab_size, family.hidden_size
     return ModelShape(
         family=family,
-        blocks=tuple(_layer(family, index, quantization, stored, exl3) for index in range(count)),
-        mtp=_layer(family, count, quantization, stored, exl3) if mtp_layers else None,
+        blocks=tuple(layer_sizes(family, index, quantization, stored, exl3) for index in range(count)),
+        mtp=layer_sizes(family, count, quantization, stored, exl3) if mtp_layers else None,
         mtp_layers=mtp_layers,
         embedding_bytes=BF16.nbytes(*vocabulary),
         head_bytes=stored.get("lm_head") or quantization.format_of("lm_head").nbytes(*vocabulary),

@@ -12,7 +12,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 from rigserve.placement.models.layers import Attention, Cache, CacheSettings, Linear, gated_mlp, round_up
-from rigserve.placement.plan import Kernels, KvCache, Layout
+from rigserve.placement.plan import Drafter, Kernels, KvCache, Layout
 
 MAX_LAYERS = 256
 
@@ -58,7 +58,7 @@ class ModelFamily(BaseModel):
     SOURCES: ClassVar[Mapping[str, str]] = {}
     """`rigserve init` fetches a preset from this Hugging Face id, unless it is told another."""
     PAGED_ONLY: ClassVar[bool] = False
-    """Whether every cache is a `context` cache. Only then can PipeSpec roll back, and the host cache hold a prefix."""
+    """Whether every cache is a `context` cache."""
     KERNELS: ClassVar[Kernels] = "stock"
     """A family that is not `portable` runs on these kernels."""
     USES_MARLIN: ClassVar[bool] = True
@@ -121,6 +121,10 @@ class ModelFamily(BaseModel):
     @property
     def drafter_layers(self) -> int:
         return self.num_nextn_predict_layers
+
+    @property
+    def separate_drafter(self) -> Drafter | None:
+        return None
 
     @property
     def block_drafts(self) -> int:
@@ -200,8 +204,21 @@ class ModelFamily(BaseModel):
         """Whether our own attention kernels run it."""
         return False
 
+    @property
+    def restores_caches(self) -> bool:
+        """Whether we can save and restore all of its caches, as PipeSpec and the host cache need."""
+        return self.PAGED_ONLY
+
+    def snapshot_bytes(self, layer: int, settings: CacheSettings) -> int:
+        """Return how much of a layer's caches a stage saves before a speculative chunk, so that it can undo that."""
+        return 0
+
     def on_portable_kernels(self) -> "ModelFamily | None":
         """Return this family as our kernels run it, if they do so only when `--kernels portable` asks."""
+        return None
+
+    def with_drafter(self, drafter: Drafter) -> "ModelFamily | None":
+        """Return this family with a separate drafter's layers in place of its own drafter's, if it can take one."""
         return None
 
     def cache_formats(self, sm: int) -> tuple[KvCache, ...]:

@@ -21,6 +21,7 @@ class Format:
 
 BF16 = Format(16, scale_bytes=0)
 INT8 = Format(8, 128)
+INT4 = Format(4, 128)
 NVFP4 = Format(4, 16, 1)
 DRAFT_FORMATS = {"bf16": BF16, "int8": INT8, "nvfp4": NVFP4}
 

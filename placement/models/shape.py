@@ -78,6 +78,11 @@ class ModelShape:
         return self.family.portable
 
     @property
+    def on_our_kernels(self) -> bool:
+        """Whether our plugin runs the model, and can therefore also quantise its drafter."""
+        return self.sparse or self.family.KERNELS == "portable"
+
+    @property
     def parameters(self) -> int:
         """Return the size of the language model as its maker counts it, without a drafter or a vision tower."""
         family = self.family
@@ -115,6 +120,8 @@ class ModelShape:
         """Return the numbers of draft tokens that the search tries."""
         if not self.mtp:
             return (0,)
+        if self.family.separate_drafter:
+            return (self.family.block_drafts,)
         return (0, self.family.block_drafts) if self.family.block_drafts else (0, 1, 2, 3)
 
     def on_kernels(self, kernels: str | None) -> "ModelShape":
@@ -146,11 +153,15 @@ class ModelShape:
 
     def draft_problem(self, tp: int) -> str | None:
         """Return why the drafter cannot be quantised at load, or None if it can."""
-        if not (self.sparse and self.mtp):
-            return "only the MTP layer of GLM-5 or DeepSeek-V3.2 is quantised at load"
+        if not (self.on_our_kernels and self.mtp) or self.family.separate_drafter:
+            return "only the MTP layer of GLM-5, DeepSeek-V3.2 or GLM-5.3-Flash on our kernels is quantised at load"
         if self.hidden % INT8.group or self.family.expert_width % (INT8.group * tp):
             width = self.family.expert_width // tp
             return f"at TP{tp} an expert is {self.hidden} x {width}, not a multiple of {INT8.group}"
+        for name, _, columns, *_ in self.family.linears(self.layers):
+            inputs = columns // tp if name.endswith("o_proj") else columns
+            if name.endswith(("q_b_proj", "o_proj")) and inputs % INT8.group:
+                return f"at TP{tp} {name} has {inputs} inputs, not a multiple of {INT8.group}"
         return None
 
     def default_draft_weights(self, tp: int) -> DraftWeights:

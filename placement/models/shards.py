@@ -91,7 +91,7 @@ class Shards:
         if (layer := layer_of(tensor)) is not None:
             return layer < len(self._stage_of_layer) and self._stage_of_layer[layer] == stage
         if tensor.startswith("model.embed_tokens."):
-            return stage == 0 or (self._tied and stage == self._last)
+            return stage == 0 or (bool(self._tied or self._layout.drafter) and stage == self._last)
         return stage == self._last or not tensor.startswith(("lm_head.", "model.norm."))
 
     def in_drafter(self, tensor: str) -> bool:
@@ -101,7 +101,7 @@ class Shards:
 
     def of_stages(self, stages: Collection[int]) -> list[str]:
         """Return the names of the shards that these stages need."""
-        drafts = self._layout.mtp > 0 and self._last in stages
+        drafts = self._layout.mtp > 0 and not self._layout.drafter and self._last in stages
         needed: set[str] = set()
         for tensor, shard in self.index.items():
             if shard not in needed and (
@@ -127,8 +127,18 @@ def _damaged(folder: Path, shards: Iterable[str]) -> Iterable[str]:
             yield str(error)
 
 
+def _drafter_faults(folder: Path, loads_it: bool) -> list[str]:
+    """Return why a host cannot use a separate drafter. The engine may run on any host, and reads its config."""
+    shards = sorted(each.name for each in folder.glob("*.safetensors"))
+    if not (folder / CONFIG).is_file() or (loads_it and not shards):
+        return [f"{folder} lacks the drafter's {'weights or its ' * loads_it}{CONFIG}; download it there"]
+    return list(_damaged(folder, shards)) if loads_it else []
+
+
 def shard_faults(model_path: str, layout: Layout, stages: Collection[int]) -> list[str]:
     """Return why this host's folder cannot load these stages. A Hugging Face id has no faults, as vLLM fetches it."""
+    if layout.drafter and (faults := _drafter_faults(Path(layout.drafter.path), len(layout.stages) - 1 in stages)):
+        return faults
     if not model_path.startswith(("/", "~")):
         return []
     folder = Path(model_path).expanduser()

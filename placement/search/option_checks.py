@@ -23,12 +23,14 @@ def _check_model(shape: ModelShape, options: PlanOptions) -> None:
         )
     if options.mtp and not shape.mtp:
         raise UserError(f"--mtp {options.mtp} needs an MTP layer, and this model has none; use --mtp 0")
+    if options.drafter and options.mtp == 0:
+        raise UserError("--drafter needs draft tokens; leave out --mtp 0")
     if (options.pipespec or options.context_drafts) and (options.mtp == 0 or not shape.mtp):
         flag = "--pipespec" if options.pipespec else "--context-drafts"
         raise UserError(f"{flag} needs drafts: a model with an MTP layer, and --mtp 1 or more")
     if options.context_drafts and options.pipespec is False:
         raise UserError("--context-drafts needs PipeSpec; leave out --no-pipespec")
-    if not shape.sparse and options.kernels == "portable" != shape.family.KERNELS:
+    if options.kernels == "portable" and not shape.on_our_kernels:
         raise UserError(
             "--kernels portable is only for GLM-5 and DeepSeek-V3.2, and for GLM-5.3-Flash with its published "
             "head sizes; this model runs on the stock kernels"
@@ -75,7 +77,9 @@ def _check_paged_features(shape: ModelShape, options: PlanOptions) -> None:
         "--context-drafts": options.context_drafts,
         "--host-cache": options.host_cache,
     }
-    if not shape.family.PAGED_ONLY and (flag := next(filter(asked.get, asked), None)):
+    if not shape.family.restores_caches and (flag := next(filter(asked.get, asked), None)):
+        if options.drafter:
+            raise UserError(f"{flag} does not work with --drafter")
         raise UserError(f"{flag} does not work with {shape.family.TITLE}, whose layers keep states or sliding windows")
 
 

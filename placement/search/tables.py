@@ -50,7 +50,9 @@ class CostTables:
         self._shape, self._network, self._options, self.stage_configs = shape, network, options, stage_configs
         self._kinds = [layer for layer, _ in Counter(shape.blocks).most_common()]
         self._kind_of = [self._kinds.index(layer) for layer in shape.blocks]
-        self._has_windows = any(layer.attention.window for layer in self._kinds)
+        has_snapshots = shape.family.restores_caches and not shape.family.PAGED_ONLY
+        layers = [*self._kinds, *filter(None, [shape.mtp])]
+        self._stages_matter = has_snapshots or any(layer.attention.window for layer in layers)
         self.speed = cache(self._speed)
         self._capacity = cache(self._make_capacity)
         self.times = cache(self._times)
@@ -69,7 +71,7 @@ class CostTables:
             kv_bytes=options.kv_bytes,
             kv_pages=options.kv_pages,
             sessions=options.sessions,
-            pipespec=options.pipespec if self._shape.family.PAGED_ONLY else False,
+            pipespec=options.pipespec if self._shape.family.restores_caches else False,
             dcp=options.dcp or 1,
             draft_weights=draft_weights if drafts else "bf16",
         )
@@ -81,8 +83,8 @@ class CostTables:
         return Capacity(memory, self._shape, self._options.context, min_pool)
 
     def capacities(self, key: RouteKey, drafts: int, min_pool: float) -> list[Capacity]:
-        """Return what each stage can hold. The number of stages matters only to a model with sliding windows."""
-        stages = len(key.configs) if self._has_windows else 1
+        """Return what each stage can hold. The number of stages matters only to sliding windows and to snapshots."""
+        stages = len(key.configs) if self._stages_matter else 1
         return [self._capacity(config, drafts, min_pool, stages) for config in key.configs]
 
     def _make_layer_times(self, config: int, drafts: int, work: Work | None) -> list[int]:

@@ -14,9 +14,10 @@ from rigserve.bench.processes import in_own_processes
 from rigserve.patches.kernels import formats, offline, portable, portable_flash, projection, projection_async
 from rigserve.patches.kernels.attention import async_int8
 from rigserve.patches.kernels.attention.sparse import Tiling, choose_tiling
-from rigserve.patches.kernels.experts import grouped, nvfp4
+from rigserve.patches.kernels.experts import four_bit, grouped
 from rigserve.patches.kernels.experts.exl3.portable import run_experts
 from rigserve.patches.kernels.experts.exl3.reference import Experts
+from rigserve.patches.kernels.experts.marlin import PackedExperts
 from rigserve.patches.kernels.experts.shared import Int8Weight
 from rigserve.patches.kernels.formats import (
     INDEX_DIM,
@@ -117,13 +118,13 @@ def _expert_launches() -> Iterator[tuple[str, Callable[[], object]]]:
     sizes = (_HIDDEN, 2 * _WIDTH), (_WIDTH, _HIDDEN)
     up, down = (Int8Weight(_empty(k // 16, 4 * n).int(), _empty(k // projection.GROUP, n)) for k, n in sizes)
     first, second = (
-        nvfp4.PackedExperts(_empty(256, k // 16, 2 * n).int(), _empty(256, k // 16, n).char(), _empty(256).float())
+        PackedExperts(_empty(256, k // 16, 2 * n).int(), _empty(256, k // 16, n).char(), _empty(256).float())
         for k, n in sizes
     )
     tokens, routing = _empty(3, _HIDDEN), (_empty(3, 8).float(), _empty(3, 8).int())
-    for each in nvfp4.VARIANTS:
+    for each in four_bit.VARIANTS:
         name = f"NVFP4, teams of {each.team}, {each.tiles} tiles"
-        run = partial(nvfp4.run_experts, tokens, *routing, (first, second), (each, each), tokens)
+        run = partial(four_bit.run_experts, tokens, *routing, (first, second), (each, each), tokens)
         yield name, run
         yield f"{name}, shared expert", partial(run, _empty(256, 8).int(), (up, down))
     chunk, spaces = _empty(2048, _HIDDEN), (_empty(8 * 2048, _HIDDEN), _empty(8 * 2048, _HIDDEN))
@@ -134,6 +135,19 @@ def _expert_launches() -> Iterator[tuple[str, Callable[[], object]]]:
     for count in (2, 16, 256, 2048):
         routing = _empty(count, 8).float(), _empty(count, 8).int()
         yield f"EXL3, {count} tokens", partial(run_experts, _empty(count, _HIDDEN), *routing, trellises)
+
+
+def _int4_launches() -> Iterator[tuple[str, Callable[[], object]]]:
+    """Yield the experts of GLM-5.3-Flash at TP1, whose SwiGLU has a limit."""
+    first, second = (
+        PackedExperts(_empty(288, k // 16, 2 * n).int(), _empty(288, k // 128, n), limit=limit)
+        for k, n, limit in ((4096, 4096, 10.0), (2048, 4096, None))
+    )
+    few, many = ((_empty(n, 4096), _empty(n, 8).float(), _empty(n, 8).int(), (first, second)) for n in (4, 2048))
+    for each in four_bit.VARIANTS:
+        name = f"INT4, teams of {each.team}, {each.tiles} tiles"
+        yield name, partial(four_bit.run_experts, *few, (each, each), few[0])
+    yield "INT4, 2048 tokens", partial(grouped.run_experts, *many, (_empty(8 * 2048, 4096),) * 2, many[0])
 
 
 def _flash_launches() -> Iterator[tuple[str, Callable[[], object]]]:
@@ -159,11 +173,18 @@ def _flash_launches() -> Iterator[tuple[str, Callable[[], object]]]:
     yield "first", partial(portable_flash.mix_streams, None, streams, None, *mixer)
     yield "", partial(portable_flash.mix_streams, output, streams, mix, *mixer)
     yield "last", partial(portable_flash.spread_output, output, streams, mix)
+    words, slots = _empty(2**20).int(), numbers.int()
+    copy = partial(portable_flash.copy_states, formats.StateParts(words, _empty(4, 6).long(), 2**20, 4), slots, words)
+    yield "save", partial(copy, None)
+    yield "restore", partial(copy, slots)
 
 
 def _build_for(arch: str) -> list[offline.Build]:
     builds = {}
-    indexers, weights = map(_index_launches, get_args(IndexFormat)), (_projection_launches(arch), _expert_launches())
+    indexers, weights = (
+        map(_index_launches, get_args(IndexFormat)),
+        (_projection_launches(arch), _expert_launches(), _int4_launches()),
+    )
     for variant, launch in chain(_attention_launches(arch), *indexers, _dcp_launches(), *weights, _flash_launches()):
         for kernel in offline.compile_launches(arch, launch):
             name = kernel.name.strip("_") + (f" ({variant})" if variant else "")

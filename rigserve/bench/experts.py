@@ -7,7 +7,7 @@ import torch
 
 from rigserve.patches.kernels.experts.exl3.portable import run_experts
 from rigserve.patches.kernels.experts.exl3.reference import Experts
-from rigserve.patches.tuning.inputs import nvfp4_layer, routed, run_marlin
+from rigserve.patches.tuning.inputs import expert_layer, routed, run_marlin
 from rigserve.patches.tuning.timing import KernelTiming, median_us
 from rigserve.placement.tuning.workload import ExpertShape
 
@@ -23,7 +23,7 @@ def _exl3() -> Experts:
 
 
 def measure() -> Iterator[KernelTiming]:
-    exl3, nvfp4 = _exl3(), nvfp4_layer(SHAPE)
+    exl3, nvfp4 = _exl3(), expert_layer(SHAPE)
     for count, sets in ((2, _SETS), (16, _SETS), (2048, 1)):
         batches, touched = routed(SHAPE, count, sets)
         ours = median_us([partial(run_experts, *batch, exl3) for batch in batches])

@@ -4,7 +4,7 @@ import json
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from rich.console import Console
@@ -77,19 +77,25 @@ def _time_kernels() -> tuple[list["KernelTiming"], dict[str, Any]]:
 
 @app.command()
 def stage(
+    model: Annotated[
+        Literal["glm-5.3", "glm-5.3-flash"], typer.Option(help="The model whose stage to time.")
+    ] = "glm-5.3",
     draft_weights: Annotated[DraftWeights, typer.Option(help="The format of our drafter's weights.")] = "int8",
     memory: Annotated[bool, typer.Option("--memory", help="Also check the planner on a 519,000-token prompt.")] = False,
     profile: Annotated[bool, typer.Option("--profile", help="Also list a decode step's kernels.")] = False,
     as_ampere: AsAmpere = False,
     as_json: AsJson = False,
 ) -> None:
-    """Time one GPU's half of a 12-layer, two-GPU last stage beside stock vLLM, and its chunks of draft tokens."""
+    """Time one GPU's share of a last stage beside stock vLLM.
+
+    For GLM-5.3 that is half of 12 layers, with its chunks of draft tokens. For GLM-5.3-Flash it is 8 whole layers.
+    """
     require_serve_extra()
     _require_card(need_gib=62, as_ampere=as_ampere)
     from rigserve.bench.stage.speed import extra_tables, measure
 
     with redirect_stdout(sys.stderr):
-        rows, extras = measure(draft_weights, memory, profile, as_ampere)
+        rows, extras = measure(model, draft_weights, memory, profile, as_ampere)
     _report(rows, extras, as_json)
     if not as_json:
         Console().print(*extra_tables(extras), sep="\n", markup=False)

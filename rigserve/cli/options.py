@@ -4,6 +4,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
@@ -11,6 +12,7 @@ from pydantic import ValidationError
 
 from rigserve.common.errors import UserError
 from rigserve.common.invalid import InvalidValue
+from rigserve.placement.models.drafter import read_drafter
 from rigserve.placement.options import (
     DEFAULT_BATCHED_TOKENS,
     DEFAULT_MAX_SEQS,
@@ -77,6 +79,7 @@ def _parse(
     mtp: Annotated[
         int | None, _option("Draft tokens per step, by multi-token prediction (MTP); 0 is off.", "K")
     ] = None,
+    drafter: Annotated[Path | None, _option("A DFlash drafter for GLM-5.3-Flash, in place of MTP.", "FOLDER")] = None,
     draft_weights: Annotated[DraftWeights | None, _option("The MTP layer's format. Default: int8 if possible.")] = None,
     pipespec: Annotated[bool | None, _option(_PIPESPEC_HELP)] = None,
     context_drafts: Annotated[bool | None, _option(_CONTEXT_DRAFTS_HELP)] = None,
@@ -103,6 +106,7 @@ def _parse(
         "layers": items(layers),
         "hosts": items(hosts),
         "sessions": _sessions(sessions),
+        "drafter": drafter and read_drafter(drafter),
     }
     for name in ("host_cache", "context", "max_batched_tokens", "prompt_tokens"):
         values[name] = tokens(f"--{name.replace('_', '-')}", values[name])

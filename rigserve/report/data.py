@@ -48,6 +48,7 @@ def _summary(plan: Plan, pool: int | None, predicted: Prediction | None) -> dict
         "context": layout.context,
         "max_seqs": layout.max_seqs,
         "mtp": layout.mtp,
+        "drafter": layout.drafter and layout.drafter.path,
         "draft_weights": layout.draft_weights,
         "pipespec": layout.pipespec,
         "context_drafts": layout.context_drafts,

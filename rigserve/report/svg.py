@@ -197,7 +197,7 @@ class _Drawing:
             self.parts.append(_text(x, y + 4, f"stage {stage}", 12, "#ffffff", "middle", 700))
         if plan.layout.mtp:
             x, y, _ = self.markers[len(self.markers) - 1]
-            self.parts.append(_text(x + 6, y + 25, "+ MTP", 11, INK))
+            self.parts.append(_text(x + 6, y + 25, "+ DFlash" if plan.layout.drafter else "+ MTP", 11, INK))
 
 
 def draw(rig: Rig, proposal: Proposal, model: str) -> str:

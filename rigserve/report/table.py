@@ -54,7 +54,7 @@ def placement_table(plan: Plan) -> Table:
     layout = plan.layout
     stages, rows = zip(layout.stages, plan.assignment.placements, layer_ranges(plan), strict=True), []
     for index, (stage, placement, layers) in enumerate(stages):
-        mark = " +MTP" if layout.mtp and index == len(layout.stages) - 1 else ""
+        mark = (" +DFlash" if layout.drafter else " +MTP") if layout.mtp and index == len(layout.stages) - 1 else ""
         gpus, link = ",".join(map(str, placement.gpus)), "-" if placement.link == "X" else placement.link
         rows.append((index, placement.host, gpus, stage.gpu, link, layers + mark, stage.kv_cache, stage.kernels))
     return _table((">Stage", "Host", "GPUs", "Card", "Link", "Layers", "Cache", "Kernels"), rows)

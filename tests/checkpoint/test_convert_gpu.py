@@ -177,7 +177,7 @@ def test_a_tuned_card_decodes_what_marlin_would(engines):
     print(f"\ntuned: {gaps.count(0)} of {len(gaps)} first choices, mean gap {statistics.fmean(gaps):.4f}")
     assert statistics.fmean(gaps) < 0.02
     assert re.search(r"\d+ INT8 projections use our kernel", server.output)
-    assert "3 layers of NVFP4 experts use our kernel" in server.output
+    assert "3 layers of 4-bit experts use our kernel" in server.output
     assert "Decode steps use our router" in server.output
 
 

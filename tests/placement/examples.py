@@ -49,3 +49,16 @@ def meshed(name: str, gpus: int, nvlinks: dict[tuple[int, int], int], gpu: str =
         ["X" if a == b else f"NV{lanes[a, b]}" if (a, b) in lanes else "SYS" for b in range(gpus)] for a in range(gpus)
     ]
     return Host.model_validate({"name": name, "gpu": gpu, "topology": {"links": links}})
+
+
+def dflash_config(hidden, vocabulary, target_layers, **changes):
+    """Return the config of a DFlash2 drafter with sliding windows, in the keys that vLLM reads."""
+    own = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 16, "selector_top_k": 4, "mask_token_id": 0}
+    return {
+        **{"architectures": ["DFlash2DraftModel"], "model_type": "qwen3", "hidden_act": "silu", "dtype": "bfloat16"},
+        **{"hidden_size": hidden, "vocab_size": vocabulary, "intermediate_size": 2 * hidden, "num_hidden_layers": 2},
+        **{"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64, "max_position_embeddings": 65536},
+        **{"layer_types": ["sliding_attention"] * 2, "sliding_window": 128, "use_sliding_window": True},
+        **{"rms_norm_eps": 1e-6, "is_causal": False, "dflash_config": own | {"target_layer_ids": target_layers}},
+        **changes,
+    }

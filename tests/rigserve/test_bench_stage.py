@@ -7,9 +7,11 @@ import pytest
 import torch
 
 from rigserve.bench.stage import pool
-from rigserve.bench.stage.config import planned_memory
+from rigserve.bench.stage.config import bytes_read, planned_memory
 from rigserve.bench.stage.engine import Engine, flags_for, one_card_launch, profile_kernels
-from rigserve.bench.stage.speed import extra_tables
+from rigserve.bench.stage.speed import extra_tables, workload
+from rigserve.placement.models.config import shape_from_config
+from rigserve.placement.models.presets import PRESETS
 from tests.servers import rigserve
 
 needs_a_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
@@ -34,6 +36,17 @@ def test_stock_vllm_gets_the_same_work_on_marlin_and_with_its_own_defaults():
     assert ours - stock == {"--worker-cls", "--scheduler-cls"}
     assert {"--moe-backend", "--linear-backend", "--kv-cache-dtype", "--max-num-batched-tokens"} <= stock - defaults
     assert {"--max-model-len", "--speculative-config"} <= defaults
+
+
+def test_the_stage_of_flash_has_the_real_layers_and_only_our_side_gets_our_blocks():
+    config, ours, stock = workload("glm-5.3-flash", "int8")
+    real, stage = (shape_from_config(each) for each in (PRESETS["glm-5.3-flash"], config))
+    assert (stage.blocks, stage.mtp) == (real.blocks[4:12], real.mtp)
+    assert planned_memory(config, ours).need < 50 * 2**30
+    flags = [set(one_card_launch("model", layout, 1).vllm_args(config)) for layout in (ours, stock)]
+    assert flags[0] ^ flags[1] == {"--block-size=256", "--block-size=64"}
+    assert "--language-model-only" in flags_for("defaults", list(flags[1]))
+    assert 7e9 < bytes_read(config, ours, 1, 4, 3) < 12e9
 
 
 def test_the_tables_give_each_ratio_and_a_dash_for_a_side_that_did_not_run():

@@ -1,4 +1,4 @@
-"""Each module of this package describes one family of models. `all_families` finds them, so no list needs editing.
+"""Each module but `dflash` describes one family of models. `all_families` finds them, so no list needs editing.
 
 A module may import the other families, and `family`, `layers`, `quantization` and `exl3` from `placement.models`.
 """

@@ -11,8 +11,9 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import AliasChoices, AliasPath, Field, model_validator
 
+from rigserve.placement.models.families import dflash
 from rigserve.placement.models.families.glm5 import LatentAttention, index_key_bytes
-from rigserve.placement.models.family import Count, Flags, Size, default_flags
+from rigserve.placement.models.family import Count, Flags, Size, default_flags, draft_flags
 from rigserve.placement.models.layers import (
     Attention,
     Cache,
@@ -23,7 +24,7 @@ from rigserve.placement.models.layers import (
     stream_mixers,
 )
 from rigserve.placement.models.quantization import int4_block
-from rigserve.placement.plan import Kernels, KvCache, Layout
+from rigserve.placement.plan import Drafter, Kernels, KvCache, Layout
 
 _FP8_SIZING_ROW = 656
 """vLLM chooses the block size by GLM-5's fp8 row, although this model's rows have no rotary part and are shorter."""
@@ -87,6 +88,7 @@ class Glm5Flash(LatentAttention):
     linear_conv_kernel_dim: Size = _nested("short_conv_kernel_size", "linear_conv_kernel_dim", default=4)
     mhc: Literal[True] = True
     hc_mult: Count = 4
+    swiglu_limit: float | None = 10.0
 
     @model_validator(mode="after")
     def _both_kinds(self) -> Self:
@@ -111,10 +113,13 @@ class Glm5Flash(LatentAttention):
             return Attention("linear", tokens_per_key=0, state_bytes=4 * self._linear_width * self.linear_head_dim)
         return self.latent_attention(self.index_width / self.index_kpool)
 
+    def _state_bytes(self, settings: CacheSettings) -> tuple[int, int]:
+        """Return the size of the fp32 state, and of the convolution's BF16 window, which grows with the drafts."""
+        width, columns = self._linear_width // settings.tp, self.linear_conv_kernel_dim - 1 + settings.drafts
+        return 4 * width * self.linear_head_dim, 2 * 3 * width * columns
+
     def caches(self, layer: int, settings: CacheSettings) -> Iterator[Cache]:
-        # The recurrent state is fp32. The convolution's is BF16, and has a column more for each draft token.
-        columns, row = self.linear_conv_kernel_dim - 1 + settings.drafts, self.row_bytes(settings.kv_cache)
-        state = self._linear_width * (4 * self.linear_head_dim + 2 * 3 * columns) // settings.tp
+        state, row = sum(self._state_bytes(settings)), self.row_bytes(settings.kv_cache)
         sizing_row = row if settings.kv_cache == "bf16" else _FP8_SIZING_ROW
         key, pool = index_key_bytes(self.index_head_dim), self.index_kpool
         whole_pages = settings.kv_cache != "bf16" or self.KERNELS == "portable"
@@ -219,6 +224,16 @@ class _PortableFlash(Glm5Flash):
 
     KERNELS: ClassVar[Kernels] = "portable"
 
+    @property
+    def restores_caches(self) -> bool:
+        return True
+
+    def snapshot_bytes(self, layer: int, settings: CacheSettings) -> int:
+        if not self._is_linear(layer):
+            return sum(cache.page_bytes for cache in self.caches(layer, settings) if cache.kind == "ring")
+        state, window = self._state_bytes(settings)
+        return (1 + settings.drafts) * state + window
+
     def cache_formats(self, sm: int) -> tuple[KvCache, ...]:
         return ("bf16",)
 
@@ -233,4 +248,52 @@ class _PortableFlash(Glm5Flash):
 
     def vllm_flags(self, layout: Layout) -> Flags:
         """vLLM rounds its block up to a multiple of this size, so that the block holds whole pages of pools."""
-        return super().vllm_flags(layout) | {"block-size": _KERNEL_ROWS * self.index_kpool}
+        flags = super().vllm_flags(layout) | {"block-size": _KERNEL_ROWS * self.index_kpool}
+        return flags | (draft_flags(layout, "dflash", model=layout.drafter.path) if layout.drafter else {})
+
+    def with_drafter(self, drafter: Drafter) -> Glm5Flash:
+        values: dict[str, Any] = vars(self) | {"drafter": drafter}
+        return _FlashWithDrafter.model_construct(**values)
+
+
+class _FlashWithDrafter(_PortableFlash):
+    """The layers after the model's own are those of a DFlash drafter."""
+
+    drafter: Drafter
+
+    @property
+    def separate_drafter(self) -> Drafter:
+        return self.drafter
+
+    @property
+    def block_drafts(self) -> int:
+        """Return the number that the fastest owners use under load."""
+        return 3
+
+    @property
+    def restores_caches(self) -> bool:
+        return False
+
+    @property
+    def hop_bytes(self) -> int:
+        """A hop also carries the drafter's inputs from the earlier layers, which are half of them on average."""
+        return super().hop_bytes + self.hidden_size * len(self.drafter.target_layer_ids)
+
+    def expert_counts(self, layer: int) -> tuple[int, int]:
+        return super().expert_counts(layer) if layer < self.num_hidden_layers else (0, 0)
+
+    def attention(self, layer: int) -> Attention:
+        return super().attention(layer) if layer < self.num_hidden_layers else dflash.attention(self.drafter)
+
+    def caches(self, layer: int, settings: CacheSettings) -> Iterator[Cache]:
+        if layer < self.num_hidden_layers:
+            yield from super().caches(layer, settings)
+        else:
+            yield dflash.cache(self.drafter, settings, next(super().caches(0, settings)).block_tokens)
+
+    def linears(self, layer: int) -> Iterator[Linear]:
+        return super().linears(layer) if layer < self.num_hidden_layers else dflash.linears(self.drafter)
+
+    def split_sizes(self) -> Iterator[tuple[str, int]]:
+        yield from super().split_sizes()
+        yield f"drafter's {self.drafter.num_attention_heads} heads are", self.drafter.num_attention_heads

@@ -19,7 +19,13 @@ from rigserve.placement.plan import Assignment, Layout, Plan, StagePlacement
 
 _ROUNDS, _STEPS, _PROFILED_STEPS = 5, 40, 16
 _PLUGIN_FLAGS = ("--worker-cls", "--scheduler-cls")
-_WORKLOAD_FLAGS = ("--max-model-len", "--max-num-seqs", "--speculative-config", "--override-generation-config")
+_WORKLOAD_FLAGS = (
+    "--max-model-len",
+    "--max-num-seqs",
+    "--speculative-config",
+    "--override-generation-config",
+    "--language-model-only",
+)
 
 Engine = Literal["ours", "stock", "defaults"]
 """`stock` is vLLM with our serving flags, so it multiplies with Marlin. `defaults` is told only what the work is."""
@@ -124,7 +130,7 @@ class StageEngine:
     def decode_us(self, streams: int, prompt_tokens: int) -> float:
         """Return the median time of a decode step.
 
-        A step verifies three tokens per stream however many are accepted, so its time does not depend on the weights.
+        A step verifies equally many tokens however many are accepted, so its time does not depend on the weights.
         """
         names = self._prefill(streams, prompt_tokens)
         rounds = [self._round_us() for _ in range(1 + _ROUNDS)]

@@ -12,16 +12,17 @@ from rich.table import Table
 
 from rigserve.bench.ampere import run_as_ampere
 from rigserve.bench.processes import in_own_processes
-from rigserve.bench.stage.config import bytes_read, planned_memory, stage_config
+from rigserve.bench.stage.config import bytes_read, flash_stage_config, planned_memory, stage_config
 from rigserve.bench.stage.engine import Engine, StageEngine, engine_config, one_card_launch, set_environment
 from rigserve.cluster.host.toolkit import stock_problem
 from rigserve.patches.tuning.timing import KernelTiming, bandwidth_gb_s
 from rigserve.placement.cost.memory import GIB
 from rigserve.placement.hardware.cards import GpuSpec
+from rigserve.placement.models.families.glm5_flash import Glm5Flash
 from rigserve.placement.plan import BLOCK_TOKENS, DraftWeights, Layout, Stage
 from rigserve.report.rows import tabulate
 
-LAYERS = 12
+LAYERS, FLASH_LAYERS = 12, 8
 _CONTEXT, _DECODE_PROMPT, _PREFILL_PROMPT, _LONG_PROMPT = 524288, 4096, 32768, 519000
 _DECODES = {"Decode step, 1 stream": 1, "Decode step, 8 streams": 8}
 _CHUNKS = {f"Chunk of {width} token{'s' * (width > 1)}": width for width in (1, 2, 3, 4, 6, 8, 10, 12, 16)}
@@ -38,27 +39,41 @@ class Side(NamedTuple):
     memory: dict[str, float]
 
 
+def workload(model: str, draft_weights: DraftWeights) -> tuple[dict[str, Any], Layout, Layout]:
+    """Return the stage's `config.json`, our layout, and the layout from which stock vLLM gets its flags."""
+    if model == Glm5Flash.NAME:
+        stage = Stage(gpu="local", layers=FLASH_LAYERS, kv_cache="bf16", kernels="portable")
+        ours = Layout(family=model, tp=1, stages=(stage,), context=_CONTEXT, mtp=3, draft_weights=draft_weights)
+        stock = stage.model_copy(update={"kernels": "stock"})
+        return (
+            flash_stage_config(FLASH_LAYERS),
+            ours,
+            ours.model_copy(update={"stages": (stock,), "draft_weights": "bf16"}),
+        )
+    stage = Stage(gpu="local", layers=LAYERS, kv_cache="int8", kernels="portable")
+    layout = Layout(tp=1, stages=(stage,), context=_CONTEXT, mtp=2, draft_weights=draft_weights)
+    return stage_config(LAYERS), layout.model_copy(update={"pipespec": True, "context_drafts": True}), layout
+
+
 def measure(
-    draft_weights: DraftWeights, memory: bool, profile: bool, as_ampere: bool
+    model: str, draft_weights: DraftWeights, memory: bool, profile: bool, as_ampere: bool
 ) -> tuple[list[KernelTiming], dict[str, Any]]:
     """Return the timings, the card's own times, and the memory figures and profiles if they were asked for.
 
     Only our side runs as Ampere, because stock vLLM cannot.
     """
-    stage = Stage(gpu="local", layers=LAYERS, kv_cache="int8", kernels="portable")
-    layout = Layout(tp=1, stages=(stage,), context=_CONTEXT, mtp=2, draft_weights=draft_weights)
-    with_chunks = layout.model_copy(update={"pipespec": True, "context_drafts": True})
-    ours = _in_own_process(with_chunks, "ours", memory, as_ampere)
+    config, our_layout, layout = workload(model, draft_weights)
+    ours = _in_own_process(config, our_layout, "ours", memory, as_ampere)
     stock = defaults = Side({}, {}, {}, {})
     card = torch.cuda.get_device_properties()
     problem = stock_problem(
         GpuSpec(name="local", memory_mib=card.total_memory >> 20, sm=10 * card.major + card.minor), os.environ
     )
-    extras: dict[str, Any] = {"draft_weights": draft_weights, "stock_problem": problem}
+    extras: dict[str, Any] = {"model": model, "draft_weights": draft_weights, "stock_problem": problem}
     if not problem:
-        stock = _in_own_process(layout, "stock")
+        stock = _in_own_process(config, layout, "stock")
         try:
-            defaults = _in_own_process(layout, "defaults")
+            defaults = _in_own_process(config, layout, "defaults")
         except RuntimeError as error:  # vLLM's own choices may need a package or a download that this host lacks.
             extras["defaults_problem"] = str(error)
     rows = [
@@ -70,7 +85,8 @@ def measure(
     if memory:
         extras["memory"] = ours.memory
     if profile:
-        extras["profiles"] = {"ours": {work: ours.profiles[work] for work in _PROFILES_SHOWN}, "stock": stock.profiles}
+        shown = {work: kernels for work, kernels in ours.profiles.items() if work in _PROFILES_SHOWN}
+        extras["profiles"] = {"ours": shown, "stock": stock.profiles}
     return rows, extras
 
 
@@ -143,18 +159,19 @@ def extra_tables(extras: dict[str, Any]) -> Iterator[Table | str]:
         ).format(**memory)
 
 
-def _in_own_process(layout: Layout, kind: Engine, memory: bool = False, as_ampere: bool = False) -> Side:
-    work = partial(_measure_one, kind=kind, memory=memory, as_ampere=as_ampere)
+def _in_own_process(
+    config: dict[str, Any], layout: Layout, kind: Engine, memory: bool = False, as_ampere: bool = False
+) -> Side:
+    work = partial(_measure_one, config=config, kind=kind, memory=memory, as_ampere=as_ampere)
     return in_own_processes(work, [layout])[0]
 
 
-def _measure_one(layout: Layout, kind: Engine, memory: bool, as_ampere: bool) -> Side:
+def _measure_one(layout: Layout, config: dict[str, Any], kind: Engine, memory: bool, as_ampere: bool) -> Side:
     if as_ampere:
         run_as_ampere()
-    config = stage_config(LAYERS)
     planned = planned_memory(config, layout)
     token_bytes = planned.token_bytes * (2 if kind == "defaults" else 1)  # vLLM's default KV cache is BF16.
-    pool = f"--kv-cache-memory-bytes={(layout.context + 4 * BLOCK_TOKENS) * token_bytes}"
+    pool = f"--kv-cache-memory-bytes={max((layout.context + 4 * BLOCK_TOKENS) * token_bytes, planned.cache_need)}"
     with tempfile.TemporaryDirectory() as folder:
         set_environment(launch := one_card_launch(folder, layout, 0.5), kind == "ours")
         engine = StageEngine(engine_config(launch, config, kind, [pool, "--no-enable-prefix-caching"]))

@@ -93,11 +93,11 @@ def launches():
         ints(9, 2, STATES),
         STATES,
         rows,
-        None,
-        None,
-        None,
+        ints(40, STATES),
+        ints(9, 2),
+        torch.tensor([4, 16]).int(),
     ]
-    yield "_gather_block_tables_kernel", (2, STATES), gather, {"MASK_SLIDING_WINDOW": False, "BLOCK_SIZE": 4}
+    yield "_gather_block_tables_kernel", (2, STATES), gather, {"MASK_SLIDING_WINDOW": bool(ints(2, 1)), "BLOCK_SIZE": 4}
     slots = [64, some_gone, starts, ints(32, 64).long(), tables, widths, torch.tensor([4, 16]), *ints(2, 2, 2).bool()]
     ranks = int(ints(4, 1, low=1))
     constants = {"CP_SIZE": ranks, "CP_INTERLEAVE": 1, "PAD_ID": -1, "TRITON_BLOCK_SIZE": 16}

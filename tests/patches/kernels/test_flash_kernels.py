@@ -5,7 +5,7 @@ import torch
 
 from rigserve.patches.kernels import portable, portable_flash, reference, reference_flash
 from rigserve.patches.kernels.attention.sparse import Tiling
-from rigserve.patches.kernels.formats import PAGE, Mix, Mixer, Norm, Ring, Tokens
+from rigserve.patches.kernels.formats import PAGE, Mix, Mixer, Norm, Ring, StateParts, Tokens
 from tests.patches.batches import DTYPE, ON_GPU, TOLERANCE, attention_queries, error, ragged, selection
 
 pytestmark = [pytest.mark.interpreted, pytest.mark.usefixtures("seeded_device")]
@@ -92,3 +92,26 @@ def test_residual_streams_are_mixed_as_the_reference_does(count, size):
 
     assert max(map(error, run(portable_flash), run(reference_flash))) < TOLERANCE
     assert not ON_GPU or all(map(torch.equal, run(portable_flash), run(portable_flash)))
+
+
+@pytest.mark.parametrize("kept", [1, 2, 3, 4])
+def test_a_snapshot_brings_back_only_the_first_slot_and_the_last_kept_tokens(kept):
+    """Each of 3 slots has a state of more than one program's words, and the first also has a window."""
+    stride, state, window, blocks = 4200, 4100, 24, torch.tensor([4, 1, 2]).int()
+    rows = [
+        (0, 0, 8, stride, window, 0),
+        *((slot, slot, 40, stride, state, window + slot * state) for slot in range(3)),
+    ]
+    before, after = torch.randint(2**31 - 1, (2, 6, stride)).int()
+    want = after.clone()
+    if kept <= 3:
+        want[4, 8:32] = before[4, 8:32]
+        for block in (4, blocks[kept - 1]):
+            want[block, 40:4140] = before[block, 40:4140]
+    for kernels in (portable_flash, reference_flash):
+        cache, saved = before.clone(), torch.zeros(window + 3 * state).int()
+        parts = StateParts.of(cache.view(-1), rows, slots=3)
+        kernels.copy_states(parts, blocks, saved, None)
+        cache.copy_(after)
+        kernels.copy_states(parts, blocks, saved, torch.tensor([kept]).int())
+        assert torch.equal(cache, want)

@@ -48,6 +48,8 @@ class DeepRanks(Ranks):
     def __init__(self, config, right):
         super().__init__(config, right, repeating_text)
         self.missed, self.skipped, self.seen = {}, Counter(), Counter()
+        self.states, self.snapshots = {}, [None] * (self.stages - 1)
+        """As recurrent states would, these hold only the digest after each token of one chunk."""
 
     def run(self, step, grammar=None):
         if not isinstance(step, ChunkStep):
@@ -56,8 +58,10 @@ class DeepRanks(Ranks):
         chunk, sequence = step.chunk, self.sequences[step.chunk.req_id]
         assert step.num_scheduled_tokens == {chunk.req_id: len(chunk.tokens)}, "a hop would have another size"
         assert not step.pending_structured_output_tokens, "the engine would stop scheduling"
+        state = self._advance_states(chunk, sequence)
         if chunk.speculative and self.missed[chunk.req_id]:
             return self._skip(chunk, sequence)
+        assert state == digests(sequence.tokens[:-1])[-1], "the earlier stages start from a wrong recurrent state"
         assert (chunk.start, chunk.tokens[0]) == (sequence.computed, sequence.tokens[-1])
         drafts, self.skipped[chunk.req_id] = chunk.tokens[1:], 0
         self.seen[chunk.source] += 1
@@ -73,6 +77,19 @@ class DeepRanks(Ranks):
         self.seen["broadcasts resumed"] += 1
         sequence.drafts, sequence.ready_at = drafts, 0
         return self._broadcast_step(step)
+
+    def _advance_states(self, chunk, sequence):
+        """Follow the chunk's instructions as an earlier stage does, and return the state from which it starts."""
+        slots = self.states.pop(chunk.req_id, None)
+        if chunk.speculative:
+            self.snapshots[chunk.snapshot] = slots
+        elif chunk.snapshot is not None:
+            slots = self.snapshots[chunk.snapshot]
+            self.seen["snapshots restored"] += 1
+        assert bool(chunk.kept) == (sequence.ready_at == NEVER), "only an ordinary step leaves a result to take in"
+        state = slots[chunk.kept - 1] if chunk.kept else self.cache[self._slot(sequence, chunk.start - 1)]
+        self.states[chunk.req_id] = digests(chunk.tokens, state)
+        return state
 
     def _skip(self, chunk, sequence):
         written = digests(chunk.tokens, self.cache[self._slot(sequence, chunk.start - 1)])

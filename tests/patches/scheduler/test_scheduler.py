@@ -32,7 +32,7 @@ def test_whatever_comes_between_two_chunks_tokens_are_right_and_no_page_leaks(ru
 def test_whatever_comes_at_full_depth_tokens_and_masks_are_right_and_no_page_leaks(run, stages, drafts, seeds):
     seen = sum((run(scenarios.random_life, stages, drafts, seed, True) for seed in seeds), Counter())
     events = {"arrivals between", "aborts between", "preemptions between", "hits", "skipped", "full depth"}
-    assert set(seen) >= events | {"masks ahead", "mtp", "context", "broadcasts resumed"}
+    assert set(seen) >= events | {"masks ahead", "mtp", "context", "broadcasts resumed", "snapshots restored"}
 
 
 def test_a_chunk_continues_those_in_flight_after_a_neighbour_was_preempted_and_admitted_again(run):

@@ -14,10 +14,12 @@ from rigserve.placement.cost.memory import MemoryModel
 from rigserve.placement.hardware.rig import Host, Rig
 from rigserve.placement.launch.settings import HostSettings, Launch
 from rigserve.placement.models.config import shape_from_config
+from rigserve.placement.models.drafter import as_served, read_drafter
 from rigserve.placement.models.families import all_families
 from rigserve.placement.options import PlanOptions
 from tests.fake_driver import fake_driver_env
 from tests.fake_nvml import FakeGpu
+from tests.placement.examples import dflash_config
 from tests.placement.models.small_configs import SMALL
 from tests.servers import users_env
 
@@ -32,6 +34,7 @@ MODELS = [
     (80, "qwen3.8-flash-next", 5, 5),
     (80, "deepseek-v4.1", 4, 5),
     (80, "glm-5.3-flash", 5, 3),
+    (80, "glm-5.3-flash and a drafter", 5, 3),
     (90, "glm-5.3-flash", 6, 3),
     (90, "deepseek-v4-dspark", 4, 5),
     (90, "deepseek-v4.1", 2, 3),
@@ -46,17 +49,34 @@ CASES = list(
         (sm, model, tp, first, drafts)
         for sm, model, cut, most in MODELS
         for tp, first, drafts in ((1, None, 0), (2, None, most), (2, cut, 0), (1, cut, most))
+        if drafts or model in SMALL
     )
 )
 
 
-def planned(sm, model, tp, first, drafts):
-    rig, shape = Rig(hosts=[Host(name="a", gpu=CARDS[sm], count=4)]), shape_from_config(SMALL[model])
+def config_of(model):
+    return SMALL[model.removesuffix(" and a drafter")]
+
+
+def write_drafter(folder, shape):
+    config = dflash_config(shape.hidden, shape.family.vocab_size, [1, 6, 8], sliding_window=2048)
+    (folder / "config.json").write_text(json.dumps(config))
+    return read_drafter(folder)
+
+
+def planned(folder, sm, model, tp, first, drafts):
+    rig, shape = Rig(hosts=[Host(name="a", gpu=CARDS[sm], count=4)]), shape_from_config(config_of(model))
     layers = (first, shape.layers - first) if first else (shape.layers,)
     stock = {"kernels": "stock", "kv_cache": "fp8", "draft_weights": "bf16"} if shape.sparse else {}
-    kernels = {"kernels": "portable"} if (sm, model) == (80, "glm-5.3-flash") else stock
+    ours = {
+        "kernels": "portable",
+        "draft_weights": "bf16",
+        "drafter": None if model in SMALL else write_drafter(folder, shape),
+    }
+    kernels = ours if (sm, shape.family.NAME) == (80, "glm-5.3-flash") else stock
     options = PlanOptions(tp=tp, layers=layers, mtp=drafts, context=CONTEXT, kv_bytes=CACHE_BYTES, **kernels)
-    return rig, shape.on_kernels(options.kernels), planner.plan_or_estimate(rig, shape, options, runners_up=False)
+    proposal = planner.plan_or_estimate(rig, shape, options, runners_up=False)
+    return rig, as_served(shape, options.kernels, options.drafter), proposal
 
 
 @pytest.fixture(scope="module")
@@ -66,8 +86,8 @@ def vllms_sizes(tmp_path_factory):
         folder, cases, launches = tmp_path_factory.mktemp("sizes"), [case for case in CASES if case[0] == sm], []
         for case in cases:
             (model := folder / case[1]).mkdir(exist_ok=True)
-            (model / "config.json").write_text(json.dumps(SMALL[case[1]]))
-            rig, _, proposal = planned(*case)
+            (model / "config.json").write_text(json.dumps(config_of(case[1])))
+            rig, _, proposal = planned(folder, *case)
             launch = Launch(
                 plan=proposal.plan, host_settings={"a": HostSettings.of(rig.hosts[0], str(model))}, on_cpu=False
             )
@@ -83,14 +103,14 @@ def vllms_sizes(tmp_path_factory):
 
 
 def test_every_family_is_among_the_cases():
-    assert {type(shape_from_config(SMALL[model]).family) for _, model, *_ in CASES} == set(all_families())
+    assert {type(shape_from_config(config_of(model)).family) for _, model, *_ in CASES} == set(all_families())
 
 
 @pytest.mark.engine
 @pytest.mark.long
 @pytest.mark.parametrize("case", CASES, ids=lambda case: "sm{}-{}-tp{}-cut{}-drafts{}".format(*case))
-def test_blocks_pool_weights_and_hop(vllms_sizes, case):
-    (rig, shape, proposal), theirs = planned(*case), vllms_sizes(case)
+def test_blocks_pool_weights_and_hop(vllms_sizes, case, tmp_path):
+    (rig, shape, proposal), theirs = planned(tmp_path, *case), vllms_sizes(case)
     pipeline = pipeline_of(proposal.plan, rig, shape)
     pool = MemoryModel(shape, pipeline.stage_configs[0], pipeline.engine, stages=len(pipeline.groups)).pool
     assert [pool.block_bytes(*layers) for layers in pairwise(pipeline.cuts)] == theirs["block_bytes"]
@@ -100,4 +120,5 @@ def test_blocks_pool_weights_and_hop(vllms_sizes, case):
     assert proposal.kv_pool_tokens + kept_back == pytest.approx(theirs["pool_tokens"], abs=1)  # vLLM floors a float.
     assert [stage.weights for stage in proposal.memory] == pytest.approx(theirs["weights"], rel=0.02)
     has_hop = len(pipeline.groups) > 1 and not proposal.cannot_run  # vLLM builds Flash's stages, but cannot join them.
-    assert theirs["hop_bytes"] == (pytest.approx(shape.family.hop_bytes, rel=0.01) if has_hop else None)
+    if not shape.family.separate_drafter:  # The runner adds the drafter's inputs to the hop later.
+        assert theirs["hop_bytes"] == (pytest.approx(shape.family.hop_bytes, rel=0.01) if has_hop else None)

@@ -39,6 +39,18 @@ def test_only_what_the_stage_would_run_on_our_kernels_is_tuned():
     assert not workload(PRESETS["glm-5.3"] | {"index_topk": 0}, tp=2)
 
 
+def test_flash_is_tuned_for_its_int4_experts_and_its_attention_on_our_kernels_only():
+    config, ours = PRESETS["glm-5.3-flash"], Stage(gpu="cmp-170hx", layers=45, kernels="portable")
+    found = workload(config, ours, tp=2, mtp=3)
+    assert found.experts == ExpertShape(
+        experts=288, per_token=8, hidden=4096, width=1024, format="int4", swiglu_limit=10
+    )
+    assert (found.attention.heads, found.attention.top_k, found.attention.rotary) == (32, 2052, False)
+    assert workload(config | {"quantization_config": {"quant_algo": "NVFP4"}}, ours, tp=4).experts.format == "nvfp4"
+    assert workload(config | {"quantization_config": {}}, ours, tp=4).experts is None
+    assert not workload(config, Stage(gpu="h200", layers=45), tp=4)
+
+
 def test_a_new_tuning_replaces_its_own_entries_in_a_stored_file_and_keeps_the_rest(monkeypatch, request, tmp_path):
     monkeypatch.setenv("RIGSERVE_STATE_DIR", str(request.path.parents[2] / "patches/stored"))
     stored = tuning_file.load("Card v1 workloads")

@@ -1,12 +1,8 @@
-"""Run a few tokens through NVFP4 experts. The kernel reads Marlin's layout, so that weights are held once.
+"""Run a few tokens through NVFP4 or INT4 experts, in the layout that `marlin` describes.
 
 A program computes 64 outputs of one expert over all the inputs, which its warps take in turn. So programs never wait
 for each other, and one program has both the gate and the up projection of its outputs. Weights go from memory to the
 tensor core through registers alone, as in `projection`.
-
-`words` is int32 [experts, inputs / 16, outputs x 2]. Of the 128 words for 64 outputs, number 16 g + 4 q + j holds
-outputs 16 j + g and 16 j + g + 8, at inputs 2 q, 2 q + 1, 2 q + 8 and 2 q + 9. Their scales are bytes j % 2 and j % 2 +
-2 of word 2 g + j // 2 of the 16, each the five exponent bits and three first fraction bits of an fp16.
 """
 
 from typing import NamedTuple
@@ -16,47 +12,13 @@ import triton
 import triton.language as tl
 
 from rigserve.patches.kernels import epilogue, formats, numerics, tuning
-from rigserve.patches.kernels.experts import shared
+from rigserve.patches.kernels.experts import marlin, shared
+from rigserve.patches.kernels.experts.marlin import OUTPUTS, TILE, PackedExperts
 from rigserve.patches.kernels.experts.pairs import Blocks, PairsByExpert, sort_pairs
 from rigserve.patches.kernels.experts.shared import SharedProduct, SharedWeights
+from rigserve.placement.tuning.workload import ExpertFormat
 
-ROWS, OUTPUTS, TILE = tl.constexpr(formats.BLOCK_PAIRS), tl.constexpr(64), tl.constexpr(16)
-GAIN = tl.constexpr(2.0**-112)
-"""This undoes the 2^112 by which our decoded weights exceed Marlin's, for which the multipliers were made."""
-
-# As in `attention.fp4`, a multiplication moves two codes into place as BF16, where they stand for their values x
-# 2^-126. $9 has the two outputs' scales in place. Setting their highest exponent bits multiplies them by 2^112.
-_PAIR = """
-and.b32 pair, SOURCE, MASK; mul.lo.u32 pair, pair, SPREAD; and.b32 pair, pair, 0x81c081c0;
-fma.rn.bf16x2 pair, pair, SCALE, zero; mov.b32 {OUT}, pair;
-"""
-_TO_SCALED_BF16 = tl.constexpr(
-    """{
-.reg .b32 upper, pair, first, second, zero; .reg .b16 low, high;
-lop3.b32 pair, $9, 0x0ff00ff0, 0x70007000, 0xea; mov.b32 {low, high}, pair;
-mov.b32 first, {low, low}; mov.b32 second, {high, high}; shr.u32 upper, $8, 8; mov.b32 zero, 0x80008000;
-"""
-    + "".join(
-        _PAIR.replace("SOURCE", ("$8", "upper")[n // 2])
-        .replace("SCALE", ("first", "second")[n // 2])
-        .replace("MASK", ("0x000f000f", "0x00f000f0")[n % 2])
-        .replace("SPREAD", ("4160", "260")[n % 2])
-        .replace("OUT", f"${2 * n}, ${2 * n + 1}")
-        for n in range(4)
-    )
-    + "}"
-)
-
-
-class PackedExperts(NamedTuple):
-    """These are a layer's fused gate and up projections, or its down projections, in Marlin's layout."""
-
-    words: torch.Tensor
-    """int32 [experts, inputs / 16, outputs x 2]."""
-    scales: torch.Tensor
-    """[experts, inputs / 16, outputs], one byte each."""
-    multipliers: torch.Tensor
-    """fp32 [experts]: NVFP4's global scales."""
+ROWS = tl.constexpr(formats.BLOCK_PAIRS)
 
 
 class ExpertVariant(NamedTuple):
@@ -74,52 +36,26 @@ def variants_for(inputs: int) -> tuple[ExpertVariant, ...]:
     return tuple(variant for variant in VARIANTS if inputs % (variant.team * variant.tiles * TILE.value) == 0)
 
 
-def tuned_variants(count: int, hidden: int, width: int) -> tuple[ExpertVariant, ExpertVariant] | None:
+def tuned_variants(
+    count: int, hidden: int, width: int, form: ExpertFormat
+) -> tuple[ExpertVariant, ExpertVariant] | None:
     """Return the variants that tuning chose for the gate and up projections, and for the down projection.
 
     Return None if our kernel has not been measured to beat Marlin at this size.
     """
-    first, second = tuning.active.experts.get(tuning.product_key(count, hidden, width), (None, None))
+    first, second = tuning.active.experts.get(tuning.experts_key(count, hidden, width, form), (None, None))
     if first in variants_for(hidden) and second in variants_for(width):
         return ExpertVariant(*first), ExpertVariant(*second)
     return None
 
 
-@triton.jit
-def decode(words: tl.tensor, scale_words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Dequantize `words` [n, 4] with `scale_words` [n, 2] to weights [n, 4, 2, 2, 2].
-
-    An index of 1 on the three new axes adds 8 to the output, 8 to the input and 1 to the input, in that order.
-    """
-    scales = tl.reshape(tl.join(scale_words << 4, scale_words >> 4), words.shape)
-    if numerics.HAS_PTX and dtype == tl.bfloat16:
-        values = tl.inline_asm_elementwise(
-            _TO_SCALED_BF16,
-            "=h,=h,=h,=h,=h,=h,=h,=h,r,r",
-            [words, scales],
-            (tl.int16, tl.int16, tl.int16, tl.int16, tl.int16, tl.int16, tl.int16, tl.int16),
-            is_pure=False,
-            pack=1,
-        )
-    else:
-        values = ()
-        for number in tl.static_range(8):
-            code = words >> (number // 2 * 4 + number % 2 * 16)
-            exact = ((code & 7) << 9 | (code & 8) << 12).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
-            scale = ((scales >> (number // 4 * 16) & 0xFF0) << 3).to(tl.int16).to(tl.float16, bitcast=True)
-            values += ((exact * scale.to(tl.float32)).to(dtype),)
-    evens = tl.join(tl.join(values[0], values[4]), tl.join(values[2], values[6]))
-    odds = tl.join(tl.join(values[1], values[5]), tl.join(values[3], values[7]))
-    return tl.join(evens, odds).to(dtype, bitcast=True)
-
-
 @triton.jit(do_not_specialize=["count", "blocks"])
-def _multiply_fp4(
+def _multiply_experts(
     inputs: tl.tensor,
     input_stride: int,
     words: tl.tensor,
     scales: tl.tensor,
-    multipliers: tl.tensor,
+    multipliers: tl.tensor | None,
     pairs: tl.tensor,
     expert_ids: tl.tensor,
     out: tl.tensor,
@@ -131,6 +67,7 @@ def _multiply_fp4(
     outputs: tl.constexpr,
     top_k: tl.constexpr,
     projections: tl.constexpr,
+    limit: tl.constexpr,
     team: tl.constexpr,
     tiles: tl.constexpr,
 ) -> None:
@@ -141,9 +78,9 @@ def _multiply_fp4(
     `shared_product`. They are the shortest, so they come last and fill the gaps.
 
         inputs       [pairs / top_k, width], with rows `input_stride` apart; `top_k` is 1 if each pair has its own row
-        words        int32 [experts, width / 16, projections x outputs x 2], laid out as the module's docstring says
-        scales       int8 [experts, width / 16, projections x outputs]
-        multipliers  fp32 [experts]
+        words        int32 [experts, width / 16, projections x outputs x 2], laid out as `marlin` says
+        scales       int8 [experts, width / 16, projections x outputs], or for INT4 [experts, width / 128, the same]
+        multipliers  fp32 [experts], or None for INT4
         pairs        int32 [blocks, 8], or [experts, 8] if `by_expert`
         expert_ids   int32 [blocks]
         out          [pairs, outputs], written; fp32 for the down projection
@@ -170,27 +107,34 @@ def _multiply_fp4(
     start = expert.to(tl.int64) * (width // TILE * columns) + tl.program_id(0) * OUTPUTS
     at = warp % team * tiles * columns + warp // team * outputs
     words = words + 2 * start + (2 * at + lane * 4 + tl.arange(0, 4)) + load * 2 * columns
-    scales = (scales + start).to(tl.pointer_type(tl.int32)) + (at // 4 + lane // 4 * 2 + tl.arange(0, 2))
-    scales += load * (columns // 4)
+    if multipliers is None:
+        scales += expert.to(tl.int64) * (width // marlin.INT4_GROUP * columns) + tl.program_id(0) * OUTPUTS
+        lane, warp, load = numerics.threads(1, warps)  # All of a warp's tiles are in one group.
+    else:
+        scales = (scales + start).to(tl.pointer_type(tl.int32)) + (at // 4 + lane // 4 * 2 + tl.arange(0, 2))
+        scales += load * (columns // 4)
 
     sums = tl.zeros([warps, OUTPUTS, ROWS], tl.float32)
     for turn in range(0, width // TILE, team * tiles):
         tile = tl.cast(turn, tl.int64)
         packed = tl.load(words + tile * 2 * columns, cache_modifier=".cg")
-        scale_words = tl.load(scales + tile * (columns // 4), cache_modifier=".cg")
+        if multipliers is None:
+            steps = marlin.load_int4_scales(scales, turn + warp % team * tiles, warp // team * outputs, lane, columns)
+        else:
+            steps = tl.load(scales + tile * (columns // 4), cache_modifier=".cg")
         rows = tl.reshape(tl.load(inputs + tile * TILE), (2 * tiles, warps, ROWS, 4, 2))
         rows = tl.reshape(tl.permute(rows, (1, 0, 3, 4, 2)), (warps, tiles * TILE, ROWS))
-        weights = tl.reshape(decode(packed, scale_words, rows.dtype), (tiles, warps, 8, 4, 4, 2, 2, 2))
+        weights = tl.reshape(marlin.decode(packed, steps, rows.dtype), (tiles, warps, 8, 4, 4, 2, 2, 2))
         weights = tl.reshape(tl.permute(weights, (1, 4, 5, 2, 0, 6, 3, 7)), (warps, OUTPUTS, tiles * TILE))
         sums = tl.dot(numerics.opaque(weights), numerics.opaque(rows), sums)
 
-    gain = tl.load(multipliers + expert) * GAIN
+    gain = marlin.gain_of(multipliers, expert)
     if projections == 2:
         both = tl.reshape(
             tl.permute(tl.reshape(sums, (2, team, OUTPUTS, ROWS)), (1, 2, 3, 0)), (team, OUTPUTS, 2 * ROWS)
         )
         gate, up = tl.split(tl.reshape(epilogue.sum_over_warps(both) * gain, (OUTPUTS, ROWS, 2)))
-        total = gate * tl.sigmoid(gate) * up
+        total = marlin.swiglu(gate, up, limit)
     else:
         total = epilogue.sum_over_warps(sums) * gain
     pair = tl.load(pairs + tl.arange(0, ROWS))[None, :]
@@ -240,18 +184,19 @@ def multiply(
     """Write each pair's product with its expert to contiguous `out` [pairs, outputs].
 
     `inputs` has a row for each pair or for each token, and a last stride of 1. If `weights` has twice as many outputs
-    as `out`, the result is their SwiGLU. `blocks` must have ROWS rows. The shared expert must be as wide as the others.
+    as `out`, the result is their SwiGLU. `blocks` must have ROWS rows. The shared expert must be as wide as the others,
+    and its SwiGLU has no limit.
     """
-    outputs, (_, tiles, columns) = out.shape[1], weights.scales.shape
+    outputs, columns = out.shape[1], weights.scales.shape[2]
     count = len(shared_product.out) if shared_product else 0
     shared_blocks = triton.cdiv(count, shared.ROWS.value) * OUTPUTS.value // shared.OUTPUTS.value
     registers = 80 if variant.tiles == 4 else 96  # Fewer registers allow more warps, which hide the loads.
     if count and columns == outputs and variant.team == 4:
         registers = 128  # ptxas unrolls the shared expert's short loop, and would spill.
-    _multiply_fp4[outputs // OUTPUTS.value, shared_blocks + len(blocks.expert_ids)](
-        *(inputs, inputs.stride(0), weights.words, weights.scales.view(torch.int8), weights.multipliers, *blocks, out),
+    _multiply_experts[outputs // OUTPUTS.value, shared_blocks + len(blocks.expert_ids)](
+        *(inputs, inputs.stride(0), *weights.tensors, *blocks, out),
         *(shared_product, count, len(blocks.expert_ids), isinstance(blocks, PairsByExpert)),
-        *(tiles * TILE.value, outputs, len(out) // len(inputs), columns // outputs, *variant),
+        *(weights.inputs, outputs, len(out) // len(inputs), columns // outputs, weights.limit, *variant),
         num_warps=columns // outputs * variant.team,
         num_stages=1,
         maxnreg=registers,
@@ -290,9 +235,9 @@ def run_experts(
     except that `tokens` may have any row stride. The pairs are sorted first, unless `pairs` is the router's table of
     them. With `shared_weights`, the shared expert's result is added.
     """
-    (count, top_k), hidden, (experts, tiles, _) = topk_ids.shape, tokens.shape[1], weights[1].scales.shape
+    (count, top_k), hidden, experts = topk_ids.shape, tokens.shape[1], len(weights[1].words)
     blocks = sort_pairs(topk_ids, experts, ROWS.value) if pairs is None else PairsByExpert(pairs, topk_ids.flatten())
-    middle = tokens.new_empty(count * top_k, tiles * TILE.value)
+    middle = tokens.new_empty(count * top_k, weights[1].inputs)
     results = tokens.new_empty(count * top_k, hidden, dtype=torch.float32)
     first = second = None
     if shared_weights:

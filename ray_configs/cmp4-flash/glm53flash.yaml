@@ -1,0 +1,91 @@
+# For `serve deploy`. Written by rigserve.
+# The planner predicts a KV cache of 3,464,121 tokens for each replica.
+proxy_location: Disabled
+logging_config:
+  enable_access_log: false
+applications:
+- name: rigserve
+  route_prefix: /
+  import_path: rigserve.app:build
+  args:
+    version: 1
+    served_name: glm-5.3-flash
+    aliases: []
+    model: /data/glm53-flash
+    model_paths: {}
+    checkpoint:
+      sizes:
+        layers: 45
+        hidden size: 4096
+        experts: 288
+        vocabulary: 154880
+        EXL3 parts: 0
+      name: glm-5.3-flash
+    wait_for_hosts: []
+    layout:
+      version: 1
+      family: glm-5.3-flash
+      tp: 1
+      dcp: 1
+      stages:
+      - gpu: cmp-170hx
+        layers: 13
+        link: X
+        kv_cache: bf16
+        kernels: portable
+        all_reduce: nccl
+      - gpu: cmp-170hx
+        layers: 12
+        link: X
+        kv_cache: bf16
+        kernels: portable
+        all_reduce: nccl
+      - gpu: cmp-170hx
+        layers: 12
+        link: X
+        kv_cache: bf16
+        kernels: portable
+        all_reduce: nccl
+      - gpu: cmp-170hx
+        layers: 8
+        link: X
+        kv_cache: bf16
+        kernels: portable
+        all_reduce: nccl
+      context: 1048576
+      max_seqs: 8
+      max_batched_tokens: 2048
+      mtp: 3
+      draft_weights: int8
+      pipespec: true
+      context_drafts: true
+      host_cache_tokens: 0
+    rdma: false
+    network_gbit_s: 10.0
+    vllm_args: []
+    replicas:
+      min: 1
+      max: 1
+      upscale_delay_s: 120.0
+      downscale_delay_s: 1800.0
+    start_deadline_s: 7200.0
+    connect_deadline_s: 120.0
+    tune: true
+    drain_s: 900.0
+    replan: false
+    chosen:
+    - context
+    - kernels
+    - mtp
+    - tp
+    - layers
+    router:
+      host: 127.0.0.1
+      port: 8000
+      allow_no_keys: false
+      separate_caches: false
+      max_queued: 256
+      queue_timeout_s: 1800.0
+      heartbeat_s: 10.0
+      allow_origin: []
+    more_models: []
