@@ -44,6 +44,8 @@ def stand_in_for_cuda(sm):
     torch.ops._flashkda_C.get_workspace_size = lambda *args: 1
     for name in ("_moe_C_stable_libtorch", "_flashkda_C", "_flashmla_C", "_flashmla_extension_C"):
         sys.modules[f"vllm.{name}"] = ModuleType(name)
+    # A DFlash drafter imports the compiler's passes, which name compiled operators.
+    sys.modules["vllm.compilation.passes.pass_manager"] = SimpleNamespace(PostGradPassManager=Idle)
 
     from vllm.distributed.device_communicators import nvlink_fabric
     from vllm.model_executor.models import registry
