@@ -51,7 +51,8 @@ def test_a_stored_tuning_chooses_kernels_and_the_format_of_index_keys(monkeypatc
     assert type(projection.tuned_variant(12, 8192, 6144)) is projection_async.AsyncVariant
     assert type(projection.tuned_variant(3, 8192, 6144)) is projection.ProjectionVariant
     assert projection.tuned_variant(12, 640, 128) is None  # That variant needs a multiple of 256 inputs.
-    assert [grouped.is_tuned(count, 6144, 1024) for count in (32, 1024, 1025, 8192)] == [False, False, True, True]
+    tuned = [grouped.is_tuned(count, 6144, 1024, "nvfp4") for count in (32, 1024, 1025, 8192)]
+    assert tuned == [False, False, True, True]
 
 
 def test_a_tuning_comes_back_as_saved_and_a_damaged_one_is_named():
