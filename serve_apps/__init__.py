@@ -1,6 +1,7 @@
 """This package is the Ray Serve application: one engine deployment for each model, behind one router.
 
-`application` builds it, and `protocol` holds what `router` and `replica` share. A request takes this path:
+`application` builds it, with `versions` to say what a new config restarts. `protocol` holds what `router` and `replica`
+share. A request takes this path:
 
 1. `router.gateway` checks the client's API key, reads the body and parses it with `router.requests`.
 2. `router.exchange` puts the request in its model's queue, where `router.queueing` holds it until a replica has a free

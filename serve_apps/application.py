@@ -5,9 +5,10 @@ from typing import Any
 from ray import serve
 
 from rigserve.cluster.host.node import HOST_RESOURCE
-from rigserve.serve_apps.protocol.service import Replicas, Service
+from rigserve.serve_apps.protocol.service import Replicas, RoutedModel, Service
 from rigserve.serve_apps.replica.engine import PROBE_S, Engine
 from rigserve.serve_apps.router.deployment import Router
+from rigserve.serve_apps.versions import with_version
 
 _HEAD_RESOURCE = "node:__internal_head__"  # The router runs on the head, whose address clients know.
 _LONGEST_AVERAGE_S = 30.0
@@ -31,8 +32,11 @@ def _scaling(replicas: Replicas) -> dict[str, Any]:
 
 
 def application(service: Service, engine_class: type[Engine] = Engine) -> serve.Application:
-    """Bind the deployments, which are named `Router`, `Engine`, `Engine2` and so on."""
-    engines = {}
+    """Bind the deployments, which are named `Router`, `Engine`, `Engine2` and so on.
+
+    A later config restarts only the engines whose own settings it changes. The router takes its new ones as it runs.
+    """
+    engines, routed = [], {}
     for number, model in enumerate(service.models, 1):
         engine = serve.deployment(
             engine_class,
@@ -43,10 +47,12 @@ def application(service: Service, engine_class: type[Engine] = Engine) -> serve.
             graceful_shutdown_timeout_s=model.drain_s,
             **_scaling(model.replicas),
         )
-        engines[model.served_name] = engine.bind(model)
+        engines.append(with_version(engine, model.engine_hash).bind(model))
+        routed[engine.name] = model.model_dump(mode="json", include=set(RoutedModel.model_fields))
     router = serve.deployment(
         Router,
         ray_actor_options={"num_cpus": 0, "resources": {_HEAD_RESOURCE: 0.001}},
         graceful_shutdown_timeout_s=max(model.drain_s for model in service.models),
+        user_config={"router": service.router.model_dump(mode="json"), "models": routed},
     )
-    return router.bind(service.router, [(model, engines[model.served_name]) for model in service.models])
+    return with_version(router, "router").bind(*engines)

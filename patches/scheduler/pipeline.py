@@ -9,7 +9,6 @@ from collections import deque
 from contextlib import ExitStack
 from typing import Any
 
-from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.request import Request
 
@@ -17,13 +16,14 @@ from rigserve.patches.pipespec.chunks import is_double, pipespec_enabled
 from rigserve.patches.pipespec.policy import PipeSpecPolicy
 from rigserve.patches.reasoning.rows import with_reasoning
 from rigserve.patches.scheduler.acceptance import AcceptanceMonitor
+from rigserve.patches.scheduler.continued import ContinuingScheduler
 from rigserve.patches.scheduler.grammar_budget import BudgetedGrammar
 from rigserve.patches.scheduler.prefill import PrefillCap, split_budget
 from rigserve.patches.scheduler.spreading import decodes_in_step
 from rigserve.patches.swap import swapped
 
 
-class PipelineScheduler(AsyncScheduler):
+class PipelineScheduler(ContinuingScheduler):
     """Adds spreading of decodes, fair prefill and PipeSpec to vLLM's asynchronous scheduler."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

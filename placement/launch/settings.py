@@ -16,6 +16,8 @@ from rigserve.placement.plan import BLOCK_TOKENS, VLLM_CACHE_TYPES, Assignment, 
 EXECUTOR_CLASS = "rigserve.patches.executor.planned.PlannedExecutor"
 SCHEDULER_CLASS = "rigserve.patches.scheduler.pipeline.PipelineScheduler"
 DEEP_SCHEDULER_CLASS = "rigserve.patches.scheduler.deep.DeepScheduler"
+EARLIER_TOKENS_ARGUMENT = "rigserve_earlier_tokens"
+"""In this extra argument of a request, a replica gives our schedulers the tokens of an answer that it continues."""
 INDEX_LOGITS_MIB = 128
 """The indexer scores as many tokens at once as fit in this much memory."""
 

@@ -86,6 +86,7 @@ applications:
       separate_caches: false
       max_queued: 256
       queue_timeout_s: 1800.0
+      restart_wait_s: 2700.0
       heartbeat_s: 10.0
       allow_origin: []
     more_models: []

@@ -9,6 +9,7 @@ import time
 from typing import Any
 
 from rigserve.serve_apps.replica.engine import Engine
+from rigserve.serve_apps.replica.journal import Origin
 from rigserve.serve_apps.replica.meter import METER
 
 
@@ -35,11 +36,15 @@ async def _repeat(send: Any, event: str, count: int, rate: float) -> None:
     meter, start_s = METER.get(), time.monotonic()
     meter.prompt, meter.started = 1, True
     meter.on_prompt()
+    if meter.journal:
+        meter.journal.begin(Origin(0, 0, 0))
     await send({"type": "http.response.start", "status": 200})
     for number in range(0 if meter.dry_run else count):
         due_s = start_s + number / rate
         await asyncio.sleep(due_s - time.monotonic())
         meter.generated += 1
+        if meter.journal:
+            meter.journal.add([number])
         body = event.replace("{", f'{{"due":{due_s:.6f},', 1).encode()
         await send({"type": "http.response.body", "body": body, "more_body": True})
     await send({"type": "http.response.body"})

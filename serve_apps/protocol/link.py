@@ -1,7 +1,10 @@
 """Defines the link from the router to a replica: each call is one TCP connection, opened with the replica's secret.
 
 The router sends the secret, a frame with the path and the request's id, and a frame with the body. The replica answers
-with PROMPT and BODY frames, and then END or ERROR. Closing the connection aborts the call.
+with PROMPT and BODY frames, and then END, ERROR or REFUSED. Closing the connection aborts the call.
+
+The frames of a STREAM call also carry pieces of a journal. If the call breaks, the router sends the body and the pieces
+to the next replica, which sends the same events again and then the rest of the answer.
 
 Serve's handles are not used because they cost a millisecond or more per chunk and cannot address a given replica. An
 HTTP port is not used because it would let clients bypass the router.
@@ -23,7 +26,7 @@ OPEN_S = 10
 REPORT, METRICS, PROVENANCE, ACTIVITY = "report", "metrics", "provenance", "activity"
 """The replica answers these paths itself, and passes every other to vLLM's app."""
 
-_HEADER = struct.Struct("!BIIII")
+_HEADER = struct.Struct("!BIIIII")
 _KEEP_ALIVE = {socket.TCP_KEEPIDLE: 10, socket.TCP_KEEPINTVL: 5, socket.TCP_KEEPCNT: 4}
 """A call may be silent for as long as a prefill takes. These end one after 30 s if its connection has been lost."""
 
@@ -55,19 +58,25 @@ class Kind(IntEnum):
     BODY = 2
     """In a stream, this frame holds whole server-sent events. It may be empty and carry only the usage."""
     END = 3
+    """This frame holds an answer's last bytes, so that a call never breaks once its answer has ended."""
     ERROR = 4
     """This frame holds an `APIError`'s status, message and param as a JSON list."""
     PROMPT = 5
     """This frame holds the prompt's `Spans`. It is sent once they are counted, and as an unstreamed answer grows."""
+    STREAM = 6
+    """This is a CALL for one streamed answer, of which the replica keeps a journal if it can."""
+    REFUSED = 7
+    """The engine had died before the call came."""
 
 
 class Frame(NamedTuple):
     kind: int
     data: bytes
     usage: Usage = Usage()
+    journal: bytes = b""
 
     def packed(self) -> bytes:
-        return _HEADER.pack(self.kind, len(self.data), *self.usage[:3]) + self.data
+        return _HEADER.pack(self.kind, len(self.data), len(self.journal), *self.usage[:3]) + self.data + self.journal
 
 
 class ModelTraits(NamedTuple):
@@ -108,12 +117,13 @@ class LinkError(Exception):
 
 
 class LinkRefused(LinkError):
-    """Nothing listens at the replica's address."""
+    """Nothing listens at the replica's address, or its engine is already dead. So the call did not run."""
 
 
 async def read_frame(reader: asyncio.StreamReader) -> Frame:
-    kind, size, prompt, cached, generated = _HEADER.unpack(await reader.readexactly(_HEADER.size))
-    return Frame(kind, await reader.readexactly(size), Usage(prompt, cached, generated))
+    kind, size, journal_size, prompt, cached, generated = _HEADER.unpack(await reader.readexactly(_HEADER.size))
+    payload = await reader.readexactly(size + journal_size)
+    return Frame(kind, payload[:size], Usage(prompt, cached, generated), payload[size:])
 
 
 def _keep_alive(sock: socket.socket) -> None:
@@ -123,9 +133,9 @@ def _keep_alive(sock: socket.socket) -> None:
 
 
 async def call(
-    address: Address, path: str, body: bytes = b"", kind: Kind = Kind.CALL, request_id: str = ""
+    address: Address, path: str, body: bytes = b"", kind: Kind = Kind.CALL, request_id: str = "", journal: bytes = b""
 ) -> AsyncGenerator[Frame]:
-    """Yield the frames of a successful answer. Frames before the first token carry usage but no data.
+    """Yield the BODY frames of a successful answer, and then its END. Those before the first token have no data.
 
     Raises `APIError` if the replica answers with an error, and `LinkError` if the connection fails.
     """
@@ -135,13 +145,13 @@ async def call(
         try:
             _keep_alive(writer.get_extra_info("socket"))
             head = Frame(kind, f"{path} {request_id}".encode())
-            writer.write(address.secret + head.packed() + Frame(Kind.BODY, body).packed())
+            writer.write(address.secret + head.packed() + Frame(Kind.BODY, body, journal=journal).packed())
             spans = Spans()
             while (frame := await read_frame(reader)).kind in (Kind.PROMPT, Kind.BODY):
                 data = frame.data
                 if frame.kind == Kind.PROMPT:
                     spans, data = Spans.unpack(data), b""
-                yield Frame(Kind.BODY, data, frame.usage._replace(spans=spans))
+                yield Frame(Kind.BODY, data, frame.usage._replace(spans=spans), frame.journal)
         finally:
             writer.transport.abort()
     except (OSError, EOFError) as error:
@@ -149,6 +159,9 @@ async def call(
         raise failure(f"replica {address.replica}: {error!r}") from None
     if frame.kind == Kind.ERROR:
         raise APIError(*json.loads(frame.data))
+    if frame.kind == Kind.REFUSED:
+        raise LinkRefused(f"the engine of replica {address.replica} has died")
+    yield frame._replace(usage=frame.usage._replace(spans=spans))
 
 
 async def fetch(address: Address, path: str, body: bytes = b"") -> bytes:

@@ -1,5 +1,6 @@
 """Defines the `args` of a Serve config. Users store these, so a field may be added with a default but never renamed."""
 
+import hashlib
 import re
 import shlex
 from contextlib import suppress
@@ -54,6 +55,8 @@ class RouterSettings(Frozen):
     max_queued: int = Field(256, ge=1, le=4096)
     """Each model's queue holds this many requests."""
     queue_timeout_s: PositiveFloat = 1800
+    restart_wait_s: float = Field(2700, ge=0, le=86_400)
+    """Requests wait this long for a model that has lost its last replica. Published loads take up to 38 minutes."""
     heartbeat_s: float = Field(10, ge=0.1, le=15)
     power_limit_w: float | None = Field(None, ge=1, le=1e6)
     power_meter: str | None = None
@@ -169,6 +172,12 @@ class Model(RoutedModel):
 
     def model_on(self, host: str) -> str:
         return self.model_paths.get(host, self.model)
+
+    @property
+    def engine_hash(self) -> str:
+        """Return a hash of the settings that a running replica cannot change."""
+        fixed = self.model_dump_json(exclude={"aliases", "reasoning_effort", "replicas"})
+        return hashlib.sha256(fixed.encode()).hexdigest()
 
 
 class Service(Model):

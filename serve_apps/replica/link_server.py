@@ -15,6 +15,7 @@ from rigserve.serve_apps.protocol.tasks import first_of
 from rigserve.serve_apps.replica.api.asgi import Head, call_app
 from rigserve.serve_apps.replica.api.private_logs import without_values
 from rigserve.serve_apps.replica.api.refusals import parse_error, plain_refusal
+from rigserve.serve_apps.replica.journal import Journal
 from rigserve.serve_apps.replica.meter import METER, Meter
 
 _BODY_S = 120
@@ -48,35 +49,35 @@ class LinkServer:
                     if not hmac.compare_digest(await reader.readexactly(SECRET_BYTES), self.secret):
                         return
                 async with asyncio.timeout(_BODY_S):
-                    head, body = await read_frame(reader), (await read_frame(reader)).data
+                    head, body = await read_frame(reader), await read_frame(reader)
                 path, _, request_id = head.data.decode().partition(" ")
                 if handler := self.handlers.get(path):
-                    answer = handler(body)
+                    answer = handler(body.data)
                     data = answer if isinstance(answer, bytes) else await answer
-                    writer.write(Frame(Kind.BODY, data).packed() + Frame(Kind.END, b"").packed())
+                    writer.write(Frame(Kind.END, data).packed())
+                elif self.is_dead():
+                    writer.write(Frame(Kind.REFUSED, b"").packed())
                 else:
-                    answering = self._answer(path, body, head.kind == Kind.DRY_RUN, request_id, writer)
-                    await first_of(answering, reader.read(1))
+                    await first_of(self._answer(path, body, head.kind, request_id, writer), reader.read(1))
             finally:
                 writer.close()
 
-    async def _answer(
-        self, path: str, body: bytes, dry_run: bool, request_id: str, writer: asyncio.StreamWriter
-    ) -> None:
+    async def _answer(self, path: str, body: Frame, call: int, request_id: str, writer: asyncio.StreamWriter) -> None:
         def write(kind: Kind, data: bytes = b"") -> None:
             if not writer.is_closing():
-                writer.write(Frame(kind, data, meter.usage).packed())
+                writer.write(Frame(kind, data, meter.usage, meter.journal.take() if meter.journal else b"").packed())
 
         def write_prompt() -> None:
             write(Kind.PROMPT, meter.spans.packed())
 
         # The prompt's size is sent on the loop's next turn, so that every prompt of a batch has been counted.
-        meter = Meter(dry_run, lambda: asyncio.get_running_loop().call_soon(write_prompt), request_id)
+        meter = Meter(call == Kind.DRY_RUN, lambda: asyncio.get_running_loop().call_soon(write_prompt), request_id)
+        meter.journal = Journal(body.journal) if call == Kind.STREAM else None
         METER.set(meter)
-        failure = None
+        failure, rest = None, b""
         self.open_calls[id(meter)] = meter
         try:
-            await self._relay(path, body, meter, write)
+            rest = await self._relay(path, body.data, meter, write)
         except APIError as error:
             failure = error
         except Exception as error:
@@ -89,13 +90,13 @@ class LinkServer:
             # Until then, vLLM's work depends on the request alone. A 5xx would make the SDKs send it again.
             failure = APIError(400, f"vLLM cannot use this request: {failure.message}", failure.param)
         if not failure:
-            write(Kind.END)
-        elif not self.is_dead():  # Otherwise the link just breaks, and the router may try another replica.
+            write(Kind.END, rest)
+        elif not (self.is_dead() or meter.aborted):  # Otherwise the link breaks, and the router tries another replica.
             failure = plain_refusal(failure)
             write(Kind.ERROR, json.dumps([failure.status, failure.message, failure.param]).encode())
 
-    async def _relay(self, path: str, body: bytes, meter: Meter, write: Callable[[Kind, bytes], None]) -> None:
-        """Call vLLM's app and write its answer to the link.
+    async def _relay(self, path: str, body: bytes, meter: Meter, write: Callable[[Kind, bytes], None]) -> bytes:
+        """Call vLLM's app and write its answer to the link, except for the last bytes, which this returns.
 
         vLLM opens a stream before it has a token. That opening is held back, so that the router can retry the call on
         another replica until the first token.
@@ -116,10 +117,9 @@ class LinkServer:
                     status = part.status
                     continue
                 held += part
-                if meter.started and status == 200:
+                if meter.started and not meter.finished and status == 200:
                     write(Kind.BODY, held)
                     held = b""
         if status != 200:
             raise parse_error(status, held)
-        if held:
-            write(Kind.BODY, held)
+        return held

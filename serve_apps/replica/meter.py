@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from rigserve.serve_apps.protocol.errors import APIError
 from rigserve.serve_apps.protocol.link import Usage
 from rigserve.serve_apps.protocol.spans import Spans
+from rigserve.serve_apps.replica.journal import Journal
 
 
 @dataclass
@@ -17,6 +18,8 @@ class Meter:
     on_prompt: Callable[[], object]
     request_id: str = ""
     """The router gave the request this id."""
+    journal: Journal | None = None
+    """A call has this if the router may continue its answer on another replica."""
     engine_ids: list[str] = field(default_factory=list)
     """vLLM's app gave its prompts these."""
     prompt: int = 0
@@ -29,6 +32,10 @@ class Meter:
     """The engine has been sent the request."""
     started: bool = False
     """The engine has produced its first output."""
+    finished: bool = False
+    """The engine has produced the last output of an answer that has a journal."""
+    aborted: bool = False
+    """The engine has dropped the request, as it does when it is told to stop."""
     error: APIError | None = None
 
     @property

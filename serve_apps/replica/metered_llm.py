@@ -1,8 +1,9 @@
-"""Extends vLLM's engine client to check each request, and to count each call's tokens in its `Meter`."""
+"""Extends vLLM's engine client to check each request, and to count and record each call's tokens in its `Meter`."""
 
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from contextvars import ContextVar
 from typing import Any
 
 from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
@@ -13,13 +14,15 @@ from rigserve.serve_apps.protocol.errors import APIError
 from rigserve.serve_apps.protocol.spans import Spans
 from rigserve.serve_apps.replica.checks.limits import CheckedInputProcessor
 from rigserve.serve_apps.replica.checks.sandbox import Sandbox
-from rigserve.serve_apps.replica.meter import METER
+from rigserve.serve_apps.replica.meter import METER, Meter
 from rigserve.serve_apps.replica.prefixes import report_progress, spans_of
+from rigserve.serve_apps.replica.replay import Replay, can_continue, cannot_continue, record
 
 _GRAMMAR_FAILED = (
     "The grammar or schema ended the answer. It allowed no token that the other settings allow, "
     "or it passed the limit on the time that it may take for each token."
 )
+_REPLAY: ContextVar[Replay | None] = ContextVar("replay", default=None)
 
 
 class MeteredLLM(AsyncLLM):
@@ -32,6 +35,43 @@ class MeteredLLM(AsyncLLM):
         queue = await super().add_request(request_id, prompt, params, *args, **kwargs)
         METER.get().in_engine = True
         return queue
+
+    async def _add_request(self, request: Any, prompt: Any, parent_req: Any, index: int, queue: Any) -> None:
+        """For a continued answer, restore the request's state before the engine can send it an output."""
+        if not (replay := _REPLAY.get()):
+            await super()._add_request(request, prompt, parent_req, index, queue)
+            return
+        try:
+            await replay.prepare(request, self.output_processor.tokenizer, self.model_config)
+        except APIError as error:
+            METER.get().error = error  # vLLM's `generate` wraps what it does not know.
+            raise
+        self.output_processor.add_request(request, prompt, parent_req, index, queue)
+        replay.restore(self.output_processor.request_states[request.request_id])
+        await self.engine_core.add_request_async(request)
+
+    async def _outputs(self, meter: Meter, prompt: Any, params: Any, *args: Any, **kwargs: Any) -> AsyncGenerator[Any]:
+        """Yield any outputs that an earlier replica has made, and then the engine's, which go into the journal."""
+        replay = Replay(meter.journal) if meter.journal and meter.journal.origin else None
+        if not can_continue(self.vllm_config, prompt, params):
+            meter.journal = None
+            if replay:
+                raise cannot_continue("it has another scheduler")
+        _REPLAY.set(replay)
+        async with aclosing(super().generate(prompt, params, *args, **kwargs)) as outputs:
+            async for output in outputs:
+                if any(choice.finish_reason == "abort" for choice in output.outputs):
+                    meter.aborted = True
+                    raise APIError(503, "The engine has dropped the request.")
+                if replay:
+                    async for earlier in replay.outputs_before(output):
+                        yield earlier
+                    replay = None
+                if meter.journal and output.finished:
+                    meter.finished = True
+                elif meter.journal:
+                    record(meter.journal, output)
+                yield output
 
     async def generate(self, prompt: Any, sampling_params: Any, request_id: str, **kwargs: Any) -> AsyncGenerator[Any]:
         meter, counted = METER.get(), False
@@ -47,7 +87,7 @@ class MeteredLLM(AsyncLLM):
             if grammar := sampling_params.structured_outputs:
                 sampling_params = sampling_params.clone()
                 sampling_params.structured_outputs = await self._sandbox.check_grammar(grammar)
-            async with aclosing(super().generate(prompt, sampling_params, request_id, **kwargs)) as outputs:
+            async with aclosing(self._outputs(meter, prompt, sampling_params, request_id, **kwargs)) as outputs:
                 async for output in outputs:
                     if not counted:
                         meter.cached += output.num_cached_tokens or 0
@@ -63,7 +103,7 @@ class MeteredLLM(AsyncLLM):
         except Exception as error:
             # In a stream, vLLM would report this under status 200.
             info = create_error_response(error).error
-            meter.error = APIError(info.code, info.message or repr(error.__cause__), info.param)
+            meter.error = meter.error or APIError(info.code, info.message or repr(error.__cause__), info.param)
             raise
         finally:
             watching.cancel()

@@ -1,7 +1,6 @@
 """Keeps a replica's record up to date, and slows or stops the restarts of a model that keeps crashing."""
 
 import asyncio
-import hashlib
 import time
 from collections.abc import Callable
 from typing import Any
@@ -52,7 +51,7 @@ class Supervision:
 
     def __init__(self, name: str, settings: Model) -> None:
         self._name, self._model = name, settings.served_name
-        self._config_hash = hashlib.sha256(settings.model_dump_json().encode()).hexdigest()
+        self._config_hash = settings.engine_hash
         self._record: ReplicaRecord | None = None
         self._stable_at_s: float | None = None
 

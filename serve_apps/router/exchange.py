@@ -1,12 +1,13 @@
-"""Carries one generation request from the queue to its last chunk."""
+"""Carries one generation request from the queue to its last chunk, and to another replica if its own is lost."""
 
 import asyncio
+import logging
 import time
 from contextlib import aclosing
 
 from rigserve.serve_apps.protocol import link
 from rigserve.serve_apps.protocol.errors import APIError
-from rigserve.serve_apps.protocol.link import LinkError, Usage
+from rigserve.serve_apps.protocol.link import Kind, LinkError, LinkRefused, Usage
 from rigserve.serve_apps.protocol.tasks import first_of
 from rigserve.serve_apps.router.intake import Prepared
 from rigserve.serve_apps.router.monitoring.router_metrics import RouterMetrics
@@ -15,10 +16,18 @@ from rigserve.serve_apps.router.queueing.pool import POLL_S, Replica
 from rigserve.serve_apps.router.records.usage import UsageRow
 from rigserve.serve_apps.router.requests.keys import Key
 from rigserve.serve_apps.router.requests.reply import Reply
+from rigserve.serve_apps.router.splice import Splice, StreamDiffers
 
-_MAX_ATTEMPTS = 2
-"""Retries are limited so that a request that kills its replica cannot go on to kill them all."""
+_MAX_CRASHES = 2
+"""A request that was running in this many crashes may have caused them, and must not go on to kill every replica."""
+_MAX_ATTEMPTS = 16
+"""This also counts the calls that did not run, and those whose replica was replaced on purpose."""
 _NO_ROOM = "max_tokens must be at least 1, got 0"
+_log = logging.getLogger("ray.serve")
+
+
+def _replica_stopped() -> APIError:
+    return APIError(503, "The replica stopped while it worked on this request.", retry_after_s=1)
 
 
 class Exchange:
@@ -32,37 +41,63 @@ class Exchange:
             key, Usage(parsed.prompt_bound), parsed.sequences, parsed.max_tokens, parsed.hashes, self._decided.set
         )
         self.request.id = request_id
+        self._crashes, self._journal, self._splice = 0, bytearray(), Splice()
 
     async def run(self) -> bytes:
         """Stream the answer to the client, or return it if the request is not streamed.
 
-        If the replica dies before the client has had a chunk, the request is queued again. Raises `APIError` on
-        failure. Cancelling this call aborts the request.
+        Raises `APIError` on failure. Cancelling this call aborts the request.
         """
         try:
-            for attempt in range(_MAX_ATTEMPTS):
-                replica = await self._wait_for_turn()
-                self.request.admitted_s = time.monotonic()
-                self.metrics.admitted(self.pool.model, self.request, attempt)
-                try:
-                    return await replica.unless_down(self._relay(replica))
-                except LinkError:
-                    self.pool.mark_suspect(replica)
-                    if self.reply.last_chunk:
-                        break
-            raise APIError(503, "The replica stopped while it worked on this request.", retry_after_s=1)
+            rest = await self._relay_from_any_replica()
+            if not self.parsed.stream:
+                return await self._rewriter.whole(rest) if self._rewriter else rest
+            await self._send(rest)
+            self._splice.finish()
+            return b""
+        except StreamDiffers:
+            _log.warning("%s was not continued: the next replica wrote other events for its tokens", self.request.id)
+            raise _replica_stopped() from None
         except APIError as error:
+            if self.request.catching_up:
+                _log.warning("%s was not continued: its next attempt got status %d", self.request.id, error.status)
+                raise _replica_stopped() from None
             # vLLM says this of a prompt that fills the context exactly, and so leaves no token for the answer.
             if _NO_ROOM in error.message and self.parsed.max_tokens != 0 and (report := self.pool.last_report):
                 raise APIError(400, f"This model's maximum context length is {report.context} tokens.") from None
             raise
         finally:
-            admitted = bool(self.request.replica)
+            admitted = self.request.replica or self.request.admitted_s
             if not self.request.counted:  # No replica counted its prompt, so its key pays nothing.
                 self.request.usage = Usage()
             self.pool.admission.leave(self.request)
             if admitted:
                 self.metrics.served(self.pool.model, self.request)
+
+    async def _relay_from_any_replica(self) -> bytes:
+        """Queue the request again whenever its replica is lost. A stream then goes on from its journal."""
+        for attempt in range(_MAX_ATTEMPTS):
+            replica = await self._wait_for_turn()
+            if not self.reply.last_chunk:
+                self.request.admitted_s = time.monotonic()
+            self.metrics.admitted(self.pool.model, self.request, attempt)
+            try:
+                return await replica.unless_down(self._relay(replica))
+            except LinkError as error:
+                self.pool.mark_suspect(replica)
+                if self.reply.last_chunk and not self._journal:
+                    break
+                replaced = replica.report.draining and replica.report.can_generate
+                if not (replaced or isinstance(error, LinkRefused)):
+                    self._count_crash()
+                self.request.catching_up = bool(self._journal)
+                self._splice.begin_again()
+        raise _replica_stopped()
+
+    def _count_crash(self) -> None:
+        self._crashes += 1
+        if self._crashes >= _MAX_CRASHES:
+            raise _replica_stopped()
 
     async def _wait_for_turn(self) -> Replica:
         """Join the queue and return the replica that it assigns, or raise the error with which it refuses."""
@@ -84,15 +119,21 @@ class Exchange:
         The request then waits at its true size, and one that vLLM would reject fails now.
         """
         while not self.request.counted:
-            if usage := await self.pool.count_tokens(self.path, self.parsed.body):
-                self._update(usage)
-            else:
-                await asyncio.sleep(POLL_S)
+            try:
+                if usage := await self.pool.count_tokens(self.path, self.parsed.body):
+                    self._update(usage)
+                    break
+            except LinkError:
+                self._count_crash()
+            await asyncio.sleep(POLL_S)
         await self._decided.wait()
 
     def _update(self, usage: Usage) -> None:
         request = self.request
-        if not usage.generated:  # A second attempt starts again.
+        request.catching_up &= usage.generated <= request.usage.generated
+        if request.catching_up:
+            usage = request.usage._replace(spans=usage.spans)
+        elif not usage.generated:  # An attempt without a journal starts again.
             request.first_token_s = request.last_token_s = request.first_tokens = 0
         elif usage.generated > request.usage.generated:
             request.last_token_s = time.monotonic()
@@ -102,20 +143,32 @@ class Exchange:
         self.pool.admission.update(request, usage)
 
     async def _relay(self, replica: Replica) -> bytes:
-        parts = []
-        call = link.call(replica.address, self.path, self.parsed.body, request_id=self.request.id)
+        """Pass a stream's events on, and return its last ones, or else the whole of an unstreamed answer.
+
+        This is cancelled when the replica goes down, so it leaves the last events, which may wait for the store.
+        """
+        kind, kept = Kind.STREAM if self.parsed.stream and self.parsed.sequences == 1 else Kind.CALL, []
+        call = link.call(replica.address, self.path, self.parsed.body, kind, self.request.id, bytes(self._journal))
         async with aclosing(call) as frames:
             async for frame in frames:
                 replica.silent_s = 0
                 self._update(frame.usage)
-                if not self.parsed.stream:
-                    parts.append(frame.data)
-                elif frame.data:
-                    if not self.reply.last_chunk:
-                        self.metrics.first_token(self.pool.model, time.monotonic() - self.request.arrived_s)
-                    await self.reply.chunk(await self._rewriter.events(frame.data) if self._rewriter else frame.data)
-        replica.recent.append(self.request)
-        return await self._rewriter.whole(b"".join(parts)) if self._rewriter and parts else b"".join(parts)
+                self._journal += frame.journal
+                if self.parsed.stream and frame.kind != Kind.END:
+                    await self._send(frame.data)
+                else:
+                    kept.append(frame.data)
+        if self.request.interrupted_s is None:
+            replica.recent.append(self.request)
+        return b"".join(kept)
+
+    async def _send(self, events: bytes) -> None:
+        if events and self._journal:
+            events = self._splice.for_client(events)
+        if events:
+            if not self.reply.last_chunk:
+                self.metrics.first_token(self.pool.model, time.monotonic() - self.request.arrived_s)
+            await self.reply.chunk(await self._rewriter.events(events) if self._rewriter else events)
 
     def measured(self, row: UsageRow) -> UsageRow:
         """Add the request's tokens and times to its row, once it has ended."""

@@ -53,11 +53,16 @@ class _Call:
 
 class Gateway:
     def __init__(self, settings: RouterSettings, keyring: Keyring, pools: dict[str, Pool]) -> None:
-        self.settings, self.keyring, self.pools = settings, keyring, pools
         self.bodies, self.sensors, self.usage = Bodies(), Sensors(), UsageRecorder(usage_file())
-        self.metrics = RouterMetrics(pools, keyring, self.usage)
+        self.metrics, self._large_bodies = RouterMetrics(self.usage), asyncio.Lock()
+        self.configure(settings, keyring, pools)
+
+    def configure(self, settings: RouterSettings, keyring: Keyring, pools: dict[str, Pool]) -> None:
+        """Use these for the requests that arrive from now on."""
+        self.settings, self.keyring, self.pools = settings, keyring, pools
+        self.metrics.follow(pools, keyring)
         self._store = ResponseStore(responses_file(), settings.store_responses) if settings.store_responses else None
-        self._intake = Intake(settings.separate_caches, self._store, self.bodies)
+        self._intake = Intake(settings.separate_caches, self._store, self.bodies, self._large_bodies)
 
     async def __call__(self, scope: Any, receive: Receive, send: Send) -> None:
         path, method, headers = scope["path"], scope["method"], dict(scope["headers"])

@@ -40,9 +40,11 @@ class Prepared(NamedTuple):
 
 
 class Intake:
-    def __init__(self, separate_caches: bool, store: ResponseStore | None, bodies: Bodies) -> None:
+    def __init__(
+        self, separate_caches: bool, store: ResponseStore | None, bodies: Bodies, large_bodies: asyncio.Lock
+    ) -> None:
         self._separate_caches, self._store, self._bodies = separate_caches, store, bodies
-        self._large_bodies = asyncio.Lock()
+        self._large_bodies = large_bodies
 
     async def prepare(
         self, route: Route, key: Key, body: bytes, encoding: bytes | None, find_pool: Callable[[str | None], Pool]

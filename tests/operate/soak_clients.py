@@ -13,7 +13,7 @@ import httpx
 from tests.serve_apps.router.deployed import PATHS, body_for
 
 MODEL = "m"
-ANSWER_S = 300
+ANSWER_S = 500
 """A request that has not ended after this long has hung."""
 _LAST_EVENTS = {"/v1/messages": ("message_stop",), "/v1/responses": ("response.completed", "response.incomplete")}
 # An OpenAI event does not tell 500 from 503, so the soak also reads the router's own count of each status.

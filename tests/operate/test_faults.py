@@ -16,6 +16,7 @@ import yaml
 from rigserve.checkpoint.sample.model import write_sample
 from tests import namespaces
 from tests.fake_nvml import IN_RAYS_WORKERS
+from tests.operate.streams import begin
 from tests.servers import ENGINE_CORE, Api, rigserve, wait_for
 
 pytestmark = [
@@ -83,6 +84,7 @@ def rig(tmp_path_factory):
         rig = SimpleNamespace(head=head, worker=worker, hosts=hosts, meter=meter, api=Api("http://127.0.0.1:8000"))
         await_health(rig, 200, RETURN_S)
         rig.answer = rig.api.greedy("Hello", 8)[0]
+        rig.undisturbed, rig.streams = [finish() for finish in begin_streams(rig)], None
         yield rig
 
 
@@ -115,6 +117,9 @@ def replica_host(rig):
 
 def assert_back(rig, ranks=2):
     await_health(rig, 200, RETURN_S)
+    if rig.streams:
+        assert [finish() for finish in rig.streams] == rig.undisturbed
+        rig.streams = None
     assert rig.api.greedy("Hello", 8)[0] == rig.answer
     kinds = ("ray::Rank", ENGINE_CORE, "ServeReplica:rigserve:Engine", "/raylet/raylet ", "sleep 86400")
     counts = [sum(len(pids(host, kind)) for host in rig.hosts) for kind in kinds]
@@ -124,14 +129,16 @@ def assert_back(rig, ranks=2):
 
 
 def inject(rig, fault, busy):
-    if busy:
-        request = {"model": "glm", "prompt": "Hi", "max_tokens": 4000, "extra_body": {"ignore_eos": True}}
-        next(stream := rig.api.client.completions.create(**request, stream=True))
+    """Cause the fault, under two streams if `busy`. `assert_back` reads them to their ends."""
+    rig.streams = begin_streams(rig) if busy else None
     fault()
     await_health(rig, 503, NOTICE_S)
     if busy:
-        with pytest.raises(openai.APIError, match="replica stopped"):
-            list(stream)
+        wait_for(lambda: rig.api.metric("rigserve_queued_requests") == 2, 10, "both streams to wait")
+
+
+def begin_streams(rig):
+    return [begin(rig.api.url, "glm", api, "Hello", 400) for api in ("chat", "messages")]
 
 
 def signal_rank(host, name):
@@ -177,7 +184,7 @@ def test_the_third_crash_while_serving_only_pauses_the_restart(rig):
     assert (status(rig)["crashes"], now["waiting"]) == ([], [])
 
 
-def test_a_frozen_first_stage_ends_open_streams(rig):
+def test_streams_outlast_a_frozen_first_stage(rig):
     inject(rig, signal_rank(rig.worker, "STOP"), busy=True)
     assert_back(rig)
 

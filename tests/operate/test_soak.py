@@ -237,7 +237,7 @@ def test_every_request_ends_clearly_under_overlapping_faults_and_nothing_stays_h
         model=str(model),
         layout=Layout(tp=1, stages=[Stage(gpu="cpu", layers=1)] * 2, context=2048, max_seqs=MAX_SEQS),
         replicas={"min": 2, "max": 2},
-        router={"max_queued": MAX_QUEUED, "queue_timeout_s": 120},
+        router={"max_queued": MAX_QUEUED, "queue_timeout_s": 120, "restart_wait_s": 120},
     )
     console = Console(file=(output := io.StringIO()))
     try:

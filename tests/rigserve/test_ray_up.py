@@ -21,6 +21,7 @@ pytestmark = [pytest.mark.engine, pytest.mark.skipif(bool(reason := namespaces.u
 
 BIN = Path(sys.executable).parent
 ONE_CARD = "     GPU0\nGPU0  X\n"
+MOVED = "http://127.0.0.1:8001"
 PROMPT = random.Random(0).choices(range(256), k=150)
 
 
@@ -109,6 +110,35 @@ def test_a_pipeline_spans_both_hosts_wherever_its_replica_is(rig, tiny_glm, side
     for each, stage in ((rig.worker, "0"), (rig.head, "1")):
         assert processes(each).count("ray::Rank") == 1
         assert set(re.findall(r"Worker_PP(\d)", each.run("cat $TMPDIR/ray/session_latest/logs/worker-*"))) == {stage}
+
+
+def test_a_new_router_setting_or_range_of_replicas_restarts_nothing_and_ends_no_stream(rig):
+    def pids():
+        lines = [line for host in (rig.head, rig.worker) for line in host.run("ps -eo pid,args").splitlines()]
+        return {line.split()[0] for line in lines if re.search("ray::Rank|ray::ServeReplica", line)}
+
+    before, config = pids(), yaml.safe_load((rig.folder / "glm-on-worker.yaml").read_text())
+    args = config["applications"][0]["args"]
+    args["router"] |= {"allow_origin": ["https://chat.example.com"], "port": 8001}
+    args["replicas"]["max"], args["aliases"] = 2, ["other"]
+    (path := rig.folder / "changed.yaml").write_text(yaml.safe_dump(config))
+    request = {"prompt": ["Hi"] * 64, "max_tokens": 1000, "extra_body": {"ignore_eos": True}}  # It outlasts the test.
+    stream, moved = rig.api.client.completions.create(model=args["served_name"], **request, stream=True), Api(MOVED)
+    next(stream)
+    rig.launch("serve", "deploy", path)
+
+    def has_moved():
+        with suppress(httpx.HTTPError):
+            return moved.http.get("/health").is_success
+
+    wait_for(has_moved, 120, "the new port")
+    reply = moved.http.get("/v1/models/other", headers={"origin": "https://chat.example.com"})
+    assert (reply.status_code, reply.headers["access-control-allow-origin"]) == (200, "https://chat.example.com")
+    wait_for(lambda: "status: RUNNING" in rig.launch("serve", "status"), 60, "Serve to finish")
+    made = moved.metric("vllm:generation_tokens_total")
+    wait_for(lambda: moved.metric("vllm:generation_tokens_total") > made, 30, "more of the stream")
+    assert (pids(), len(before), moved.metric("rigserve_running_sequences")) == (before, 4, 64)
+    stream.close()
 
 
 class Clients:

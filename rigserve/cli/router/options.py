@@ -15,6 +15,7 @@ FILE_SETTINGS = ("key_file", "tls_cert", "tls_key")
 Settings = TypeVar("Settings", bound=BaseModel)
 
 _DEFAULT = RouterSettings()
+_RESTART_HELP = "Hold streams and new requests this long while the last replica restarts. 0 ends them at once."
 _METER_HELP = "Run this to read the draw in watts. Default: the cards' total."
 _ORIGIN_HELP = "Let this site's pages call the API from a browser, such as https://chat.example.com. Repeatable."
 _STORE_HELP = "Keep the Responses API's conversations on the head's disk, up to a size such as 2GB."
@@ -28,6 +29,7 @@ def _parse(
     allow_no_keys: Annotated[bool, Option("--allow-no-keys", help="Listen beyond loopback without API keys.")] = False,
     separate_caches: Annotated[bool, Option("--separate-caches", help="Give each key its own prefix cache.")] = False,
     max_queued: Annotated[int, Option(help="Requests that may wait for a model. More get 429.")] = _DEFAULT.max_queued,
+    restart_wait_s: Annotated[float, Option(help=_RESTART_HELP)] = _DEFAULT.restart_wait_s,
     heartbeat_s: Annotated[float, Option(help="Keep a silent stream alive this often.")] = _DEFAULT.heartbeat_s,
     power_limit_w: Annotated[float | None, Option(help="Admit less work near this power draw.")] = None,
     power_meter: Annotated[str | None, Option(metavar="COMMAND", help=_METER_HELP)] = None,

@@ -14,6 +14,8 @@ from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
+from rigserve.placement.launch.settings import EARLIER_TOKENS_ARGUMENT
+
 # vLLM's sampler has buffers of these sizes. Its module needs a GPU platform to import, so a test compares them.
 MAX_BIASED_TOKENS = MAX_ALLOWED_TOKENS = 1024
 MAX_STOP_TOKENS = 128
@@ -24,8 +26,8 @@ MAX_PROMPT_LOGPROBS = 1 << 18
 REPETITION_PENALTIES = (0.001, 1000)
 """The sampler divides and multiplies float32 logits by the penalty, and they must stay finite."""
 
-_ENGINE_ARGUMENTS = ("kv_transfer_params", "ec_transfer_params", "kv_cache_report_mode")
-"""vLLM's scheduler reads these extra arguments, and trusts their types."""
+_ENGINE_ARGUMENTS = ("kv_transfer_params", "ec_transfer_params", "kv_cache_report_mode", EARLIER_TOKENS_ARGUMENT)
+"""The scheduler reads these extra arguments, and trusts their types."""
 
 
 def _at_most(limit: int, count: int, what: str, parameter: str | None) -> None:

@@ -28,7 +28,7 @@ def running_requests(replica: Replica, prefills: dict[str, list[int]]) -> list[d
     now_s, described = time.monotonic(), []
     for request in replica.capacity.running:
         prompt, cached, generated, _ = request.usage
-        if generated:
+        if generated and not request.catching_up:
             phase, computed = "decode", prompt
         else:
             phase = "prefill" if request.id in prefills else "starting"

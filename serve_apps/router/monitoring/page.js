@@ -5,6 +5,7 @@ const PERIOD_MS = 2000;
 const WARM_C = 75, HOT_C = 85;
 const [notice, login, models] = ["notice", "login", "models"].map((id) => document.getElementById(id));
 const REASONS = {
+  restart: "It waits for a replica to come back.",
   key_running: "Its key is at its limit of running requests.",
   key_rate: "Its key is over its tokens per minute.",
   no_answer: "No replica has answered the router lately.",

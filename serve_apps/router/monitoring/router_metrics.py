@@ -20,9 +20,8 @@ _WAITS_S = (0.01, 0.1, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600, 1800)
 class RouterMetrics:
     power_limiter: PowerLimiter | None = None
 
-    def __init__(self, pools: Mapping[str, Pool], keyring: Keyring, usage: UsageRecorder) -> None:
-        self._usage = usage
-        self._pools, self._keyring, self._registry = pools, keyring, CollectorRegistry()
+    def __init__(self, usage: UsageRecorder) -> None:
+        self._usage, self._registry = usage, CollectorRegistry()
         ProcessCollector("rigserve_router", registry=self._registry)
 
         def counter(name: str, text: str, *labels: str) -> Counter:
@@ -35,10 +34,14 @@ class RouterMetrics:
             "requests", "Requests by how they ended. 499: the client left.", "key", "api", "status"
         )
         self._tokens = counter("tokens", "Tokens: prompt (computed), cached and generated.", "key", "kind")
-        self._retries = counter("retries", "Requests that were sent again because their replica died.")
+        self._retries = counter("retries", "Requests sent again or continued because their replica was lost.")
         self._turns = counter("conversation_turns", "Later turns, by whether they kept their replica.", "outcome")
         self._queue_wait = waits("queue_wait_seconds", "Time from arrival to admission.")
         self._first_token = waits("first_token_seconds", "Time from arrival to a stream's first token.")
+
+    def follow(self, pools: Mapping[str, Pool], keyring: Keyring) -> None:
+        """Describe these from now on. Call this before `collect`."""
+        self._pools, self._keyring = pools, keyring
         for model in pools:  # Prometheus sees no increase in a series that starts above zero.
             self._retries.labels(model)
             self._queue_wait.labels(model)

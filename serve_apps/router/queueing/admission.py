@@ -47,6 +47,9 @@ class Admission:
 
     def __init__(self, max_queued: int, timeout_s: float, clock: Callable[[], float] = time.monotonic) -> None:
         self.max_queued, self.timeout_s, self._clock = max_queued, timeout_s, clock
+        self.restart_wait_s = 0.0
+        """Requests are kept for this long after the last replica has gone."""
+        self._had_replica_s = float("-inf")
         self.replicas: list[ReplicaCapacity] = []
         self.waiting: list[QueuedRequest] = []
         self.headroom = 1.0
@@ -61,13 +64,19 @@ class Admission:
         """Return how many of the waiting requests another replica would help."""
         return sum(map(self._may_run, self.waiting)) if self.headroom == 1 else 0
 
+    @property
+    def expects_replica(self) -> bool:
+        """Return whether the last replica has gone so lately that requests still wait for the next."""
+        return self._clock() - self._had_replica_s < self.restart_wait_s
+
     def join(self, request: QueuedRequest) -> None:
         """Queue a request, which is woken once it is admitted or refused. Always call `leave` afterwards.
 
-        A request whose replica has died joins again, and keeps its old place.
+        A request whose replica has died joins again. It goes first, and the limits on the queue's length leave it out.
         """
         if request.replica:
             self._vacate(request)
+            request.interrupted_s = self._clock()
         else:
             request.arrived_s, request.joined = self._clock(), next(self._events)
             self._catch_up(request.key)
@@ -77,7 +86,7 @@ class Admission:
         self._find_home(request)
         self.waiting.append(request)
         self._dispatch()
-        if request in self.waiting:
+        if request in self.waiting and request.interrupted_s is None:
             self._trim(request)
 
     def update(self, request: QueuedRequest, usage: Usage) -> None:
@@ -106,12 +115,19 @@ class Admission:
 
     def tick(self) -> None:
         """Expire late requests and admit what fits. Call this about once a second, and when `replicas` changes."""
-        late = self._clock() - self.timeout_s
-        for request in [each for each in self.waiting if each.arrived_s < late]:
-            self._refuse(request, _too_many(f"The request waited for the limit of {self.timeout_s:g} s."))
+        for request in list(filter(self._is_late, self.waiting)):
+            too_late = _too_many(f"The request waited for the limit of {self.timeout_s:g} s.")
+            self._refuse(request, too_late if self.replicas else unavailable())
         self._dispatch()
 
+    def _is_late(self, request: QueuedRequest) -> bool:
+        if request.interrupted_s is None:
+            return self._clock() - request.arrived_s > self.timeout_s
+        return self._clock() - request.interrupted_s > self.restart_wait_s + self.timeout_s
+
     def why_waiting(self, request: QueuedRequest) -> WaitReason:
+        if not self.replicas:
+            return "restart"
         if not self._may_run(request):
             return "key_rate" if self._rate_limit_error(request.key) else "key_running"
         obstacles = {replica: replica.obstacle(request) for replica in self.replicas if not replica.suspect}
@@ -136,17 +152,18 @@ class Admission:
         A full queue drops the newest request of the lowest-priority key with the most waiting, so that one key's flood
         shuts out no other. But a key that fills over half the queue while its own limits hold it back loses first.
         """
-        lengths = Counter(request.key.name for request in self.waiting)
+        waiting = [request for request in self.waiting if request.interrupted_s is None]
+        lengths = Counter(request.key.name for request in waiting)
         if (limit := newest.key.max_queued) and lengths[newest.key.name] > limit:
             self._refuse(newest, _too_many(f"This key already has its limit of {limit} requests waiting."))
-        elif len(self.waiting) > self.max_queued:
+        elif len(waiting) > self.max_queued:
 
             def drop_order(request: QueuedRequest) -> tuple[int, ...]:
                 length = lengths[request.key.name]
                 hogs = 2 * length > self.max_queued and not self._may_run(request)
                 return hogs, -request.key.priority, length, request.joined
 
-            last = max(self.waiting, key=drop_order)
+            last = max(waiting, key=drop_order)
             self._refuse(last, _too_many(f"The queue is at its limit of {self.max_queued} requests."))
 
     def _catch_up(self, key: Key) -> None:
@@ -194,14 +211,16 @@ class Admission:
                 request.home, request.home_until_s = best, request.arrived_s + wait_s
 
     def _may_run(self, request: QueuedRequest) -> bool:
-        """Return whether the key's own limits allow another request to run."""
+        """Return whether the key's own limits allow the request to run. Its rate never holds up one that has run."""
         key = request.key
         at_limit = key.max_running and self._accounts[key.name].running >= key.max_running
-        return not (at_limit or self._rate_limit_error(key))
+        return not (at_limit or (request.interrupted_s is None and self._rate_limit_error(key)))
 
     def _dispatch(self) -> None:
-        """Start as many requests as fit, or refuse them all if there is no replica."""
-        if not self.replicas:
+        """Start as many requests as fit, or refuse them all if there is no replica and none is expected."""
+        if self.replicas:
+            self._had_replica_s = self._clock()
+        elif not self.expects_replica:
             for request in list(self.waiting):
                 self._refuse(request, unavailable())
         while self._has_free_sequence() and (chosen := self._choose()):
@@ -212,7 +231,7 @@ class Admission:
         return running < self.headroom * sum(replica.max_seqs for replica in self.replicas)
 
     def _in_turn_order(self, now: float) -> list[QueuedRequest]:
-        """Sort the requests that may run: the overdue one first, then by priority, tokens served and arrival."""
+        """Sort those that may run: interrupted ones, the overdue one, and then by priority, tokens and arrival."""
         ready = list(filter(self._may_run, self.waiting))
         late = [request for request in ready if now - request.arrived_s > OVERDUE_S]
         if late and self._overdue not in ready and now - self._promoted_s > OVERDUE_S:
@@ -226,7 +245,8 @@ class Admission:
         def turn_order(request: QueuedRequest) -> tuple[float, ...]:
             account = self._accounts[request.key.name]
             served = account.served + uncharged[request.key.name]
-            return request is not self._overdue, -request.key.priority, served, account.last_turn_s, request.joined
+            first = request.interrupted_s is None, request is not self._overdue
+            return *first, -request.key.priority, served, account.last_turn_s, request.joined
 
         return sorted(ready, key=turn_order)
 

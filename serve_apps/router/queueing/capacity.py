@@ -11,7 +11,16 @@ from rigserve.serve_apps.router.requests.affinity import PrefixHash, PrefixIndex
 from rigserve.serve_apps.router.requests.keys import Key
 
 WaitReason = Literal[
-    "key_running", "key_rate", "no_answer", "power", "sequences", "kv_cache", "shared_prefix", "home_replica", "turn"
+    "restart",
+    "key_running",
+    "key_rate",
+    "no_answer",
+    "power",
+    "sequences",
+    "kv_cache",
+    "shared_prefix",
+    "home_replica",
+    "turn",
 ]
 """The status gives one of these for each waiting request. docs/monitoring.md explains them."""
 
@@ -41,9 +50,13 @@ class QueuedRequest:
     first_tokens: int = 0
     """This many tokens came at `first_token_s`."""
     last_token_s: float = 0
+    catching_up: bool = False
+    """Its stream has lost a replica, and no other has yet made a new token. `usage` still counts the earlier ones."""
 
     # Only the queue sets the rest. `joined` and `started` come from one counter, so they can be compared.
     arrived_s: float = 0
+    interrupted_s: float | None = None
+    """It last lost a replica at this time."""
     joined: int = 0
     started: int = 0
     charged: int = 0
@@ -88,7 +101,8 @@ class ReplicaCapacity:
 
     def update(self, request: QueuedRequest) -> bool:
         """Take in a running request's new usage, and return whether it changes what others can share."""
-        return self._shared.update(self._holds[request], request.usage)
+        computed_here = request.usage._replace(generated=0) if request.catching_up else request.usage
+        return self._shared.update(self._holds[request], computed_here)
 
     def remove(self, request: QueuedRequest) -> None:
         self.running.remove(request)

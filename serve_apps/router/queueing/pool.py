@@ -83,12 +83,13 @@ class Pool:
         return [replica for replica in self.replicas.values() if replica.ready and not self._closed]
 
     async def watch(self) -> None:
-        """Ask Serve for the replicas' addresses every second and follow each new one, until cancelled."""
-        while True:
+        """Ask Serve for the replicas' addresses every second and follow each new one, until `close`."""
+        while not self._closed:
             try:
                 await self._discover()
             except Exception as error:  # Ray's head may be paused, which says nothing about the replicas.
                 _log.debug("Serve did not list the replicas of %s: %r", self.model, error)
+            self._refresh()  # With no replica to poll, nothing else would end the requests' wait.
             await asyncio.sleep(_DISCOVER_S)
 
     async def _discover(self) -> None:
@@ -110,7 +111,7 @@ class Pool:
         """
         name, refusals, patience_s = address.replica, 0, SILENT_S / _POLLS_IN_SILENCE
         try:
-            while name in self.replicas or name in self._listed:
+            while name in self.replicas or (name in self._listed and not self._closed):
                 address, started_s = self._listed.get(name, address), time.monotonic()
                 try:
                     async with asyncio.timeout(patience_s):
@@ -164,8 +165,8 @@ class Pool:
         self.admission.tick()
 
     def close(self) -> None:
-        """Refuse waiting and new requests, because the next router would not know of any that this one admitted."""
-        self._closed = True
+        """Refuse waiting and new requests, because the model is no longer served or another router takes over."""
+        self._closed, self.admission.restart_wait_s = True, 0
         self._refresh()
 
     def mark_suspect(self, replica: Replica) -> None:
@@ -174,9 +175,9 @@ class Pool:
         self._refresh()
 
     async def count_tokens(self, path: str, body: bytes) -> Usage | None:
-        """Have a replica validate and tokenise a request without running it. Return None if the call fails.
+        """Have a replica validate and tokenise a request without running it. Return None if none could try.
 
-        Raises `APIError` if vLLM rejects the request or no replica is ready.
+        Raises `APIError` if vLLM rejects the request, and `LinkError` if the replica is lost meanwhile.
         """
 
         async def dry_run(replica: Replica) -> Usage | None:
@@ -186,11 +187,16 @@ class Pool:
             return None
 
         async with self._tokenizer_slots:
-            with suppress(LinkError, TimeoutError):
+            if not self.ready or (replica := self._least_loaded()).capacity.suspect:
+                return None
+            try:
                 async with asyncio.timeout(_TOKENIZE_S):
-                    replica = self._least_loaded()
                     return await replica.unless_down(dry_run(replica))
-        return None
+            except (LinkRefused, TimeoutError):
+                return None
+            except LinkError:
+                self.mark_suspect(replica)
+                raise
 
     async def call_tokenizer(self, path: str, body: bytes) -> bytes:
         """Forward a request that needs only the tokenizer, such as `/tokenize`, without queueing it for a sequence."""
@@ -198,6 +204,9 @@ class Pool:
             raise APIError(429, "Too many requests are waiting for the tokenizer.", retry_after_s=1)
         self._tokenizer_calls += 1
         try:
+            async with asyncio.timeout(self.admission.timeout_s):
+                while self.admission.expects_replica and all(each.capacity.suspect for each in self.ready):
+                    await asyncio.sleep(POLL_S)
             async with asyncio.timeout(_TOKENIZE_S), self._tokenizer_slots:
                 replica = self._least_loaded()
                 return await replica.unless_down(link.fetch(replica.address, path, body))

@@ -14,6 +14,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from rigserve.serve_apps.router.server import tcp
 from rigserve.serve_apps.router.server.tls import Certificate, Handshake
 
+_STOP_S = 30
 _log = logging.getLogger("ray.serve")
 
 
@@ -114,6 +115,7 @@ class _Connection(H11Protocol):
 class HttpServer:
     def __init__(self, app: Any, limits: Limits, certificate: Certificate | None = None) -> None:
         self.limits, self._certificate = limits, certificate
+        self._listener: socket.socket | None = None
         self.open: dict[_Connection | Handshake, None] = {}
         """The connection that has been quiet for longest comes first."""
         config = uvicorn.Config(
@@ -138,6 +140,7 @@ class HttpServer:
 
     async def serve(self, listener: socket.socket) -> None:
         """Serve until `stop` has been called and the open requests have ended."""
+        self._listener = listener
         serving = asyncio.create_task(self._uvicorn.serve([listener]))
         try:
             while not (await asyncio.wait([serving], timeout=self.limits.check_s))[0]:
@@ -145,9 +148,16 @@ class HttpServer:
             serving.result()
         finally:
             serving.cancel()
+            listener.close()
 
-    def stop(self) -> None:
+    async def stop(self) -> None:
+        """Return once no further request can begin. Open requests go on."""
         self._uvicorn.should_exit = True
+        async with asyncio.timeout(_STOP_S):
+            while not self._listener or self._listener.fileno() != -1:
+                await asyncio.sleep(0.01)
+        for handshake in [each for each in self.open if isinstance(each, Handshake)]:
+            handshake.drop()
 
     def add(self, connection: _Connection | Handshake) -> None:
         """Take a new connection. At the limit, drop the quietest that has no whole request, which may be this one."""

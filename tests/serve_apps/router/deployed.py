@@ -111,7 +111,7 @@ def serve(model, key_file):
     # On a busy CPU, a prefill step of the usual size can outlast the health check.
     sizes = {"context": CONTEXT, "max_seqs": MAX_SEQS, "max_batched_tokens": 512}
     layout = Layout(tp=1, stages=[Stage(gpu="cpu", layers=1)], mtp=2, **sizes)
-    flags = ["--middleware=tests.serve_apps.router.parrot.SlowStart", f"--num-gpu-blocks-override={CONTEXT // 64 + 12}"]
+    flags = ["--middleware=tests.serve_apps.router.parrot.Faults", f"--num-gpu-blocks-override={CONTEXT // 64 + 12}"]
     common = {"model": model, "layout": layout, "vllm_args": flags}
     twins = common | {"served_name": TWINS, "replicas": {"min": 2, "max": 2}}
     router = {"key_file": key_file, "separate_caches": True, "max_queued": MAX_QUEUED, "heartbeat_s": HEARTBEAT_S}

@@ -2,12 +2,16 @@
 
 import asyncio
 import json
+import re
+from contextlib import aclosing
+from contextvars import ContextVar
 from itertools import pairwise
 
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from rigserve.checkpoint.sample.model import write_sample
+from rigserve.serve_apps.replica.meter import METER
 
 _SCRIPT = "<think>abc</think>OK<tool_call>now<arg_key>tz</arg_key><arg_value>UTC</arg_value></tool_call><|endoftext|>"
 ENDLESS = "x"
@@ -32,6 +36,9 @@ def write_parrot(folder):
             weights[name].zero_()
     for last, following in (pair for text in (_SCRIPT, "xyx") for pair in pairwise(tokenizer.encode(text))):
         weights["lm_head.weight"][following] = weights["model.embed_tokens.weight"][last]
+    # Where `min_tokens` forbids the end, the second choice is another call.
+    (call,), (end_of_call,) = map(tokenizer.encode, ("<tool_call>", "</tool_call>"))
+    weights["lm_head.weight"][call] += 0.7 * weights["model.embed_tokens.weight"][end_of_call]
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     tokenizer.chat_template = _EFFORT + tokenizer.chat_template.replace("if enable_thinking", "if true") + _CUE
     tokenizer.save_pretrained(folder)
@@ -40,15 +47,38 @@ def write_parrot(folder):
     return folder
 
 
-class SlowStart:
-    """This vLLM middleware delays a request that says "seven minutes" for as long as the rig's longest prefill."""
+class Faults:
+    """This vLLM middleware acts on words in a request.
+
+    "seven minutes" delays it for as long as the rig's longest prefill. After "drop once at 5" or "drop always at 5",
+    the engine drops it when it has made five tokens or more. "two calls" sets `min_tokens`, which two APIs lack.
+    """
 
     def __init__(self, app):
-        self.app = app
+        from vllm.v1.engine.async_llm import AsyncLLM
+
+        self.app, self.body, real = app, ContextVar("body", default=b""), AsyncLLM.generate
+
+        async def generate(llm, prompt, params, *args, **kwargs):
+            body, journal, made = self.body.get(), METER.get().journal, 0
+            if b"two calls" in body:
+                params.min_tokens = 24
+            drop = re.search(rb"drop (once|always) at (\d+)", body)
+            if drop and drop[1] == b"once" and journal and journal.origin:
+                drop = None
+            async with aclosing(real(llm, prompt, params, *args, **kwargs)) as outputs:
+                async for output in outputs:
+                    if drop and made >= int(drop[2]):
+                        output.outputs[0].finish_reason = "abort"
+                    made += len(output.outputs[0].token_ids)
+                    yield output
+
+        AsyncLLM.generate = generate
 
     async def __call__(self, scope, receive, send):
         unread = [await receive()]
-        if b"seven minutes" in unread[0].get("body", b""):
+        self.body.set(unread[0].get("body", b""))
+        if b"seven minutes" in self.body.get():
             await asyncio.sleep(SLOW_S)
 
         async def again():

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import pytest
 
+from rigserve.serve_apps.replica.meter import METER
 from rigserve.serve_apps.router.queueing import pool as pool_module
 from rigserve.serve_apps.router.requests.bodies import Bodies
 from rigserve.serve_apps.router.server import tcp
@@ -139,7 +140,7 @@ async def test_silent_connections_make_room_for_new_ones_and_requests_keep_their
 async def test_stopping_lets_an_open_request_finish(site):
     client = site.connect(post(chunks=40, size=1))
     await until(lambda: site.running)
-    site.server.stop()
+    await site.server.stop()
     assert (await read(client)).count(b"~") == 40
     await site.serving
 
@@ -157,10 +158,10 @@ async def test_a_stream_outlasts_any_number_of_failed_polls_while_its_tokens_arr
 @with_site()
 async def test_a_call_that_breaks_is_tried_again_on_the_only_replica(site):
     async def break_once(scope, receive, send):
-        site.replica.app = generate
+        site.replica.app, METER.get().aborted = generate, True
         raise ConnectionResetError
 
-    site.replica.app, site.replica.is_dead = break_once, lambda: True
+    site.replica.app = break_once
     assert (await read(site.connect(post(chunks=3, size=1)), LAST_CHUNK)).count(b"~") == 3
 
 

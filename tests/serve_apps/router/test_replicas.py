@@ -4,8 +4,6 @@ import random
 import re
 from concurrent.futures import ThreadPoolExecutor
 
-import anthropic
-import openai
 import pytest
 
 from tests.serve_apps.router.deployed import PATHS, SOLO, TWINS, body_for
@@ -42,35 +40,36 @@ def test_conversations_hit_the_cache_as_often_as_on_one_replica(site):
     assert all(each["tokens"]["prompt"] > 5000 for each in site.status(TWINS)["replicas"])
 
 
-def test_a_death_is_retried_before_the_first_token_and_is_an_error_after_it(site):
-    def kill_the_busy_one():
-        (name,) = (each["name"] for each in site.status(TWINS)["replicas"] if each["in_engine"])
+def test_a_death_costs_a_request_nothing_before_or_after_its_first_token(site):
+    def kill(name):
         site.process_of(name).kill()
+        wait_for(lambda: name not in [each["name"] for each in site.status(TWINS)["replicas"]], 20, "its loss")
+
+    def busy_replica():
+        (name,) = (each["name"] for each in site.status(TWINS)["replicas"] if each["in_engine"])
+        return name
 
     site.await_load(0, 0, 0, model=TWINS)  # An earlier request may still show in a replica's last report.
     with ThreadPoolExecutor() as pool:
         with site.stalled(TWINS):
             retried = pool.submit(site.post, CHAT, body_for(CHAT, "Hello", TWINS, stream=True))
             site.await_load(0, 1, 1, model=TWINS)
-            kill_the_busy_one()
-            wait_for(lambda: site.total("rigserve_retries_total", model=TWINS), 20, "the retry")
+            kill(busy_replica())
         text = retried.result().text
     reasoning = "".join(re.findall(r'"reasoning":"(\w+)"', text))
     assert (text.count('"role":"assistant"'), reasoning, text.endswith("data: [DONE]\n\n")) == (1, "abc", True)
 
-    request = body_for(CHAT, ENDLESS, TWINS, stream=True)
-    streams = {
-        openai.APIError: site.client.chat.completions.create(**request),
-        anthropic.APIStatusError: site.anthropic.messages.create(**request),
-    }
-    for stream in streams.values():
-        next(stream)
-    site.await_load(0, 2, 2, model=TWINS)
-    kill_the_busy_one()
-    for error, stream in streams.items():
-        with pytest.raises(error, match="replica stopped"):
-            list(stream)
-
-    loading = site.post(CHAT, request)
-    assert (loading.status_code, loading.headers["retry-after"]) == (503, "30")
-    assert site.post(CHAT, body_for(CHAT, "Hello", tokens=1)).status_code == 200
+    request = body_for(CHAT, ENDLESS, TWINS, tokens=300)
+    chunks = site.client.chat.completions.create(**request, stream=True, stream_options={"include_usage": True})
+    with site.anthropic.messages.stream(**request) as events, ThreadPoolExecutor() as pool:
+        first, _ = next(chunks), next(events)
+        with site.stalled(TWINS):
+            kill(wait_for(lambda: site.load(TWINS) == (0, 2, 2) and busy_replica(), 20, "both streams"))
+        new = pool.submit(site.post, CHAT, body_for(CHAT, "Hello", TWINS, tokens=1), timeout=300)
+        wait_for(lambda: [each["reason"] for each in site.status(TWINS)["waiting"]] == ["restart"] * 3, 20, "the wait")
+        assert site.post(CHAT, body_for(CHAT, "Hello", tokens=1)).status_code == 200
+        message, (*rest, last) = events.get_final_message(), chunks
+    text = "".join(getattr(chunk.choices[0].delta, "reasoning", None) or "" for chunk in rest)
+    assert (text, last.usage.completion_tokens, last.id) == ("yx" * 150, 300, first.id)
+    assert ([block.thinking for block in message.content], message.usage.output_tokens) == (["yx" * 150], 300)
+    assert new.result().status_code == 200

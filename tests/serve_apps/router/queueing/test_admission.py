@@ -245,3 +245,35 @@ def test_a_key_held_back_by_its_own_limit_does_not_fill_the_queue_for_lower_ones
     for _ in range(5):
         queue.submit(capped)
     assert [queue.submit(LOW).error for _ in range(2)] == [None, None]
+
+
+def test_an_interrupted_request_goes_first_and_no_limit_on_the_queue_or_the_rate_drops_it():
+    metered = key("metered", priority=-1, tokens_per_minute=10, max_queued=1)
+    queue = Queue(max_seqs=2, max_queued=1, timeout_s=10)
+    queue.restart_wait_s = 100
+    interrupted = [queue.submit(metered), queue.submit(metered)]
+    for request in interrupted:
+        queue.update(request, Usage(10, 0, 100))
+    replicas, queue.replicas = queue.replicas, []
+    early = queue.submit(A)
+    for request in interrupted:
+        queue.join(request)
+    queue.wait(50)
+    late, refused = queue.submit(A), queue.submit(A)
+    assert (early.error.status, refused.error.status, queue.waiting) == (503, 429, [*interrupted, late])
+    queue.replicas = replicas
+    queue.tick()
+    assert queue.running == interrupted
+
+
+def test_the_wait_for_a_replica_counts_from_the_loss_of_the_last_one():
+    queue = Queue()
+    queue.restart_wait_s = 100
+    queue.wait(1000)
+    queue.replicas = []
+    queue.wait(60)
+    request = queue.submit(A)
+    queue.wait(39)
+    assert queue.waiting == [request]
+    queue.wait(2)
+    assert (request.error.status, queue.submit(A).error.status) == (503, 503)

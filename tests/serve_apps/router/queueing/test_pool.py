@@ -310,7 +310,9 @@ async def test_counting_tokens_runs_nothing_and_passes_on_a_rejection(deployment
 
 @pytest.mark.parametrize("fault", ["goes down", "is too slow"])
 @with_deployment
-async def test_a_failed_count_gives_none_and_a_failed_tokenizer_call_503(deployment, monkeypatch, fault):
+async def test_a_count_tells_a_lost_replica_from_a_slow_one_and_a_failed_tokenizer_call_gives_503(
+    deployment, monkeypatch, fault
+):
     server, pool = await deployment.start("a"), deployment.pool
     server.may_answer.clear()
     if fault == "is too slow":
@@ -318,7 +320,8 @@ async def test_a_failed_count_gives_none_and_a_failed_tokenizer_call_503(deploym
     else:
         server.reports(can_generate=False)
     calls = pool.count_tokens("/v1/completions", b"hi"), status_of(pool.call_tokenizer("/tokenize", b"hi"))
-    assert await asyncio.gather(*calls) == [None, 503]
+    count, status = await asyncio.gather(*calls, return_exceptions=True)
+    assert (type(count), status) == (LinkError if fault == "goes down" else type(None), 503)
 
 
 @with_deployment
