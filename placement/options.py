@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import ByteSize, Field
 
 from rigserve.placement.constants import FITTED, Constants
 from rigserve.placement.plan import AllReduce, Drafter, DraftWeights, Frozen, Kernels, KvCache
@@ -35,6 +35,7 @@ class PlanOptions(Frozen):
     pipespec: bool | None = None
     context_drafts: bool | None = None
     host_cache: int | None = Field(None, ge=0, le=2**27)
+    disk_cache: ByteSize | None = Field(None, le=10**15)
     all_reduce: AllReduce | Literal["auto"] | None = None
     kernels: Kernels | Literal["auto"] | None = None
     context: Tokens | None = None

@@ -112,6 +112,12 @@ class Layout(Frozen):
     """If true, PipeSpec also drafts text that a request copies from its context, up to a chunk on every stage."""
     host_cache_tokens: NonNegativeInt = 0
     """How many tokens of prefixes the hosts' memory keeps after the cards have evicted them."""
+    disk_cache_bytes: NonNegativeInt = 0
+    """How much of each host's disk a replica may fill with prefixes, which outlast its engine."""
+
+    @property
+    def offloads_kv(self) -> bool:
+        return bool(self.host_cache_tokens or self.disk_cache_bytes)
 
     @model_validator(mode="after")
     def _drafts_agree(self) -> Self:

@@ -104,8 +104,8 @@ def _finished(layout: Layout, options: PlanOptions) -> Layout:
     hosts = options.hosts or (None,) * len(layout.stages)
     stages = tuple(stage.model_copy(update={"host": host}) for stage, host in zip(layout.stages, hosts, strict=True))
     context_drafts = _suits_context_drafts(layout) if options.context_drafts is None else options.context_drafts
-    extras = {"host_cache_tokens": options.host_cache or 0, "context_drafts": context_drafts}
-    return layout.model_copy(update={"stages": stages, **extras})
+    caches = {"host_cache_tokens": options.host_cache or 0, "disk_cache_bytes": int(options.disk_cache or 0)}
+    return layout.model_copy(update={"stages": stages, "context_drafts": context_drafts, **caches})
 
 
 def fits(rig: Rig, shape: ModelShape, options: PlanOptions) -> bool:

@@ -54,6 +54,7 @@ def plan_again(old: Layout, rig: Rig, shape: ModelShape, fixed: PlanOptions, cho
         "drafter": old.drafter,
         "draft_weights": old.draft_weights,
         "host_cache": old.host_cache_tokens,
+        "disk_cache": old.disk_cache_bytes,
         "dcp": 1 if old.dcp == 1 else None,
         "mtp": fixed.mtp if old.mtp else 0,
         "kv_cache": "nvfp4" if old.stages[0].kv_cache == "nvfp4" else None,  # The search does not try this by itself.

@@ -66,6 +66,7 @@ applications:
       pipespec: true
       context_drafts: true
       host_cache_tokens: 0
+      disk_cache_bytes: 0
     rdma: true
     network_gbit_s: 100.0
     vllm_args: []

@@ -236,6 +236,13 @@ def empty_prefix_cache(engine):
     assert engine.reset_prefix_cache()
 
 
+def finish_transfers(engine):
+    """Step until every page has reached the host cache or the disk."""
+    core = engine.engine_core.engine_core
+    while core.scheduler.has_requests() or core.batch_queue:
+        engine.step()
+
+
 def _record_drafter_inputs(worker):
     if drafter := worker.get_draft_model():
         combine, worker.drafter_inputs = drafter.combine_hidden_states, []

@@ -1,36 +1,38 @@
-"""This module copies pages to and from the host cache on the CPU engine, where the "card" is host memory too."""
+"""This module copies pages to and from host memory on the CPU engine, where the "card" is host memory too."""
 
 import ctypes
 from collections.abc import Iterator
 from itertools import islice, product
 from typing import Any
 
-from vllm.v1.kv_offload.base import DevicePointers, OffloadingWorker, TransferResult
+import torch
+from vllm.v1.kv_offload.base import CanonicalKVCaches, DevicePointers, OffloadingWorker, TransferResult
 
 
 class CopyingWorker(OffloadingWorker):
-    def __init__(self, pages: int) -> None:
-        self._pages: list[dict[int, bytes]] = [{} for _ in range(pages)]
-        """This holds each page's bytes, by layer."""
+    def __init__(self, kv_caches: CanonicalKVCaches, pages: int) -> None:
+        self.host_tensors = [torch.empty(pages, each.page_size_bytes, dtype=torch.int8) for each in kv_caches.tensors]
+        """As in vLLM's worker for a card, each of the cache's tensors has one here, with a row for each page."""
+        self._layers_by_group = kv_caches.group_data_refs
         self._finished: list[TransferResult] = []
 
-    def _copies(self, host: Any, card: DevicePointers) -> Iterator[tuple[dict[int, bytes], int, int, int]]:
-        """Yield each copy's page, layer, address and size. vLLM orders them by group, then layer, then block."""
-        pages, places = iter(host.block_ids), list[tuple[int, int]]()
-        for blocks, layers in zip(card.group_block_counts, card.group_data_ref_counts, strict=True):
-            places += product(range(layers), islice(pages, blocks))
-        for (layer, page), address, size in zip(places, card.ptrs.tolist(), card.sizes.tolist(), strict=True):
-            yield self._pages[page], layer, address, size
+    def _copies(self, host: Any, card: DevicePointers) -> Iterator[tuple[int, int, int]]:
+        """Yield each copy's two addresses and its size. vLLM orders them by group, then layer, then block."""
+        pages, rows = iter(host.block_ids.tolist()), list[int]()
+        for blocks, layers in zip(card.group_block_counts, self._layers_by_group, strict=True):
+            places = product(layers, islice(pages, blocks))
+            rows += [self.host_tensors[layer.tensor_idx][page].data_ptr() for layer, page in places]
+        return zip(rows, card.ptrs.tolist(), card.sizes.tolist(), strict=True)
 
     def submit_store(self, job_id: int, device_ptrs: DevicePointers, dst_spec: Any) -> bool:
-        for page, layer, address, size in self._copies(dst_spec, device_ptrs):
-            page[layer] = ctypes.string_at(address, size)
+        for in_host, on_card, size in self._copies(dst_spec, device_ptrs):
+            ctypes.memmove(in_host, on_card, size)
         self._finished.append(TransferResult(job_id, True))
         return True
 
     def submit_load(self, job_id: int, src_spec: Any, device_ptrs: DevicePointers, expedited: bool = False) -> bool:
-        for page, layer, address, size in self._copies(src_spec, device_ptrs):
-            ctypes.memmove(address, page[layer], size)
+        for in_host, on_card, size in self._copies(src_spec, device_ptrs):
+            ctypes.memmove(on_card, in_host, size)
         self._finished.append(TransferResult(job_id, True))
         return True
 

@@ -33,4 +33,4 @@ class PagedSpec(CPUOffloadingSpec):
             return super().get_worker(kv_caches)
         from rigserve.patches.cpu.host_cache import CopyingWorker
 
-        return CopyingWorker(self.num_chunks)
+        return CopyingWorker(kv_caches, self.num_chunks)

@@ -134,6 +134,13 @@ def reasons(
             gib[group.host.name] += options.host_cache * stage.host_cache_token_bytes * pipeline.tp / GIB
         needs = listed(f"{size:.1f} GiB on {host}" for host, size in gib.items())
         yield f"Host cache {options.host_cache:,}", f"as given; pins {needs}, in /dev/shm"
+    if options.disk_cache:
+        # A host's ranks have equal shares, and a page needs its part on every rank.
+        names = [group.host.name for group in pipeline.groups]
+        sizes = zip(names, pipeline.memory(context), strict=True)
+        token_bytes = max(names.count(host) * pipeline.tp * stage.host_cache_token_bytes for host, stage in sizes)
+        holds = f"as given, on each host; holds about {int(options.disk_cache / token_bytes):,} tokens"
+        yield f"Disk cache {options.disk_cache.human_readable(decimal=True)}", holds
     longest = "the longest that fits, with a margin for error in the predicted KV pool"
     why = "the model's limit" if context == shape.max_context else longest
     yield f"Context {context:,}", "as given" if options.context else why

@@ -139,7 +139,9 @@ def _demands(arguments: Sequence[Argument]) -> Iterator[_Demand]:
         elif each.flag in _NO_DCP:
             yield _Demand(each, "dcp", 1)
         elif each.flag in _NO_HOST_CACHE:
-            yield _Demand(each, "host_cache", 0)
+            yield from (_Demand(each, cache, 0) for cache in ("host_cache", "disk_cache"))
+        elif each.flag == "--enable-lora":  # A block's hash has its adapter's name, and not its weights.
+            yield _Demand(each, "disk_cache", 0)
         elif each.flag == "--disable-custom-all-reduce":
             yield _Demand(each, "all_reduce", "nccl")
 
@@ -188,11 +190,13 @@ def check_stored_args(args: Sequence[str], layout: Layout) -> list[str]:
             raise UserError(message)
         warnings.append(message)
     custom = any(stage.all_reduce == "custom" for stage in layout.stages)
-    planned = dict(layout, host_cache=layout.host_cache_tokens, all_reduce="custom" if custom else "nccl")
+    caches = {"host_cache": layout.host_cache_tokens, "disk_cache": layout.disk_cache_bytes}
+    planned = dict(layout, **caches, all_reduce="custom" if custom else "nccl")
     for demand in _demands(arguments):
         if planned[demand.option] != demand.value:
             each = demand.argument
-            if demand.option in ("dcp", "draft_weights") and each.typed == each.flag != "--kernel-config":
+            spelled_out = each.typed == each.flag != "--kernel-config"
+            if demand.option == "disk_cache" or (demand.option in ("dcp", "draft_weights") and spelled_out):
                 raise UserError(demand.message)
             warnings.append(demand.message)
     return [f"`vllm_args`: {warning}." for warning in dict.fromkeys(warnings)]

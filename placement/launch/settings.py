@@ -18,6 +18,7 @@ SCHEDULER_CLASS = "rigserve.patches.scheduler.pipeline.PipelineScheduler"
 DEEP_SCHEDULER_CLASS = "rigserve.patches.scheduler.deep.DeepScheduler"
 EARLIER_TOKENS_ARGUMENT = "rigserve_earlier_tokens"
 """In this extra argument of a request, a replica gives our schedulers the tokens of an answer that it continues."""
+DISK_CACHE_VARIABLE = "RIGSERVE_DISK_CACHE_DIR"
 INDEX_LOGITS_MIB = 128
 """The indexer scores as many tokens at once as fit in this much memory."""
 
@@ -106,6 +107,10 @@ class Launch(Frozen):
         uuid = self.uuid_of(rank)
         return sum(self.uuid_of(other) == uuid for other in range(self.plan.layout.ranks)) if uuid else 1
 
+    def ranks_on_host(self, rank: int) -> int:
+        host = self.plan.placement_of(rank).host
+        return self.plan.layout.tp * sum(placement.host == host for placement in self.plan.assignment.placements)
+
     def activity_key(self, stage: int) -> str:
         """Return the key in Ray's key-value store under which a running stage keeps its counts."""
         return f"activity/{self.progress_key}/{stage}"
@@ -154,8 +159,8 @@ class Launch(Frozen):
             # vLLM's own attention may prefill a short prompt densely, and then selects no keys for the next stage.
             flags["attention-config.sparse_mla_force_mqa"] = "true"
         flags |= family.vllm_flags(layout) if family else default_flags(str(config.get("model_type")), layout)
-        if layout.host_cache_tokens:
-            flags["kv-transfer-config"] = json.dumps(self._host_cache())
+        if layout.offloads_kv:
+            flags["kv-transfer-config"] = json.dumps(self._kv_connector())
         return [f"--{name}" if value is None else f"--{name}={value}" for name, value in flags.items()]
 
     def _cache_type(self, config: Mapping[str, Any]) -> str:
@@ -164,13 +169,29 @@ class Launch(Frozen):
         is_fp16 = (config.get("dtype") or config.get("torch_dtype")) == "float16"
         return unquantised_cache_type("float32" if self.on_cpu else "float16" if is_fp16 else "bfloat16")
 
+    def _kv_connector(self) -> dict[str, object]:
+        layout = self.plan.layout
+        if not layout.disk_cache_bytes:
+            return self._host_cache()
+        ours = {"kv_connector_module_path": "rigserve.patches.disk_cache.connector", "kv_role": "kv_both"}
+        spec = {
+            "spec_module_path": "rigserve.patches.disk_cache.connector",
+            "spec_name": "DiskSpec",
+            # A page's buffer is taken from when its step is scheduled until a few steps after that has ended.
+            "buffer_tokens": (len(layout.stages) + 6) * layout.max_batched_tokens,
+        }
+        connector: dict[str, object] = {**ours, "kv_connector": "DiskConnector", "kv_connector_extra_config": spec}
+        if layout.host_cache_tokens:
+            both = {"connectors": [self._host_cache(), connector]}
+            connector = {**ours, "kv_connector": "LongestHitConnector", "kv_connector_extra_config": both}
+        return connector | {"kv_load_failure_policy": "recompute"}
+
     def _host_cache(self) -> dict[str, object]:
-        hosts = [self.plan.placement_of(rank).host for rank in range(self.plan.layout.ranks)]
         spec = {
             "spec_module_path": "rigserve.patches.host_cache.spec",
             "spec_name": "PagedSpec",
             "tokens": self.plan.layout.host_cache_tokens,
-            "ranks_on_host": [hosts.count(host) for host in hosts],
+            "ranks_on_host": [self.ranks_on_host(rank) for rank in range(self.plan.layout.ranks)],
         }
         return {"kv_connector": "OffloadingConnector", "kv_role": "kv_both", "kv_connector_extra_config": spec}
 
@@ -202,8 +223,8 @@ class Launch(Frozen):
             "NCCL_IB_DISABLE": str(int(not rdma)),
             "NCCL_P2P_DISABLE": str(int(not p2p)),
             # The custom all-reduce shares buffers between processes, which expandable segments cannot be. vLLM
-            # also refuses them beside a host cache.
-            "PYTORCH_CUDA_ALLOC_CONF": f"expandable_segments:{not (p2p or self.plan.layout.host_cache_tokens)}",
+            # also refuses them beside a host cache or a disk cache.
+            "PYTORCH_CUDA_ALLOC_CONF": f"expandable_segments:{not (p2p or self.plan.layout.offloads_kv)}",
         }
         if settings.address:
             env["VLLM_HOST_IP"] = settings.address

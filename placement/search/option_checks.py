@@ -76,6 +76,7 @@ def _check_paged_features(shape: ModelShape, options: PlanOptions) -> None:
         "--pipespec": options.pipespec,
         "--context-drafts": options.context_drafts,
         "--host-cache": options.host_cache,
+        "--disk-cache": options.disk_cache,
     }
     if not shape.family.restores_caches and (flag := next(filter(asked.get, asked), None)):
         if options.drafter:

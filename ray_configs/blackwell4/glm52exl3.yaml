@@ -42,6 +42,7 @@ applications:
       pipespec: false
       context_drafts: false
       host_cache_tokens: 0
+      disk_cache_bytes: 0
     rdma: false
     network_gbit_s: 10.0
     vllm_args: []

@@ -60,6 +60,7 @@ applications:
       pipespec: true
       context_drafts: true
       host_cache_tokens: 0
+      disk_cache_bytes: 0
     rdma: false
     network_gbit_s: 10.0
     vllm_args: []

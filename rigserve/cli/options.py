@@ -84,6 +84,7 @@ def _parse(
     pipespec: Annotated[bool | None, _option(_PIPESPEC_HELP)] = None,
     context_drafts: Annotated[bool | None, _option(_CONTEXT_DRAFTS_HELP)] = None,
     host_cache: Annotated[str | None, _option("Tokens of evicted prefixes to keep in host memory.", "N")] = None,
+    disk_cache: Annotated[str | None, _option("Disk on each host for prefixes, such as 200GB.", "SIZE")] = None,
     all_reduce: Annotated[Literal["auto", "nccl", "custom"] | None, _option("auto chooses for each stage.")] = None,
     kernels: Annotated[
         Literal["auto", "portable", "stock"] | None,

@@ -53,6 +53,7 @@ def _summary(plan: Plan, pool: int | None, predicted: Prediction | None) -> dict
         "pipespec": layout.pipespec,
         "context_drafts": layout.context_drafts,
         "host_cache_tokens": layout.host_cache_tokens,
+        "disk_cache_bytes": layout.disk_cache_bytes,
         "kv_pool_tokens": pool,
         "stages": [
             {

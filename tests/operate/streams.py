@@ -1,11 +1,13 @@
-"""Begin greedy streams through the official clients, and read them later."""
+"""Begin greedy streams through the official clients, and read each in a thread of its own."""
+
+from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
 import openai
 
 
 def begin(url, model, api, text, tokens, **options):
-    """Return once the stream has begun. The returned function reads the rest, and gives its text and counts."""
+    """Return once the stream has begun. The returned function waits for its end, and gives its text and counts."""
     request = {"model": model, "messages": [{"role": "user", "content": text}], "max_tokens": tokens, "stream": True}
     settings = {"api_key": "none", "max_retries": 0, "timeout": 60}
     request["extra_body"] = {"temperature": 0} | options
@@ -30,4 +32,4 @@ def begin(url, model, api, text, tokens, **options):
         text = "".join((getattr(delta, "reasoning", None) or "") + (delta.content or "") for delta in deltas)
         return text, last.usage.completion_tokens, last.usage.prompt_tokens
 
-    return finish_message if api == "messages" else finish_chat
+    return ThreadPoolExecutor(1).submit(finish_message if api == "messages" else finish_chat).result

@@ -129,7 +129,7 @@ def assert_back(rig, ranks=2):
 
 
 def inject(rig, fault, busy):
-    """Cause the fault, under two streams if `busy`. `assert_back` reads them to their ends."""
+    """Cause the fault, under two streams if `busy`. `assert_back` checks how they end."""
     rig.streams = begin_streams(rig) if busy else None
     fault()
     await_health(rig, 503, NOTICE_S)

@@ -10,6 +10,7 @@ from rigserve.bench.cpu_engine import CpuEngine
 from rigserve.patches.swap import swapped
 from rigserve.placement import planner
 from rigserve.placement.hardware.rig import Host, Rig
+from rigserve.placement.launch.settings import DISK_CACHE_VARIABLE
 from rigserve.placement.models.config import shape_from_folder
 from rigserve.placement.models.drafter import read_drafter
 from rigserve.placement.options import PlanOptions
@@ -174,6 +175,16 @@ def test_other_layouts_give_transformers_tokens_unless_rejected_states_are_kept(
         if options["mtp"]:
             engine.run(calls.on_ranks, calls.keep_rejected_states)
             assert flash.error(engine, prompt(41), 30)[1] > 10 * TOLERANCE
+
+
+@pytest.mark.long
+def test_a_prefix_comes_back_from_disk_with_its_states_after_a_restart(flash, tmp_path, monkeypatch):
+    monkeypatch.setenv(DISK_CACHE_VARIABLE, str(tmp_path))
+    for hit in (0, BLOCK):
+        with start(flash.folder, layers=(2, 4), mtp=2, disk_cache="1GB") as engine:
+            flash.check(engine, prompt(530) + prompt(hit // 64 + 1), 4)
+            engine.run(calls.finish_transfers)
+            assert engine.run(calls.metric, "vllm:external_prefix_cache_hits") == hit
 
 
 @pytest.mark.long

@@ -75,6 +75,7 @@ def test_the_search_takes_the_best_split_that_vllm_allows(model, goal):
         (NEXT, {"layers": (3, 45)}, "needs a layer with full attention"),
         (NEXT, {"pipespec": True}, "--pipespec does not work with Qwen"),
         (NEXT, {"host_cache": 1000}, "--host-cache does not work with Qwen"),
+        (NEXT, {"disk_cache": "1GB"}, "--disk-cache does not work with Qwen"),
         (NEXT, {"dcp": 2}, "only for GLM-5"),
     ],
 )

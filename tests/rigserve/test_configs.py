@@ -52,6 +52,7 @@ def test_shipped_files_are_what_the_command_writes_and_what_ray_takes(folder, tm
         ("serve-v1-chosen.yaml", "cmp8.yaml", "glm-5.3"),
         ("serve-v1-context-drafts.yaml", "cmp8.yaml", "glm-5.3"),
         ("serve-v1-source.yaml", "cmp8.yaml", "glm-5.3"),
+        ("serve-v1-disk-cache.yaml", "cmp8.yaml", "glm-5.3"),
     ],
 )
 def test_configs_stored_with_a_release_still_open(name, rig, model):

@@ -77,6 +77,7 @@ def test_other_arguments_leave_the_options_alone(args):
         ("--dcp-comm-backend a2a", "dcp", 1, 2),
         ("--disable-custom-all-reduce", "all_reduce", "nccl", "custom"),
         ("--no-enable-prefix-caching", "host_cache", 0, 4096),
+        ("--enable-lora", "disk_cache", 0, 10**9),
         ("-sc.method mtp -sc.num_speculative_tokens=3", "mtp", 3, 2),
         ("""--speculative-config '{"method": "ngram", "num_speculative_tokens": 3}'""", "mtp", 0, 3),
     ],

@@ -58,9 +58,10 @@ def hosts_of(layout):
 
 def test_the_new_layout_fits_the_usable_cards_and_keeps_the_old_limits(model):
     nodes = [node("a", 3, barred={0}), node("dead", 1, barred={0})]
-    layout = replan(model(max_seqs=3, host_cache_tokens=8192), nodes)
+    layout = replan(model(max_seqs=3, host_cache_tokens=8192, disk_cache_bytes=10**9), nodes)
     assert (layout.ranks, hosts_of(layout), sum(layout.split)) == (2, {"a"}, 4)
     assert (layout.context, layout.max_seqs, layout.host_cache_tokens) == (4096, 3, 8192)
+    assert layout.disk_cache_bytes == 10**9
     assign(layout, [nodes[0].host], {"a": [1, 2]})
 
 

@@ -63,12 +63,13 @@ def test_a_death_costs_a_request_nothing_before_or_after_its_first_token(site):
     chunks = site.client.chat.completions.create(**request, stream=True, stream_options={"include_usage": True})
     with site.anthropic.messages.stream(**request) as events, ThreadPoolExecutor() as pool:
         first, _ = next(chunks), next(events)
+        reading = pool.submit(events.get_final_message), pool.submit(list, chunks)
         with site.stalled(TWINS):
             kill(wait_for(lambda: site.load(TWINS) == (0, 2, 2) and busy_replica(), 20, "both streams"))
         new = pool.submit(site.post, CHAT, body_for(CHAT, "Hello", TWINS, tokens=1), timeout=300)
         wait_for(lambda: [each["reason"] for each in site.status(TWINS)["waiting"]] == ["restart"] * 3, 20, "the wait")
         assert site.post(CHAT, body_for(CHAT, "Hello", tokens=1)).status_code == 200
-        message, (*rest, last) = events.get_final_message(), chunks
+        message, (*rest, last) = (each.result() for each in reading)
     text = "".join(getattr(chunk.choices[0].delta, "reasoning", None) or "" for chunk in rest)
     assert (text, last.usage.completion_tokens, last.id) == ("yx" * 150, 300, first.id)
     assert ([block.thinking for block in message.content], message.usage.output_tokens) == (["yx" * 150], 300)
