@@ -4,6 +4,8 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any, Literal, get_args
 
+from pydantic import ByteSize
+
 from rigserve.common.errors import UserError
 from rigserve.placement import planner
 from rigserve.placement.hardware.rig import Rig
@@ -54,7 +56,7 @@ def plan_again(old: Layout, rig: Rig, shape: ModelShape, fixed: PlanOptions, cho
         "drafter": old.drafter,
         "draft_weights": old.draft_weights,
         "host_cache": old.host_cache_tokens,
-        "disk_cache": old.disk_cache_bytes,
+        "disk_cache": ByteSize(old.disk_cache_bytes),
         "dcp": 1 if old.dcp == 1 else None,
         "mtp": fixed.mtp if old.mtp else 0,
         "kv_cache": "nvfp4" if old.stages[0].kv_cache == "nvfp4" else None,  # The search does not try this by itself.
