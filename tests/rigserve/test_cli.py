@@ -68,6 +68,7 @@ def test_a_busy_port_is_named(tiny_glm):
 
 
 @pytest.mark.engine
+@pytest.mark.long
 def test_an_argument_that_vllm_refuses_is_the_users_mistake(tiny_glm):
     assert "unrecognized arguments: --no-such-flag" in refusal("serve", tiny_glm, "--port", 0, "--", "--no-such-flag")
 
