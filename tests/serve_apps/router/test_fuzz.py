@@ -18,6 +18,8 @@ pytestmark = pytest.mark.engine
 
 JSON = {"content-type": "application/json"}
 STEADY_TOKENS = 40
+ANSWER_S = 600
+"""An answer with a huge `max_tokens` fills the context, which takes minutes on a busy CPU engine."""
 SERVER_ERROR = re.compile(r'"code": ?5\d\d|server_error|api_error|internal_error|InternalServerError')
 
 
@@ -55,7 +57,7 @@ def beside_a_steady_stream(api, model):
 
 
 def send(api, path, body):
-    return api.http.post(path, content=json.dumps(body), headers=JSON)
+    return api.http.post(path, content=json.dumps(body), headers=JSON, timeout=ANSWER_S)
 
 
 def fault_in(reply):
