@@ -59,10 +59,10 @@ _UNMODELLED = (
     *("--mamba-cache-dtype", "--mamba-ssm-cache-dtype", "--no-language-model-only", "--engram-config"),
 )
 """These flags change memory by an amount that the cost model does not know."""
-_NO_HOST_CACHE = ("--kv-transfer-config", "--no-enable-prefix-caching", "--disable-prefix-caching")
+_NO_OFFLOADING = ("--kv-transfer-config", "--no-enable-prefix-caching", "--disable-prefix-caching")
 _NO_DCP = ("--dcp-comm-backend", "--dcp-kv-cache-interleave-size", "--cp-kv-cache-interleave-size")
 _FLAGS = (
-    *(*_REFUSED, *_SIZES, *_UNMODELLED, *_NO_HOST_CACHE, *_NO_DCP),
+    *(*_REFUSED, *_SIZES, *_UNMODELLED, *_NO_OFFLOADING, *_NO_DCP),
     *("--load-format", "--moe-backend", "--kernel-config", "--speculative-config", "--hf-overrides", "--dtype"),
     *("--disable-custom-all-reduce", "--enable-expert-parallel"),
     *("--no-async-scheduling", "--scheduler-cls"),
@@ -138,7 +138,7 @@ def _demands(arguments: Sequence[Argument]) -> Iterator[_Demand]:
             yield _Demand(each, "mtp", drafts)
         elif each.flag in _NO_DCP:
             yield _Demand(each, "dcp", 1)
-        elif each.flag in _NO_HOST_CACHE:
+        elif each.flag in _NO_OFFLOADING:
             yield from (_Demand(each, cache, 0) for cache in ("host_cache", "disk_cache"))
         elif each.flag == "--enable-lora":  # A block's hash has its adapter's name, and not its weights.
             yield _Demand(each, "disk_cache", 0)

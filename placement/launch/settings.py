@@ -173,9 +173,10 @@ class Launch(Frozen):
         layout = self.plan.layout
         if not layout.disk_cache_bytes:
             return self._host_cache()
-        ours = {"kv_connector_module_path": "rigserve.patches.disk_cache.connector", "kv_role": "kv_both"}
+        module = "rigserve.patches.disk_cache.connector"
+        ours = {"kv_connector_module_path": module, "kv_role": "kv_both"}
         spec = {
-            "spec_module_path": "rigserve.patches.disk_cache.connector",
+            "spec_module_path": module,
             "spec_name": "DiskSpec",
             # A page's buffer is taken from when its step is scheduled until a few steps after that has ended.
             "buffer_tokens": (len(layout.stages) + 6) * layout.max_batched_tokens,
