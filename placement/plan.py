@@ -119,6 +119,12 @@ class Layout(Frozen):
     def offloads_kv(self) -> bool:
         return bool(self.host_cache_tokens or self.disk_cache_bytes)
 
+    @property
+    def weight_settings(self) -> str:
+        """Return, as text, the settings that decide which weights each rank holds and how it lays them out."""
+        fields = {"family", "tp", "dcp", "stages", "drafter", "draft_weights"}
+        return f"{self.model_dump_json(include=fields)} {'with' if self.mtp else 'without'} drafts"
+
     @model_validator(mode="after")
     def _drafts_agree(self) -> Self:
         if self.pipespec and not self.mtp:

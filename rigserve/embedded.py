@@ -81,7 +81,7 @@ def serving(
         from rigserve.serve_apps.replica.preparing import PREPARING_LIMIT_S
 
         phases.show("starting Serve")
-        _deploy(build(service.model_dump()), verbose)
+        deploy(build(service.model_dump()), verbose)
         try:
             _wait_until_healthy(url, phases, service.start_deadline_s + _BEFORE_LOAD_S + PREPARING_LIMIT_S)
         except StartError as error:
@@ -151,7 +151,7 @@ def _show_kernels(console: Console) -> None:
         console.print(*lines, *record.notes, sep="\n", markup=False)
 
 
-def _deploy(application: Any, verbose: bool) -> None:
+def deploy(application: Any, verbose: bool) -> None:
     from ray import serve
 
     logging.getLogger("ray.serve").disabled = not verbose

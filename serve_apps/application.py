@@ -12,6 +12,7 @@ from rigserve.serve_apps.versions import with_version
 
 _HEAD_RESOURCE = "node:__internal_head__"  # The router runs on the head, whose address clients know.
 _LONGEST_AVERAGE_S = 30.0
+_HEALTH_CHECK_S = 0.5
 
 
 def _scaling(replicas: Replicas) -> dict[str, Any]:
@@ -43,7 +44,9 @@ def application(service: Service, engine_class: type[Engine] = Engine) -> serve.
             name="Engine" if number == 1 else f"Engine{number}",
             ray_actor_options={"num_cpus": 0, "resources": {HOST_RESOURCE: 0.001}},
             logging_config={"enable_access_log": False},  # The router asks for its address every second.
+            health_check_period_s=_HEALTH_CHECK_S,
             health_check_timeout_s=PROBE_S + 10,
+            graceful_shutdown_wait_loop_s=_HEALTH_CHECK_S,
             graceful_shutdown_timeout_s=model.drain_s,
             **_scaling(model.replicas),
         )

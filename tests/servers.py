@@ -142,6 +142,15 @@ class Server:
     def processes(self):
         return [self.process, *self.process.children(recursive=True)]
 
+    def kill_rank(self):
+        """Requests that follow wait for the next replica."""
+        ranks = [each for each in running(self.processes) if "ray::Rank" in " ".join(each.cmdline())]
+        ranks[-1].kill()
+
+    def ranks_that_took_weights(self):
+        """This needs `--verbose`."""
+        return sorted(map(int, re.findall(r"Rank (\d+) took [\d.]+ MB of weights", self.output)))
+
     def interrupt(self):
         """Ctrl-C, which a terminal sends to the whole group."""
         os.killpg(self.process.pid, signal.SIGINT)

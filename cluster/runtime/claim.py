@@ -12,16 +12,20 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import ray
-from ray.util import placement_group, placement_group_table, remove_placement_group
+from ray.util import placement_group_table, remove_placement_group
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from rigserve.cluster.host.node import HOST_RESOURCE, Node
+from rigserve.cluster.host.node import Node
+from rigserve.cluster.runtime.groups import request, request_by_name
+from rigserve.cluster.runtime.keeper import end_keeper
+from rigserve.cluster.runtime.keeping import Keeping, Lease, NewKeeper, take_over
 from rigserve.cluster.runtime.survey import joined_nodes
+from rigserve.cluster.state.replicas import read_records
 from rigserve.common.errors import PlacementError
 from rigserve.placement.hardware.assign import assign
 from rigserve.placement.launch.settings import bundles
-from rigserve.placement.plan import Layout, Plan
+from rigserve.placement.plan import Assignment, Layout, Plan
 
 GIVE_UP_S = 20
 """A claim waits this long for hosts to join, and for other jobs to finish, before it fails."""
@@ -32,7 +36,7 @@ _REPLICA_PREFIX = "rigserve-replica-"
 _SETTLE_S = 1.5  # Ray's scheduler learns of a released card a little late.
 _GRANT_S = 10
 _ANSWER_S = 60
-_RETRY_S = 2
+_RETRY_S, _POLL_S = 2, 0.2
 
 
 class ClaimedGpu(NamedTuple):
@@ -42,20 +46,32 @@ class ClaimedGpu(NamedTuple):
 
 @dataclass(frozen=True)
 class Claim:
-    """A Claim holds one replica's cards. Its process owns the placement group, so Ray frees them if that dies."""
+    """A Claim holds one replica's cards. Its process owns `group`, in which the ranks run, so they die with it.
+
+    Without a lease, that group holds the cards. With one, it is the lease, and a keeper holds the cards.
+    """
 
     plan: Plan
     nodes: dict[str, Node]
     group: PlacementGroup
     granted: tuple[ClaimedGpu, ...]
-    """This holds the card that Ray reports for each bundle."""
+    """This holds the card of each bundle."""
+    lease: Lease | None = None
+
+    @classmethod
+    def leased(cls, plan: Plan, nodes: dict[str, Node], lease: Lease) -> "Claim":
+        own = {name: nodes[name] for name in plan.assignment.hosts}
+        return cls(plan, own, lease.group, tuple(_cards_of(plan)), lease)
 
     @property
     def bundles(self) -> tuple[int, ...]:
         """Return, for each rank, the index of the bundle that holds its card."""
         return tuple(self.granted.index(card) for card in _cards_of(self.plan))
 
-    def release(self) -> None:
+    def release(self, keep: bool = False) -> None:
+        """End the ranks and free the cards. With `keep`, a keeper goes on holding them if a replica is expected."""
+        if self.lease and not keep:
+            end_keeper(self.lease.keeper)
         remove_placement_group(self.group)
 
 
@@ -68,20 +84,24 @@ def claim(
     find_nodes: Callable[[], list[Node]] = joined_nodes,
     drain_s: float = 0,
     on_wait: Callable[[str], None] = lambda reason: None,
+    keeping: Keeping | None = None,
 ) -> Claim:
     """Reserve cards for one replica, or raise `PlacementError` with nothing reserved.
 
-    If another replica holds cards, wait up to `drain_s` longer, since it may be the one that we replace.
+    Cards that already hold the weights come first. If another replica holds cards, wait up to `drain_s` longer,
+    since it may be the one that we replace.
     """
     give_up = time.monotonic() + GIVE_UP_S
     while True:
         extra_s = 0.0
         try:
-            nodes = find_nodes()
-            assign(layout, [node.host for node in nodes], {node.host.name: node.usable_gpus for node in nodes})
+            nodes = _usable_nodes(find_nodes, keeping)
+            if keeping and (taken := _take_over_after_failure(keeping, nodes, give_up)):
+                return Claim.leased(Plan(layout=layout, assignment=taken[0]), nodes, taken[1])
+            assign(layout, [node.host for node in nodes.values()], {name: nodes[name].usable_gpus for name in nodes})
             extra_s = drain_s if _other_replicas() else 0
             with _lock():
-                return _attempt(layout, {node.host.name: node for node in nodes})
+                return _attempt(layout, nodes, keeping)
         except PlacementError as shortage:
             if time.monotonic() > give_up + extra_s:
                 raise
@@ -89,31 +109,52 @@ def claim(
         time.sleep(_RETRY_S)
 
 
-def _attempt(layout: Layout, nodes: dict[str, Node]) -> Claim:
-    with _holding_free_cards(list(nodes.values())) as held:
+def _usable_nodes(find_nodes: Callable[[], list[Node]], keeping: Keeping | None) -> dict[str, Node]:
+    """Return the nodes by host name. If too few cards are sound, also free the kept ones, which may need a reset."""
+    try:
+        return {node.host.name: node for node in find_nodes()}
+    except PlacementError:
+        if keeping:
+            take_over(keeping, {})
+        raise
+
+
+def _take_over_after_failure(
+    keeping: Keeping, nodes: dict[str, Node], give_up: float
+) -> tuple[Assignment, Lease] | None:
+    """Take over kept cards. Serve starts a replica while the failed one is still ending, so wait for that one."""
+    while True:
+        is_ending = any(record.failure for record in read_records()[0])
+        if (taken := take_over(keeping, nodes)) or not is_ending or time.monotonic() > give_up:
+            return taken
+        time.sleep(_POLL_S)
+
+
+def _attempt(layout: Layout, nodes: dict[str, Node], keeping: Keeping | None) -> Claim:
+    with _holding_free_cards(list(nodes.values())) as held, ExitStack() as undo:
         free = {name: [gpu for gpu in node.usable_gpus if (name, gpu) in held] for name, node in nodes.items()}
         plan = Plan(layout=layout, assignment=assign(layout, [node.host for node in nodes.values()], free))
+        keeper = NewKeeper(keeping, plan.assignment, nodes, undo) if keeping and keeping.weights else None
         for card in _cards_of(plan):
             remove_placement_group(held[card])
         places, resources = zip(*((nodes[host], bundle) for host, bundle in bundles(plan)), strict=True)
-        group = _request(list(resources), list(places), name=f"{_REPLICA_PREFIX}{uuid.uuid4().hex}")
-        with ExitStack() as undo:
-            undo.callback(remove_placement_group, group)
-            if not group.wait(_GRANT_S):
-                raise _LostRaceError("another job took a card while we were claiming it")
-            granted = _identify([(group, bundle, node) for bundle, node in enumerate(places)])
-            if set(granted) != set(_cards_of(plan)):
-                raise _LostRaceError(f"Ray granted {sorted(granted)} in place of {sorted(_cards_of(plan))}")
-            undo.pop_all()
-        return Claim(plan, {name: nodes[name] for name in plan.assignment.hosts}, group, tuple(granted))
+        name = f"{_REPLICA_PREFIX}{uuid.uuid4().hex}"
+        group = (keeper.request if keeper else request)(resources, [node.id for node in places], name)
+        undo.callback(remove_placement_group, group)
+        if not group.wait(_GRANT_S):
+            raise _LostRaceError("another job took a card while we were claiming it")
+        granted = _identify([(group, bundle, node) for bundle, node in enumerate(places)])
+        if set(granted) != set(_cards_of(plan)):
+            raise _LostRaceError(f"Ray granted {sorted(granted)} in place of {sorted(_cards_of(plan))}")
+        lease = keeper.record(group) if keeper else None
+        undo.pop_all()
+    if lease:
+        return Claim.leased(plan, nodes, lease)
+    return Claim(plan, {name: nodes[name] for name in plan.assignment.hosts}, group, tuple(granted))
 
 
 def _cards_of(plan: Plan) -> list[ClaimedGpu]:
     return [ClaimedGpu(placement.host, index) for placement in plan.assignment.placements for index in placement.gpus]
-
-
-def _request(resources: list[dict[str, float]], places: list[Node], name: str = "") -> PlacementGroup:
-    return placement_group(resources, name=name, bundle_label_selector=[{"ray.io/node-id": node.id} for node in places])
 
 
 def _created(group: PlacementGroup) -> bool:
@@ -127,7 +168,7 @@ def _holding_free_cards(nodes: list[Node]) -> Iterator[dict[ClaimedGpu, Placemen
         asked = []
         for node in nodes:
             for _ in range(node.host.gpu_count):
-                asked.append((_request([{"GPU": 1}], [node]), node))
+                asked.append((request([{"GPU": 1}], [node.id]), node))
                 release.callback(remove_placement_group, asked[-1][0])
         # Requests for busy cards stay pending, so we wait only until Ray has stopped granting.
         held: list[tuple[PlacementGroup, int, Node]] = []
@@ -172,18 +213,12 @@ def is_claiming() -> bool:
 
 @contextmanager
 def _lock() -> Iterator[None]:
-    """Hold the cluster-wide lock. Ray allows only one placement group of a name, and removes it if its owner dies."""
+    """Hold the cluster-wide lock."""
     deadline = time.monotonic() + _LOCK_S
-    while True:
-        try:
-            lock = placement_group([{HOST_RESOURCE: 0.001}], name=_LOCK_NAME)
-            break
-        except (ValueError, ray.exceptions.RaySystemError) as error:
-            if "already exists" not in str(error):
-                raise
-            if time.monotonic() > deadline:
-                raise PlacementError(f"another replica has been claiming cards for over {_LOCK_S} s") from None
-        time.sleep(0.2)
+    while not (lock := request_by_name(_LOCK_NAME)):
+        if time.monotonic() > deadline:
+            raise PlacementError(f"another replica has been claiming cards for over {_LOCK_S} s")
+        time.sleep(_POLL_S)
     try:
         yield
     finally:

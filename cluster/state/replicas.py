@@ -26,6 +26,8 @@ class ReplicaRecord(BaseModel):
     notes: list[str] = []
     start_s: dict[str, float] = {}
     """Once the replica has started, this holds the seconds that each phase took."""
+    kept_stages: list[int] = []
+    """These stages took the weights that an earlier replica had left on their cards."""
     claimed_s: float = Field(default_factory=time.time)
     serving: bool = False
     requests: int = 0

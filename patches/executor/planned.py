@@ -55,7 +55,8 @@ class PlannedExecutor(RayExecutorV2):
             connect_ip=ray.util.get_node_ip_address(),
         )
         self.ray_worker_handles = [
-            RayWorkerHandle(self._spawn(rank), rank, self.launch.local_rank(rank), nodes[rank]) for rank in ranks
+            RayWorkerHandle(actor, rank, self.launch.local_rank(rank), nodes[rank])
+            for rank, actor in enumerate(self.start_ranks(self.vllm_config))
         ]
         ray.get([self._prepare(handle, handle.rank in colocated) for handle in self.ray_worker_handles])
         rendezvous = self._rendezvous(one_host=len(colocated) == self.world_size)
@@ -98,21 +99,33 @@ class PlannedExecutor(RayExecutorV2):
         """
         super().register_failure_callback(lambda: os._exit(1))
 
-    def _spawn(self, rank: int) -> Any:
-        report(self.launch, rank, "starting ranks")
+    @staticmethod
+    def start_ranks(vllm_config: Any) -> list[Any]:
+        """Return each rank's actor, and start those that do not exist. They live as long as the first caller's list."""
+        launch, group = Launch.of(vllm_config), vllm_config.parallel_config.placement_group
         # vLLM passes some settings on through VLLM_ variables. The rest of our environment is specific to our host.
         inherited = {
             name: value
             for name, value in os.environ.items()
             if name.startswith("VLLM_") and name not in WORKER_SPECIFIC_ENV_VARS
         }
-        bundle = PlacementGroupSchedulingStrategy(self.parallel_config.placement_group, self.launch.bundles[rank])
-        env = inherited | self.launch.rank_env(rank)
-        return ray.remote(num_cpus=0, num_gpus=1, scheduling_strategy=bundle, runtime_env={"env_vars": env})(
-            Rank
-        ).remote()
+        named = {"namespace": group.id.hex(), "get_if_exists": True}
+        # A rank asks Ray for no GPU. The claim has reserved the cards, perhaps in another group than this one.
+        return [
+            ray.remote(Rank)
+            .options(
+                num_cpus=0,
+                scheduling_strategy=PlacementGroupSchedulingStrategy(group, launch.bundles[rank]),
+                runtime_env={"env_vars": inherited | launch.rank_env(rank)},
+                name=f"rank-{rank}",
+                **named,
+            )
+            .remote(launch.visible_cards(rank), launch.worker_class)
+            for rank in range(launch.plan.layout.ranks)
+        ]
 
     def _prepare(self, handle: RayWorkerHandle, colocated: bool) -> ray.ObjectRef:
+        report(self.launch, handle.rank, "starting ranks")
         arguments = {
             "vllm_config": self.vllm_config,
             "rank": handle.rank,
@@ -120,7 +133,7 @@ class PlannedExecutor(RayExecutorV2):
             "is_driver_worker": self._is_driver_worker(handle.rank),
             "is_driver_node": colocated,
         }
-        return handle.actor.prepare.remote(self.launch.visible_cards(handle.rank), cloudpickle.dumps(arguments))
+        return handle.actor.prepare.remote(cloudpickle.dumps(arguments))
 
     def _rendezvous(self, one_host: bool) -> str:
         """Return the address at which the ranks meet: a file if all are on this host, or else rank 0's TCP store."""

@@ -8,9 +8,16 @@ from typing import Any
 class Rank:
     """Wraps vLLM's worker process. The executor calls `prepare`, `load` and `run`, in that order."""
 
-    def prepare(self, visible_cards: str, arguments: bytes) -> None:
-        # Ray has just set this to the bundle's one card, and peer access needs the others too.
+    def __init__(self, visible_cards: str, worker_class: str) -> None:
+        """Import the worker as vLLM later would, which takes most of a rank's start."""
         os.environ["CUDA_VISIBLE_DEVICES"] = visible_cards
+        from vllm.plugins import load_general_plugins
+        from vllm.utils.import_utils import resolve_obj_by_qualname
+
+        load_general_plugins()
+        resolve_obj_by_qualname(worker_class)
+
+    def prepare(self, arguments: bytes) -> None:
         from vllm.v1.executor.ray_executor_v2 import RayWorkerProc
 
         self.process = RayWorkerProc(**pickle.loads(arguments))

@@ -13,8 +13,11 @@ from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.logger import init_logger
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+from vllm.utils.torch_utils import set_default_torch_dtype
 
 from rigserve.common.errors import UserError
+from rigserve.patches.kept_weights.changes import parameters_without_memory
+from rigserve.patches.kept_weights.rank import own_weights
 from rigserve.patches.loader.reader import Reader
 from rigserve.patches.stage import own_stage
 from rigserve.patches.swap import swapped
@@ -51,7 +54,27 @@ class StageLoader(DefaultModelLoader):
         self._device = vllm_config.device_config.device
         stored_plain = self._drafter and self._has_plain_flash_drafter(Path(model_config.model))
         with swapped(vllm_config, quant_config=None if stored_plain else vllm_config.quant_config):
-            return super().load_model(vllm_config, model_config, prefix)
+            if (kept := own_weights(vllm_config)).taken:
+                return self._rebuild(vllm_config, model_config, prefix)
+            model = super().load_model(vllm_config, model_config, prefix)
+        kept.end_step()
+        return model
+
+    def get_external_weight_memory(self, vllm_config: Any) -> int:
+        """Return the bytes of the weights that are already on the card. vLLM asks before it measures memory."""
+        return own_weights(vllm_config).nbytes
+
+    def create_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> torch.nn.Module:
+        model = super().create_model(vllm_config, model_config, prefix)
+        own_weights(vllm_config).begin_step(model)
+        return model
+
+    def _rebuild(self, vllm_config: Any, model_config: Any, prefix: str) -> torch.nn.Module:
+        """Build the model around the weights that an earlier rank has left in memory."""
+        with set_default_torch_dtype(model_config.dtype), torch.device(self._device), parameters_without_memory():
+            model = super().create_model(vllm_config, model_config, prefix)
+        own_weights(vllm_config).repeat_step(model)
+        return model
 
     def _has_plain_flash_drafter(self, folder: Path) -> bool:
         """Return whether Flash's MTP layer is stored unquantised. NVIDIA's build has it so, and does not say so."""

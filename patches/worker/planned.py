@@ -9,6 +9,7 @@ from vllm.v1.worker.gpu_worker import Worker
 
 from rigserve.common.errors import UserError
 from rigserve.patches import rebind
+from rigserve.patches.kept_weights.rank import own_weights
 from rigserve.patches.loader.stage import StageLoader
 from rigserve.patches.weights.drafter import quantise_projections
 from rigserve.patches.weights.exl3_config import Exl3Config
@@ -81,13 +82,24 @@ class PlannedWorker(Worker):
         """Return the kernels that this rank runs. The replica calls this method by name."""
         return {**kernels_in_use(self.models), "tuned": False}
 
+    def took_kept_weights(self) -> bool:
+        """Return whether this rank found its weights in memory. The replica calls this method by name."""
+        return own_weights(self.vllm_config).taken
+
     def load_model(self, **kwargs: Any) -> None:
         report(self.launch, self.rank, "loading weights")
         super().load_model(**kwargs)
         precision, drafter = self.launch.plan.layout.draft_weights, self.get_draft_model()
+        kept = own_weights(self.vllm_config)
         if drafter is not None and precision != "bf16":
-            with set_current_vllm_config(self.vllm_config):
-                self.model_runner.model_memory_usage += quantise_projections(drafter, precision)
+            if kept.taken:
+                kept.repeat_step(drafter)
+            else:
+                kept.begin_step(drafter)
+                with set_current_vllm_config(self.vllm_config):
+                    self.model_runner.model_memory_usage += quantise_projections(drafter, precision)
+                kept.end_step()
+        kept.finish_loading()
         self._require_planned_cache()
         report(self.launch, self.rank, "sizing the cache")
 
@@ -107,6 +119,7 @@ class PlannedWorker(Worker):
         stage, tp_rank = divmod(self.rank, self.launch.plan.layout.tp)
         if self.launch.progress_key and tp_rank == 0 and hasattr(self.model_runner, "activity"):
             self.model_runner.activity.report_to(self.launch.activity_key(stage))
+        own_weights(self.vllm_config).hand_over()
         report(self.launch, self.rank, "starting the API")
         return times
 

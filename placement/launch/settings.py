@@ -57,6 +57,11 @@ def unquantised_cache_type(dtype: object) -> str:
     return name if name in ("bfloat16", "float16") else "auto"
 
 
+def store_name(keeper: str, host: int) -> str:
+    """Return the name of a keeper's socket on one of its replica's hosts, which are numbered in the stages' order."""
+    return f"{keeper}-{host}"
+
+
 class HostSettings(Frozen):
     """What a rank needs to know of its host."""
 
@@ -86,6 +91,8 @@ class Launch(Frozen):
     rdma: bool = False
     progress_key: str = ""
     """The ranks report their phase under this key in Ray's key-value store. It is empty outside a cluster."""
+    keeper: str = ""
+    """This names the process that keeps the ranks' weights for a restart, if there is one."""
 
     @classmethod
     def of(cls, vllm_config: Any) -> Self:
@@ -110,6 +117,11 @@ class Launch(Frozen):
     def ranks_on_host(self, rank: int) -> int:
         host = self.plan.placement_of(rank).host
         return self.plan.layout.tp * sum(placement.host == host for placement in self.plan.assignment.placements)
+
+    def store_of(self, rank: int) -> str | None:
+        """Return the socket to which the rank hands its weights, or None if they are not kept."""
+        host = self.plan.assignment.hosts.index(self.plan.placement_of(rank).host)
+        return store_name(self.keeper, host) if self.keeper else None
 
     def activity_key(self, stage: int) -> str:
         """Return the key in Ray's key-value store under which a running stage keeps its counts."""

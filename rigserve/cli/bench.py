@@ -13,7 +13,7 @@ from rigserve.cli.common import AsJson, require_serve_extra
 from rigserve.cli.demo import MODEL
 from rigserve.common.errors import UserError
 from rigserve.placement.models.presets import PRESETS
-from rigserve.placement.plan import DraftWeights, Layout, Stage
+from rigserve.placement.plan import DraftWeights
 from rigserve.placement.tuning import tuning_file
 from rigserve.placement.tuning.workload import kernel_shapes_of
 from rigserve.report.rows import tabulate
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer(no_args_is_help=True, help="Time rigserve beside the code that it replaces.", rich_markup_mode=None)
 
+BenchModel = Literal["glm-5.3", "glm-5.3-flash"]
 AsAmpere = Annotated[
     bool,
     typer.Option("--as-ampere", help="On a Hopper card, run the code that an sm_80 card such as a CMP 170HX would."),
@@ -36,6 +37,7 @@ def kernels(
     ] = None,
     tune: Annotated[bool, typer.Option("--tune", help="Find and store the best variants for this card.")] = False,
     tp: Annotated[int, typer.Option(min=1, max=8, help="The tensor-parallel (TP) size to tune for.")] = 2,
+    model: Annotated[BenchModel, typer.Option(help="The model to tune for.")] = "glm-5.3",
     as_ampere: AsAmpere = False,
     as_json: AsJson = False,
 ) -> None:
@@ -43,25 +45,28 @@ def kernels(
     require_serve_extra()
     if tune and (archs is not None or tp not in (1, 2, 4, 8)):
         raise UserError("--tune cannot be used with --compile, and needs a --tp of 1, 2, 4 or 8")
+    if model != "glm-5.3" and not tune:
+        raise UserError("--model is for --tune; `rigserve bench stage --model` times another model's kernels")
     if archs is not None:
         _compile([arch.strip() for arch in archs.split(",")], as_json)
         return
     _require_card(need_gib=10, as_ampere=as_ampere)
     with redirect_stdout(sys.stderr):  # vLLM logs to standard output.
-        rows, extras = _tune(tp) if tune else _time_kernels()
+        rows, extras = _tune(model, tp) if tune else _time_kernels()
     _report(rows, extras, as_json)
     if tune and not as_json:
         print(f"Ranks on this model of card will use the fastest variants, stored in {extras['stored']}")
 
 
-def _tune(tp: int) -> tuple[list["KernelTiming"], dict[str, Any]]:
-    """Tune as a replica would for GLM-5.3 with the planner's usual choices."""
+def _tune(model: str, tp: int) -> tuple[list["KernelTiming"], dict[str, Any]]:
+    """Tune as a replica would for the model, with the planner's usual choices."""
+    from rigserve.bench.stage.speed import workload
     from rigserve.cluster.host.installed import release
     from rigserve.patches.tuning import search
 
-    stage = Stage(gpu="local", layers=1, kv_cache="int8", kernels="portable")
-    layout = Layout(tp=tp, stages=(stage,), context=1, mtp=2, draft_weights="int8")
-    rows, path = search.tune(kernel_shapes_of(PRESETS["glm-5.3"], layout, stage), release())
+    layout = workload(model, "int8")[2].model_copy(update={"tp": tp, "draft_weights": "int8"})
+    stage = layout.stages[0].model_copy(update={"kernels": "portable"})
+    rows, path = search.tune(kernel_shapes_of(PRESETS[model], layout, stage), release())
     return rows, {"stored": str(path)}
 
 
@@ -77,9 +82,7 @@ def _time_kernels() -> tuple[list["KernelTiming"], dict[str, Any]]:
 
 @app.command()
 def stage(
-    model: Annotated[
-        Literal["glm-5.3", "glm-5.3-flash"], typer.Option(help="The model whose stage to time.")
-    ] = "glm-5.3",
+    model: Annotated[BenchModel, typer.Option(help="The model whose stage to time.")] = "glm-5.3",
     draft_weights: Annotated[DraftWeights, typer.Option(help="The format of our drafter's weights.")] = "int8",
     memory: Annotated[bool, typer.Option("--memory", help="Also check the planner on a 519,000-token prompt.")] = False,
     profile: Annotated[bool, typer.Option("--profile", help="Also list a decode step's kernels.")] = False,

@@ -14,6 +14,7 @@ from rigserve.report.table import headline, placement_table
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")]
 ServedName = Annotated[str | None, typer.Option(help="The model's id in the API. By default, MODEL.")]
+KeepWeights = Annotated[bool, typer.Option(help="Leave the weights on the cards while an engine restarts.")]
 Tune = Annotated[bool, typer.Option(help="Have each host tune its kernels on its first start, and keep the result.")]
 Verbose = Annotated[bool, typer.Option("--verbose", help="Show Ray's and vLLM's logs.")]
 VllmArgs = Annotated[list[str] | None, typer.Argument(metavar="[-- VLLM_ARGS]", help="Passed on to vLLM.")]

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
-from rigserve.cli.common import ServedName, Tune, VllmArgs, show_proposal
+from rigserve.cli.common import KeepWeights, ServedName, Tune, VllmArgs, show_proposal
 from rigserve.cli.options import with_plan_options
 from rigserve.cli.router.options import FILE_SETTINGS, with_model_options, with_router_options
 from rigserve.common.errors import UserError
@@ -50,6 +50,7 @@ def configs(
     max_replicas: MaxReplicas = None,
     replan: Replan = False,
     tune: Tune = True,
+    keep_weights: KeepWeights = True,
     ssh_user: Annotated[str | None, typer.Option(help="The user on the hosts. By default, you.")] = None,
     ssh_key: SshKey = DEFAULT_SSH_KEY,
     python: Python = "3.11",
@@ -74,6 +75,7 @@ def configs(
         checkpoint=planned_identity(model),
         replan=replan,
         tune=tune,
+        keep_weights=keep_weights,
         router=router.model_copy(update={"port": port}),
         **routing,
     )

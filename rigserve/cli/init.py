@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
-from rigserve.cli.common import ServedName, Tune, show_proposal
+from rigserve.cli.common import KeepWeights, ServedName, Tune, show_proposal
 from rigserve.cli.configs import MaxReplicas, MinReplicas, Port, Python, Replan, SshKey, check_head_settings
 from rigserve.cli.options import with_plan_options
 from rigserve.cli.router.options import with_model_options, with_router_options
@@ -76,6 +76,7 @@ def init(
     max_replicas: MaxReplicas = None,
     replan: Replan = False,
     tune: Tune = True,
+    keep_weights: KeepWeights = True,
     ssh_key: SshKey = DEFAULT_SSH_KEY,
     python: Python = "3.11",
 ) -> None:
@@ -137,7 +138,7 @@ def init(
                     source=str(hub.source) if hub else None,
                     checkpoint=Identity.of_config(hub.config) if hub else planned_identity(model),
                     wait_for_hosts=tuple(host.name for host in rig.hosts),
-                    **{"replan": replan, "tune": tune, "router": router, **routing},
+                    **{"replan": replan, "tune": tune, "keep_weights": keep_weights, "router": router, **routing},
                 )
                 downloads = hub.downloads(rig, planned.service.layout, planned.replicas) if hub else {}
             except UserError as error:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.console import Console
 
-from rigserve.cli.common import ServedName, Tune, Verbose, VllmArgs, require_serve_extra, show_proposal
+from rigserve.cli.common import KeepWeights, ServedName, Tune, Verbose, VllmArgs, require_serve_extra, show_proposal
 from rigserve.cli.options import with_plan_options
 from rigserve.cli.router.options import FILE_SETTINGS, with_model_options, with_router_options
 from rigserve.common.errors import UserError
@@ -42,6 +42,7 @@ def serve(
         bool, typer.Option("--share-gpu", help="Put every stage on the first card, to try a pipeline. Slow.")
     ] = False,
     tune: Tune = True,
+    keep_weights: KeepWeights = True,
     verbose: Verbose = False,
 ) -> None:
     """Serve a model on this host, until Ctrl-C."""
@@ -68,6 +69,7 @@ def serve(
         layout=proposal.plan.layout,
         vllm_args=tuple(vllm_args or ()),
         tune=tune,
+        keep_weights=keep_weights,
         **routing,
         router=router,
     )

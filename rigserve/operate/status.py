@@ -83,7 +83,8 @@ def status_report(status: dict[str, Any]) -> Iterator[RenderableType]:
             rows.append((index, stage["host"], ",".join(map(str, stage["gpus"])), stage["layers"], ", ".join(phases)))
         yield tabulate(("Stage", "Host", "GPUs", "Layers", "Loading"), rows)
         if replica["start_s"]:
-            yield from map(Text, start_summary([stage["kernels"] for stage in replica["stages"]], replica["start_s"]))
+            kernels = [stage["kernels"] for stage in replica["stages"]]
+            yield from map(Text, start_summary(kernels, replica["start_s"], replica["kept_stages"]))
         yield from map(Text, filter(None, [replica["failure"], *replica["notes"]]))
     yield from (Text(f"\nA replica is not loading yet: {reason}") for reason in status["waiting"])
     yield from (Text(f"Host {host}: {line}") for host, line in status["downloads"].items())

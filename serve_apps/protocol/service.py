@@ -145,6 +145,8 @@ class Model(RoutedModel):
     """The ranks get this long to connect, and as long to check their links. A broken peer path hangs in either."""
     tune: bool = True
     """If true, a host that has not tuned its kernels does so. An existing tuning is used either way."""
+    keep_weights: bool = True
+    """If true, the weights stay on the cards when a replica ends, for the one that replaces it."""
     drain_s: PositiveFloat = 900
     """A stopping replica has this long to finish its requests."""
     replan: bool = False
@@ -178,6 +180,12 @@ class Model(RoutedModel):
         """Return a hash of the settings that a running replica cannot change."""
         fixed = self.model_dump_json(exclude={"aliases", "reasoning_effort", "replicas"})
         return hashlib.sha256(fixed.encode()).hexdigest()
+
+    @property
+    def weights_hash(self) -> str:
+        """Return a hash of the settings that a replica must share with an earlier one to take over its cards."""
+        given = self.model_dump_json(include={"model", "model_paths", "source", "checkpoint", "vllm_args"})
+        return hashlib.sha256((given + self.layout.weight_settings).encode()).hexdigest()
 
 
 class Service(Model):

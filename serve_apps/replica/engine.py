@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import time
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ from ray import serve
 
 from rigserve.cluster.host.node import Node
 from rigserve.cluster.runtime.claim import Claim, claim
+from rigserve.cluster.runtime.keeping import Keeping
 from rigserve.cluster.runtime.survey import installed_on
 from rigserve.cluster.state.background import Latest, Writer
 from rigserve.cluster.state.progress import Reporter, forget_failures, read_progress
@@ -45,6 +47,7 @@ from rigserve.serve_apps.replica.preparing import (
 from rigserve.serve_apps.replica.replanning import replan
 from rigserve.serve_apps.replica.start_summary import start_summary, with_tuning
 from rigserve.serve_apps.replica.start_watch import StartWatch
+from rigserve.serve_apps.replica.succession import is_replica_expected
 from rigserve.serve_apps.replica.supervision import Supervision, stages_of
 
 if TYPE_CHECKING:
@@ -52,7 +55,7 @@ if TYPE_CHECKING:
 
 PROBE_S = 30
 """An engine that takes longer than this over one step counts as stuck."""
-_REPROBE_S = 5
+_PROBE_EVERY_S, _REPROBE_S = 10, 5
 _DRAIN_POLL_S = 1
 _WATCH_S = 0.5
 _SURVEY_S = 5  # Serve drops statistics that take 10 s.
@@ -67,6 +70,7 @@ class Engine:
     """
 
     claim: Claim | None = None
+    _next_probe_s = 0.0
     server: "VllmServer"
 
     async def __init__(self, settings: Model) -> None:  # type: ignore[misc]
@@ -77,6 +81,7 @@ class Engine:
         self.progress, self.supervision = Reporter(self.name), Supervision(self.name, settings)
         self._writer, self._possible = Writer(), Latest(self._count_possible, 0, _SURVEY_S)
         self._notes: list[str] = []
+        self._kept_stages: list[int] = []
         self._survey = Survey([], [], [])
         self._ruled_out: dict[str, str] = {}
         self._watch = StartWatch(
@@ -104,8 +109,8 @@ class Engine:
         finally:
             starting.cancel()
         kernels = starting.result()
-        self.supervision.record_start(kernels, self._notes, self._watch.phases_s)
-        for line in start_summary(kernels, self._watch.phases_s):
+        self.supervision.record_start(kernels, self._notes, self._watch.phases_s, self._kept_stages)
+        for line in start_summary(kernels, self._watch.phases_s, self._kept_stages):
             _log.info(line)
 
     async def _start(self) -> list[dict[str, Any]]:
@@ -142,7 +147,7 @@ class Engine:
         self._watch.begin_load(launch, time.monotonic())
         self.server = await asyncio.to_thread(self._load, launch, model, config, claimed)
         await self.server.open()
-        kernels = await self.server.kernels_by_stage()
+        kernels, self._kept_stages = await self.server.kernels_by_stage(), await self.server.kept_stages()
         await self._open_link(self.server.app)
         return [with_tuning(stage, why_not) for stage, why_not in zip(kernels, untuned, strict=True)]
 
@@ -170,11 +175,15 @@ class Engine:
         return self._survey.nodes_for(self.settings.layout, self.settings.replicas.max)
 
     def _claim_layout(self) -> Claim:
+        context = serve.get_replica_context()
+        names = (context.app_name, context.deployment)
+        weights = self.settings.weights_hash if self.settings.keep_weights else None
         return claim(
             self.settings.layout,
             self._find_nodes,
             self.settings.drain_s,
             lambda reason: self.progress.phase(f"waiting for cards: {reason}"),
+            Keeping("/".join(names), weights, partial(is_replica_expected, *names)),
         )
 
     def _claim(self) -> Claim:
@@ -212,9 +221,9 @@ class Engine:
 
         return VllmServer(self.settings, launch, model, config, claimed.group)
 
-    def _release(self) -> None:
+    def _release(self, keep: bool = False) -> None:
         if self.claim:
-            self.claim.release()
+            self.claim.release(keep)
             self.claim = None
 
     async def _open_link(self, app: Any) -> None:
@@ -279,15 +288,25 @@ class Engine:
         self._link.close()
 
     async def check_health(self) -> None:
-        """Require the engine to take a step. vLLM's plain check reads only an error flag, and misses a frozen rank."""
+        """Require the engine to take a step. vLLM's plain check reads only an error flag, and misses a frozen rank.
+
+        Serve replaces a replica only after three failed checks, so it calls this far more often than a step is due.
+        """
+        if self.claim and self.claim.lease and self.claim.lease.keeper_ended.done():
+            self.stuck = True  # Ray could now grant the cards to another job, so this replica must not drain.
+            self._writer.submit(self.supervision.record_failure, cause := "the process that held its cards has ended")
+            raise RuntimeError(cause)
+        if self._can_generate and time.monotonic() < self._next_probe_s:
+            return
         try:
             await self.server.llm.check_health_generate(_REPROBE_S if self.stuck else PROBE_S)
-        except Exception:
+        except Exception as error:
             self.stuck = True
             cause = "a rank or the engine died" if self.server.llm.errored else f"no step within {PROBE_S} s"
             self._writer.submit(self.supervision.record_failure, cause)
-            raise
-        self.stuck = False
+            # To unpickle vLLM's own error, Serve's controller would stand still while it imported vLLM.
+            raise RuntimeError(cause) from error
+        self.stuck, self._next_probe_s = False, time.monotonic() + _PROBE_EVERY_S
         self._writer.submit(self.supervision.record_health, self.server.load())
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
@@ -314,4 +333,4 @@ class Engine:
         finally:
             # A record that outlives its cards would count as a crash.
             await asyncio.wait([asyncio.wrap_future(recorded)], timeout=_LAST_WRITE_S)
-            self._release()
+            self._release(keep=True)

@@ -140,4 +140,5 @@ def launch_for(settings: Model, claim: Claim, progress_key: str) -> Launch:
         bundles=claim.bundles,
         rdma=settings.rdma,
         progress_key=progress_key,
+        keeper=claim.lease.keeper if claim.lease else "",
     )

@@ -19,7 +19,11 @@ def kernels_line(stage: int, kernels: Mapping[str, Any]) -> str:
     return f"Stage {stage} runs {layers}. It is {kernels['tuning']}."
 
 
-def start_summary(kernels: Sequence[Mapping[str, Any]], phases_s: Mapping[str, float]) -> Iterator[str]:
+def start_summary(
+    kernels: Sequence[Mapping[str, Any]], phases_s: Mapping[str, float], kept_stages: Sequence[int]
+) -> Iterator[str]:
     yield from (kernels_line(stage, own) for stage, own in enumerate(kernels))
+    if kept_stages:
+        yield f"The weights of stage {', '.join(map(str, kept_stages))} had stayed on the cards."
     phases = ", ".join(f"{phase} {seconds:.0f}" for phase, seconds in phases_s.items() if seconds >= 0.5)
     yield f"The start took {sum(phases_s.values()):.0f} s: {phases}."

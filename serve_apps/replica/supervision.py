@@ -103,11 +103,14 @@ class Supervision:
             announce(f"pausing: {pause_s} s after {count} crashes in a row, or until `rigserve resume`")
             await asyncio.sleep(_POLL_S)
 
-    def record_start(self, kernels: list[dict[str, Any]], notes: list[str], start_s: dict[str, float]) -> None:
-        """Add each stage's kernels and each phase's seconds to the record."""
+    def record_start(
+        self, kernels: list[dict[str, Any]], notes: list[str], start_s: dict[str, float], kept_stages: list[int]
+    ) -> None:
+        """Add each stage's kernels, each phase's seconds and the stages that read no weights to the record."""
         assert self._record
         stages = [stage | {"kernels": own} for stage, own in zip(self._record.stages, kernels, strict=True)]
-        self._update(stages=stages, notes=notes, start_s={phase: round(each, 1) for phase, each in start_s.items()})
+        rounded_s = {phase: round(each, 1) for phase, each in start_s.items()}
+        self._update(stages=stages, notes=notes, start_s=rounded_s, kept_stages=kept_stages)
 
     def record_health(self, load: ReplicaLoad) -> None:
         """Record a passed health check. The first ends a run of failed starts, and `STABLE_S` of them any run."""

@@ -96,10 +96,12 @@ class VllmServer:
             self.sandbox.start()
         config.parallel_config.placement_group = group  # By itself, vLLM finds only a group that it runs in.
         self._stats, self._lifespan = _LatestStats(), AsyncExitStack()
+        executor = resolve_obj_by_qualname(EXECUTOR_CLASS)
+        self._ranks = executor.start_ranks(config)  # They import vLLM while the engine's own process does.
         self.llm = MeteredLLM(
             self.sandbox,
             config,
-            resolve_obj_by_qualname(EXECUTOR_CLASS),
+            executor,
             log_stats=not self.args.disable_log_stats,
             log_requests=self.args.enable_log_requests,
             stat_loggers=[lambda *args: self._stats],
@@ -133,6 +135,11 @@ class VllmServer:
     async def kernels_by_stage(self) -> list[dict[str, Any]]:
         """Return the kernels of each stage's first rank. Call this before serving, because it drains the pipeline."""
         return list(await self.llm.collective_rpc("describe_kernels"))[:: self.args.tensor_parallel_size]
+
+    async def kept_stages(self) -> list[int]:
+        """Return the stages whose ranks all found their weights on the cards. Call this before serving."""
+        took, tp = await self.llm.collective_rpc("took_kept_weights"), self.args.tensor_parallel_size
+        return [stage for stage in range(len(took) // tp) if all(took[stage * tp : (stage + 1) * tp])]
 
     async def close(self) -> None:
         await self._lifespan.aclose()

@@ -45,7 +45,7 @@ def served(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", ENGINES)
-def test_greedy_answers_are_near_those_of_transformers(served, name):
+def test_greedy_answers_are_near_those_of_transformers_and_the_same_after_a_restart(served, name):
     server, plain = served[name]
     oracle, gaps = Oracle(plain), []
     for length in (40, 2030, 2500):
@@ -56,3 +56,8 @@ def test_greedy_answers_are_near_those_of_transformers(served, name):
     assert statistics.fmean(gaps) < ENGINES[name][-1]
     assert server.api.metric("vllm:spec_decode_num_accepted_tokens_total") > 0
     assert "Capturing" in server.output
+
+    before = server.api.greedy([70] * 40, 32)[0]
+    server.kill_rank()
+    assert server.api.greedy([70] * 40, 32)[0] == before
+    assert server.ranks_that_took_weights() == list(range(ENGINES[name][2]["tp"]))

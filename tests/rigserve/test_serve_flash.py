@@ -87,6 +87,10 @@ def test_two_stages_on_a_card_agree_with_transformers_and_compile_nothing_after_
         assert "Capturing" in server.output
         assert re.findall(r"during inference: (.*)", server.output) == []
 
+        before = api.teacher_forced(prompt(512))
+        server.kill_rank()
+        assert (api.teacher_forced(prompt(512)), server.ranks_that_took_weights()) == (before, [0, 1])
+
 
 @pytest.mark.gpu
 @needs_hopper

@@ -108,14 +108,14 @@ def test_first_cards_that_other_jobs_hold_are_planned_around():
 
 
 def test_a_job_that_takes_a_card_during_the_claim_is_noticed(monkeypatch):
-    request, thieves = claiming._request, []
+    request, thieves = claiming.request, []
 
     def after_a_theft(resources, places, name=""):
         if name and not thieves:
-            thieves.append(other_job(places[0].host.name))
+            thieves.append(other_job(next(node.host.name for node in joined_nodes() if node.id == places[0])))
         return request(resources, places, name)
 
-    monkeypatch.setattr(claiming, "_request", after_a_theft)
+    monkeypatch.setattr(claiming, "request", after_a_theft)
     monkeypatch.setattr(claiming, "_GRANT_S", 2)
     cards_by_rank(claim(PIPELINE))
     assert len(thieves) == 1

@@ -45,7 +45,7 @@ class FakeVllm:
 
     async def check_health_generate(self, timeout_s):
         if self.errored:
-            raise RuntimeError("dead")
+            raise LookupError("Serve must not be sent an error of vLLM's")
 
     async def close(self):
         self.errored = True
@@ -141,7 +141,7 @@ def test_health_checks_do_not_wait_for_a_paused_head_and_are_recorded_in_order(h
         head.awake.clear()
         await replica.check_health()
         replica.server.errored = True
-        with pytest.raises(RuntimeError, match="dead"):
+        with pytest.raises(RuntimeError, match="a rank or the engine died"):
             await replica.check_health()
         head.awake.set()
         await until(lambda: read_records()[0][0].failure)

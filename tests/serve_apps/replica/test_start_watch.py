@@ -47,7 +47,7 @@ def test_the_summary_gives_each_stages_kernels_and_each_phases_time(watch):
     stages = [with_tuning(rank, None), with_tuning(rank, "tuning failed"), with_tuning(rank | {"tuned": True}, "X")]
     assert [each["tuned"] for each in stages] == [True, False, True]
     runs = "runs attention: portable; experts: Marlin; projections: unquantised."
-    assert list(start_summary(stages, watch.phases_s)) == [
+    assert list(start_summary(stages, watch.phases_s, [])) == [
         f"Stage 0 {runs} It is tuned.",
         f"Stage 1 {runs} It is untuned, because tuning failed.",
         f"Stage 2 {runs} It is on an earlier tuning, because X.",

@@ -94,7 +94,7 @@ def crashed():
 def test_the_record_follows_a_replica_from_its_claim_to_serving(cluster):
     replica = cluster.claim("a")
     assert [(stage["host"], stage["layers"]) for stage in running().stages] == [("desk", 3), ("desk", 5)]
-    replica.record_start([{"experts": "ours"}, {"experts": "Marlin"}], ["A note."], {"loading weights": 12.34})
+    replica.record_start([{"experts": "ours"}, {"experts": "Marlin"}], ["A note."], {"loading weights": 12.34}, [])
     assert [stage["kernels"]["experts"] for stage in running().stages] == ["ours", "Marlin"]
     assert (running().notes, running().start_s, running().serving) == (["A note."], {"loading weights": 12.3}, False)
     replica.record_health(ReplicaLoad(3, 1, 0.5))
