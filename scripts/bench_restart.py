@@ -160,7 +160,7 @@ def use_as_ampere(folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, help="A `model` that is already in this folder is used as it is.")
-    parser.add_argument("--layers", type=int, default=13)
+    parser.add_argument("--layers", type=int, default=14)
     parser.add_argument("--read-mb-s", type=float, default=500)
     parser.add_argument("--restarts", type=int, default=10)
     parser.add_argument("--prefix", type=int, default=100_000, help="0 leaves out the disk cache.")
@@ -181,7 +181,8 @@ def main() -> None:
     layout, router = proposal.plan.layout, {"port": free_port(0)}
     service = Service(served_name="m", model=str(model), layout=layout, vllm_args=vllm_args, router=router)
     show("checkpoint", gib=sum(file.stat().st_size for file in model.iterdir()) / 2**30)
-    show("plan", weights_gib=proposal.memory[0].weights / 2**30, pool_tokens=proposal.memory[0].tokens)
+    for stage in proposal.memory:
+        show("plan", weights_gib=stage.weights / 2**30, pool_tokens=stage.tokens)
     with serving(service, on_loopback(host, found is None), service.router.port, Console(stderr=True)) as url:
         site = Site(url)
         time_restarts(site, model, args.restarts)
