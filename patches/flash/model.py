@@ -7,12 +7,21 @@ from typing import Any
 import torch
 from vllm.distributed import get_pp_group
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.models.glm5next.common import model as vllm_model
+from vllm.models.glm5next.common.kda import Glm5NextLinearAttention
 from vllm.models.glm5next.common.model import Glm5NextDecoderLayer, Glm5NextModel
 from vllm.models.glm5next.common.mtp import Glm5NextMTP
 from vllm.sequence import IntermediateTensors
 
 from rigserve.patches.kernels.device import flash_kernels_for
 from rigserve.patches.kernels.formats import Mix, Mixer, Norm
+from rigserve.patches.swap import swapped
+
+
+class LinearAttention(Glm5NextLinearAttention):
+    def _forward(self, *, core_attn_out: torch.Tensor, **inputs: torch.Tensor) -> None:
+        """vLLM leaves padding rows unwritten, and all rows in a trial step. A NaN there drafts an id out of range."""
+        super()._forward(core_attn_out=core_attn_out.zero_(), **inputs)
 
 
 class MixingLayer(Glm5NextDecoderLayer):
@@ -21,7 +30,8 @@ class MixingLayer(Glm5NextDecoderLayer):
         no_warmup = copy.copy(vllm_config)
         no_warmup.kernel_config = copy.copy(vllm_config.kernel_config)
         no_warmup.kernel_config.enable_jit_warmup = False
-        super().__init__(no_warmup, *args, **kwargs)
+        with swapped(vllm_model, Glm5NextLinearAttention=LinearAttention):
+            super().__init__(no_warmup, *args, **kwargs)
 
     def hc_pre(self, x: torch.Tensor, *mixer: torch.Tensor, **norm: Any) -> tuple[torch.Tensor, ...]:
         return self.hc_fused_post_pre(None, x, None, None, *mixer, **norm)[1:]

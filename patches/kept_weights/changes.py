@@ -10,6 +10,7 @@ import pickle
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -134,6 +135,8 @@ class _Recorder(cloudpickle.Pickler):
         return None if path is None else pickle.dumps(path)
 
     def reducer_override(self, node: Any) -> Any:
+        if isinstance(node, UntypedStorage) and node.device.type == "meta":  # A vision tower that is not loaded.
+            return partial(UntypedStorage, device="meta"), (node.nbytes(),)
         if isinstance(node, UntypedStorage):
             return _new_storage, (bytes_of(node).cpu().numpy(), node.device)
         if isinstance(node, Tensor):

@@ -16,6 +16,7 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from rigserve.patches.weights import packed
 from rigserve.placement.launch.settings import Launch
@@ -24,6 +25,7 @@ from rigserve.placement.plan import DraftWeights
 
 _EXPERT = re.compile(r".*\.mlp\.experts\.\d+\.(gate|up|down)_proj\.weight")
 _ROWS_AT_ONCE = 4096
+_SAMPLER_BLOCK = 8192
 _SCHEMES = {
     "int8": ("pack-quantized", {"type": "int", "num_bits": 8, "strategy": "group", "group_size": packed.INT8_GROUP}),
     "nvfp4": ("nvfp4-pack-quantized", {"type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size": 16}),
@@ -133,6 +135,17 @@ def quantise_projections(drafter: Any, form: DraftWeights) -> int:
                 module.packed = PackedLinear(module.weight.data, form)
                 module.weight, module.quant_method = None, module.packed.method
     return _nbytes(drafter) - before
+
+
+def guard_small_vocabulary(drafter: torch.nn.Module) -> None:
+    """Keep draft ids inside a vocabulary that is smaller than a block of vLLM's sampler, as a sample model's is.
+
+    vLLM's trial steps may give NaN logits. Its sampler then picks any place in its first block, and an id past the
+    embedding's end is a fault on the card.
+    """
+    for module in drafter.modules():
+        if type(module) is VocabParallelEmbedding and module.org_vocab_size < _SAMPLER_BLOCK:
+            module.register_forward_pre_hook(lambda embedding, ids: ids[0].clamp(0, embedding.org_vocab_size - 1))
 
 
 def _nbytes(model: torch.nn.Module) -> int:

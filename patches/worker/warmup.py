@@ -6,7 +6,7 @@ and not sent as requests, so they reach neither the metrics nor the prefix cache
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import cycle, islice
+from itertools import chain, cycle, islice
 from typing import Any
 
 import numpy as np
@@ -157,6 +157,10 @@ class StepBuilder:
             step.scheduled_new_reqs.append(
                 NewRequestData(req_id, prompt, [], sampling, None, blocks, cached, None, prompt)
             )
+            if self._runner.kv_block_zeroer:
+                # The cached tokens were never computed. In a hybrid model their blocks may hold another layer's state,
+                # which reads as NaN.
+                step.new_block_ids_to_zero = [*(step.new_block_ids_to_zero or ()), *chain(*blocks)]
             step.num_scheduled_tokens[req_id] = count
             step.total_num_scheduled_tokens += count
             self._computed[req_id] = cached + count

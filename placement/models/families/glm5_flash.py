@@ -228,6 +228,10 @@ class _PortableFlash(Glm5Flash):
     def restores_caches(self) -> bool:
         return True
 
+    def activation_bytes(self, tp: int) -> int:
+        """Count 4 copies of KDA's queries, keys and values. Its prefill peaked 3.3 above vLLM's trial step on an H200."""
+        return 4 * 2 * 3 * self._linear_width // tp
+
     def snapshot_bytes(self, layer: int, settings: CacheSettings) -> int:
         if not self._is_linear(layer):
             return sum(cache.page_bytes for cache in self.caches(layer, settings) if cache.kind == "ring")

@@ -30,7 +30,7 @@ class Model(nn.Module):
         super().__init__()
         self.raw, self.norm = nn.Parameter(torch.empty(WIDTH, WIDTH)), nn.Parameter(torch.ones(WIDTH))
         self.shared_later, self.bias = nn.Parameter(torch.empty(WIDTH, WIDTH)), nn.Parameter(torch.zeros(WIDTH))
-        self.head = nn.Linear(WIDTH, WIDTH)
+        self.head, self.unused = nn.Linear(WIDTH, WIDTH), nn.Parameter(torch.empty(WIDTH, WIDTH, device="meta"))
         self.register_buffer("table", torch.zeros(WIDTH, WIDTH))
         self.context, self.positions = context, torch.arange(context)
         self.method, self.lock = SimpleNamespace(stages=["raw"], flags={"raw"}, norm=self.norm), threading.Lock()
