@@ -61,8 +61,6 @@ def plan_again(old: Layout, rig: Rig, shape: ModelShape, fixed: PlanOptions, cho
         "mtp": fixed.mtp if old.mtp else 0,
         "kv_cache": "nvfp4" if old.stages[0].kv_cache == "nvfp4" else None,  # The search does not try this by itself.
     }
-    if shape.on_kernels(old.stages[0].kernels) is not shape:  # The planner never chooses our kernels for such a model.
-        always["kernels"] = "portable"
     options = fixed.model_copy(update=always | {"context": min(old.context, MIN_CONTEXTS[-1])})
     named = tuple(host for host in rig.hosts if host.name in {stage.host for stage in old.stages})
     if named and planner.fits(smaller := rig.model_copy(update={"hosts": named}), shape, options):

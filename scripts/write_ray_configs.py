@@ -11,7 +11,7 @@ COMMANDS = {
     "ray_configs/cmp8-no-p2p": f"ray_configs/rigs/cmp8-no-p2p.yaml {_COMMON} {_CMPS} --context 524288",
     "ray_configs/fleet": f"ray_configs/rigs/fleet.yaml {_COMMON} {_CMPS} --context 524288 --max-replicas 8",
     "ray_configs/cmp4-flash": (
-        "ray_configs/rigs/cmp4.yaml --model glm-5.3-flash --kernels portable --tp 1 --layers 13,12,12,8 --mtp 3 "
+        "ray_configs/rigs/cmp4.yaml --model glm-5.3-flash --tp 1 --layers 13,12,12,8 --mtp 3 "
         "--context 1M --ssh-user rig"
     ),
     "ray_configs/blackwell4": (

@@ -63,7 +63,7 @@ class NewKeeper:
 
     def request(self, bundles: Sequence[dict[str, float]], node_ids: Sequence[str], name: str) -> PlacementGroup:
         """Request a placement group that the keeper owns."""
-        return _ask(self._actor.reserve.remote(bundles, node_ids, name))  # type: ignore[no-any-return]
+        return _ask(self._actor.reserve.remote(bundles, node_ids, name))
 
     def record(self, cards: PlacementGroup) -> Lease:
         assert self._lease and self._keeping.weights
@@ -118,4 +118,4 @@ def _watch(keeper: str) -> Future[None] | None:
         _ask(actor.__ray_ready__.remote())
     except (ValueError, PlacementError):
         return None
-    return actor.live.remote().future()  # type: ignore[no-any-return]
+    return actor.live.remote().future()

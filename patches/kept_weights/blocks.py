@@ -42,7 +42,7 @@ class Block(NamedTuple):
         return cls(descriptor, torch.frombuffer(mmap.mmap(descriptor.fileno(), nbytes), dtype=torch.uint8))
 
     def storage(self, start: int, end: int) -> UntypedStorage:
-        return self.data.untyped_storage()[start:end]  # type: ignore[no-any-return]
+        return self.data.untyped_storage()[start:end]
 
 
 class Place(NamedTuple):
@@ -73,6 +73,6 @@ def move_into_blocks(
             if place.block == index:
                 block.data[place.start : place.end] = bytes_of(storages[number])
                 # The swap also reaches views that no attribute of the model names.
-                storages[number]._swap_data_ptr_(block.storage(place.start, place.end))  # type: ignore[attr-defined]
+                storages[number]._swap_data_ptr_(block.storage(place.start, place.end))
     torch.cuda.empty_cache()
     return blocks, places

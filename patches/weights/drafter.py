@@ -25,7 +25,7 @@ from rigserve.placement.plan import DraftWeights
 
 _EXPERT = re.compile(r".*\.mlp\.experts\.\d+\.(gate|up|down)_proj\.weight")
 _ROWS_AT_ONCE = 4096
-_SAMPLER_BLOCK = 8192
+_SAMPLER_BLOCK = 1024
 _SCHEMES = {
     "int8": ("pack-quantized", {"type": "int", "num_bits": 8, "strategy": "group", "group_size": packed.INT8_GROUP}),
     "nvfp4": ("nvfp4-pack-quantized", {"type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size": 16}),
@@ -144,7 +144,7 @@ def guard_small_vocabulary(drafter: torch.nn.Module) -> None:
     embedding's end is a fault on the card.
     """
     for module in drafter.modules():
-        if type(module) is VocabParallelEmbedding and module.org_vocab_size < _SAMPLER_BLOCK:
+        if isinstance(module, VocabParallelEmbedding) and module.org_vocab_size < _SAMPLER_BLOCK:
             module.register_forward_pre_hook(lambda embedding, ids: ids[0].clamp(0, embedding.org_vocab_size - 1))
 
 

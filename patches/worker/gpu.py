@@ -12,7 +12,6 @@ from rigserve.common.errors import UserError
 from rigserve.patches import rebind
 from rigserve.patches.kernels import tuning
 from rigserve.patches.weights import experts, projections
-from rigserve.patches.weights.drafter import guard_small_vocabulary
 from rigserve.patches.worker.choice import make_runner
 from rigserve.patches.worker.planned import PlannedWorker
 from rigserve.patches.worker.warmup import warm_up
@@ -52,8 +51,6 @@ class GpuWorker(PlannedWorker):
             # Qwen3.5's norms take FlashInfer's kernels, which nvcc must build. Their Triton kernel needs no toolkit.
             if type(module).__name__.endswith("RMSNorm") and hasattr(module, "use_flashinfer"):
                 module.use_flashinfer = False
-        if (drafter := self.get_draft_model()) is not None:
-            guard_small_vocabulary(drafter)
         card = torch.cuda.get_device_name(self.device)
         try:
             tuning.active = tuning_file.load(card)

@@ -11,7 +11,7 @@ from rigserve.common.errors import UserError
 from rigserve.patches import rebind
 from rigserve.patches.kept_weights.rank import own_weights
 from rigserve.patches.loader.stage import StageLoader
-from rigserve.patches.weights.drafter import quantise_projections
+from rigserve.patches.weights.drafter import guard_small_vocabulary, quantise_projections
 from rigserve.patches.weights.exl3_config import Exl3Config
 from rigserve.patches.worker import links
 from rigserve.patches.worker.in_use import attention_layers, kernels_in_use
@@ -100,6 +100,8 @@ class PlannedWorker(Worker):
                     self.model_runner.model_memory_usage += quantise_projections(drafter, precision)
                 kept.end_step()
         kept.finish_loading()
+        if drafter is not None:
+            guard_small_vocabulary(drafter)
         self._require_planned_cache()
         report(self.launch, self.rank, "sizing the cache")
 

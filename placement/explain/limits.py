@@ -72,7 +72,7 @@ def caveats(pipeline: Pipeline, complete: bool) -> Iterator[str]:
     if no_speed := [config.card.name for config in configs if not config.card.has_speed]:
         yield f"No speed is predicted: {listed(no_speed)} has no bandwidth_gb_s and tflops in its spec."
     if pipeline.shape.family.KERNELS == "portable":
-        yield f"Our kernels for {pipeline.shape.family.TITLE} have run only on the CPU engine, and on no card."
+        yield f"Our kernels for {pipeline.shape.family.TITLE} have run on one H200, and only with random weights."
     hosts, tp = {group.host.name for group in pipeline.groups}, pipeline.tp
     unmeasured = {
         "NVLink": any(config.uses_nvlink for config in configs),

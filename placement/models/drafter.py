@@ -50,7 +50,7 @@ def as_served(shape: ModelShape, kernels: str | None, drafter: Drafter | None) -
     if drafter is None:
         return shape
     if not (family := shape.family.with_drafter(drafter)):
-        raise UserError("--drafter is only for GLM-5.3-Flash, with --kernels portable")
+        raise UserError("--drafter is only for GLM-5.3-Flash, and not with --kernels stock")
     theirs, ours = (drafter.hidden_size, drafter.vocab_size), (family.hidden_size, family.vocab_size)
     if theirs != ours or max(drafter.target_layer_ids) >= shape.layers:
         raise UserError(f"the drafter in {drafter.path} was made for a model of another width, vocabulary or depth")

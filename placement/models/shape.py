@@ -125,8 +125,8 @@ class ModelShape:
         return (0, self.family.block_drafts) if self.family.block_drafts else (0, 1, 2, 3)
 
     def on_kernels(self, kernels: str | None) -> "ModelShape":
-        """Return the shape as these kernels hold the model. It differs for a family that ours run only on request."""
-        family = self.family.on_portable_kernels() if kernels == "portable" else None
+        """Return the shape as these kernels hold the model. It differs for a family whose caches ours lay out anew."""
+        family = self.family.on_portable_kernels() if kernels != "stock" else None
         return replace(self, family=family) if family else self
 
     def needs_relay(self, layer: int) -> bool:

@@ -1,5 +1,5 @@
 # For `serve deploy`. Written by rigserve.
-# The planner predicts a KV cache of 3,464,121 tokens for each replica.
+# The planner predicts a KV cache of 4,049,965 tokens for each replica.
 proxy_location: Disabled
 logging_config:
   enable_access_log: false
@@ -72,11 +72,11 @@ applications:
     start_deadline_s: 7200.0
     connect_deadline_s: 120.0
     tune: true
+    keep_weights: true
     drain_s: 900.0
     replan: false
     chosen:
     - context
-    - kernels
     - mtp
     - tp
     - layers

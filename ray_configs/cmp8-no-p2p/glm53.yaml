@@ -72,6 +72,7 @@ applications:
     start_deadline_s: 7200.0
     connect_deadline_s: 120.0
     tune: true
+    keep_weights: true
     drain_s: 900.0
     replan: false
     chosen:

@@ -115,17 +115,18 @@ def replica_host(rig):
     return next(host for host in rig.hosts if pids(host, ENGINE_CORE))
 
 
-def assert_back(rig, ranks=2):
+def assert_back(rig, ranks=2, kept=(0, 1)):
     await_health(rig, 200, RETURN_S)
     if rig.streams:
         assert [finish() for finish in rig.streams] == rig.undisturbed
         rig.streams = None
     assert rig.api.greedy("Hello", 8)[0] == rig.answer
-    kinds = ("ray::Rank", ENGINE_CORE, "ServeReplica:rigserve:Engine", "/raylet/raylet ", "sleep 86400")
+    kinds = ("ray::Rank", ENGINE_CORE, "ServeReplica:rigserve:Engine", "ray::Keeper", "/raylet/raylet ", "sleep 86400")
     counts = [sum(len(pids(host, kind)) for host in rig.hosts) for kind in kinds]
-    assert counts == [ranks, 1, 1, 2, 2], "\n".join(host.run("ps -eo pid,stat,args") for host in rig.hosts)
+    assert counts == [ranks, 1, 1, 1, 2, 2], "\n".join(host.run("ps -eo pid,stat,args") for host in rig.hosts)
     groups = json.loads(rig.head.run("ray list placement-groups --filter state!=REMOVED --format json 2>/dev/null"))
-    assert [group["state"] for group in groups] == ["CREATED"]
+    assert [group["state"] for group in groups] == ["CREATED"] * 2  # These are the cards and their lease.
+    assert status(rig)["replicas"][0]["kept_stages"] == list(kept)
 
 
 def inject(rig, fault, busy):
@@ -200,20 +201,20 @@ def test_after_the_loss_of_the_head_what_ran_is_deployed_again(rig):
     rig.head.run(f"ip link set to-b down; kill -KILL {pids(rig.head, 'gcs_server')[0]}")
     wait_for(lambda: (rig.head.home / "unit.log").read_text().count("Deploying what ran") == 2, 400, "a second try")
     rig.head.run("ip link set to-b up")
-    assert_back(rig)
+    assert_back(rig, kept=())
 
 
 def test_a_cut_link_is_survived(rig):
     inject(rig, lambda: rig.head.run("ip link set to-b down"), busy=True)
     wait_for(lambda: "b" not in {card["host"] for card in status(rig)["cards"]}, 180, "Ray to lose the worker")
     rig.head.run("ip link set to-b up")
-    assert_back(rig)
+    assert_back(rig, kept=())
 
 
 def test_a_card_with_a_fatal_xid_is_left_out_of_a_new_plan(rig):
     rig.worker.run("rigserve resume; echo '[9.5] NVRM: Xid (PCI:0000:01:00): 79, fallen off the bus' >>kern.log")
     inject(rig, signal_rank(rig.worker, "KILL"), busy=False)
-    assert_back(rig, ranks=1)
+    assert_back(rig, ranks=1, kept=())
     now = status(rig)
     assert [(stage["host"], stage["layers"]) for stage in now["replicas"][0]["stages"]] == [("a", 2)]
     assert "Xid 79" in now["cards"][1]["barred"]

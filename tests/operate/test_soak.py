@@ -23,6 +23,7 @@ from rich.console import Console
 
 from rigserve.checkpoint.sample.model import write_sample
 from rigserve.cluster.runtime.local import on_loopback
+from rigserve.cluster.state.kept import read_kept
 from rigserve.cluster.state.progress import read_progress
 from rigserve.cluster.state.replicas import read_records
 from rigserve.embedded import free_port, serving
@@ -37,7 +38,7 @@ SEED = os.environ.get("RIGSERVE_SOAK_SEED", "0")
 CLIENTS, BURST, MAX_SEQS, MAX_QUEUED = 8, 16, 4, 12
 RETURN_S, SETTLE_S = 600, 240
 RANK, HEAD = "ray::Rank", "/gcs_server |ray::ServeController"
-KINDS = (RANK, ENGINE_CORE, "ServeReplica:rigserve:Engine", "ServeReplica:rigserve:Router")
+KINDS = (RANK, ENGINE_CORE, "ray::Keeper", "ServeReplica:rigserve:Engine", "ServeReplica:rigserve:Router")
 
 pytestmark = [pytest.mark.engine, pytest.mark.alone, pytest.mark.long, pytest.mark.timeout(SOAK_S + 1800)]
 
@@ -154,6 +155,7 @@ class Soak:
         """Return whatever is held beyond the needs of two idle replicas."""
         status, (holders, _) = await self.status(), read_records()
         groups = {group for group, entry in placement_group_table().items() if entry["state"] != "REMOVED"}
+        groups ^= {record.group for record in read_kept()}
         found = {
             "queue places": status["queued"] + sum(each["sequences"] for each in status["replicas"]),
             "requests in engines": sum(each["in_engine"] for each in status["replicas"]),

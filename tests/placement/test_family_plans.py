@@ -84,14 +84,14 @@ def test_what_vllm_or_our_scheduler_cannot_do_is_refused(shape, options, message
         planned(EIGHT, shape, **options)
 
 
-def test_flash_runs_as_a_pipeline_on_sm_80_only_when_our_kernels_are_asked_for():
+def test_flash_runs_as_a_pipeline_on_sm_80_unless_stock_kernels_are_asked_for():
     rig = rig_of(cmp_170hx=4)
-    with pytest.raises(UserError, match="`--kernels portable` lifts that"):
-        planner.plan(rig, FLASH, PlanOptions())
-    proposal = planner.plan(rig, FLASH, PlanOptions(kernels="portable", tp=1, context=262144), runners_up=False)
+    with pytest.raises(UserError, match="ours, which `--kernels auto` gives"):
+        planner.plan(rig, FLASH, PlanOptions(kernels="stock"))
+    proposal = planner.plan(rig, FLASH, PlanOptions(tp=1, context=262144), runners_up=False)
     assert [(stage.kernels, stage.kv_cache) for stage in proposal.plan.layout.stages] == [("portable", "bf16")] * 4
     assert not proposal.cannot_run
-    assert any("only on the CPU engine" in note for note in proposal.notes)
+    assert any("only with random weights" in note for note in proposal.notes)
     assert pipeline_of(proposal.plan, rig, FLASH).pool_tokens(262144) == proposal.kv_pool_tokens
     with pytest.raises(UserError, match="needs --kv-cache bf16"):
         planner.plan(rig, FLASH, PlanOptions(kernels="portable", kv_cache="int8"))
@@ -100,9 +100,9 @@ def test_flash_runs_as_a_pipeline_on_sm_80_only_when_our_kernels_are_asked_for()
 @pytest.mark.parametrize(
     ("rig", "shape", "options", "why"),
     [
-        (EIGHT, FLASH, {}, "cmp-170hx is sm_80"),
+        (EIGHT, FLASH, {"kernels": "stock"}, "cmp-170hx is sm_80"),
         (EIGHT, V4, {}, "cmp-170hx is sm_80"),
-        (rig_of(rtx_pro_6000=4), FLASH, {"layers": (24, 21)}, "only as one stage"),
+        (rig_of(rtx_pro_6000=4), FLASH, {"kernels": "stock", "layers": (24, 21)}, "only as one stage"),
     ],
 )
 def test_a_model_that_cannot_run_gets_an_estimate_and_no_plan_to_deploy(rig, shape, options, why):
@@ -116,7 +116,7 @@ def test_a_model_that_cannot_run_gets_an_estimate_and_no_plan_to_deploy(rig, sha
 def test_on_a_mixed_rig_a_model_keeps_to_the_cards_that_run_it_and_to_one_cache_format():
     rig = rig_of(cmp_170hx=8, rtx_pro_6000=4)
     for shape in (FLASH, V4):
-        proposal = planned(rig, shape, optimize="context")
+        proposal = planned(rig, shape, kernels="stock", optimize="context")
         assert (proposal.plan.assignment.hosts, proposal.cannot_run) == (("rtx_pro_6000",), ())
     assert len({stage.kv_cache for stage in planned(rig, V41, optimize="context").plan.layout.stages}) == 1
 

@@ -7,7 +7,7 @@ import pytest
 from rigserve.common.errors import UserError
 from rigserve.placement import planner
 from rigserve.placement.cost.deployed import Deployed
-from rigserve.placement.hardware.rig import load_rig
+from rigserve.placement.hardware.rig import Host, Rig, load_rig
 from rigserve.placement.launch.settings import HostSettings, Launch
 from rigserve.placement.models.config import shape_from_config
 from rigserve.placement.models.drafter import read_drafter
@@ -20,7 +20,8 @@ from tests.placement.examples import GLM, RIGS, dflash_config
 
 CONFIG = PRESETS["glm-5.3-flash"]
 FLASH, FOUR, MIB = shape_from_config(CONFIG), load_rig(RIGS / "cmp4.yaml"), 2**20
-PIPELINE = {"kernels": "portable", "tp": 1, "layers": (13, 12, 12, 8), "mtp": 3, "context": 262144}
+KERNELS = (None, "auto", "portable")
+PIPELINE = {"tp": 1, "layers": (13, 12, 12, 8), "mtp": 3, "context": 262144}
 
 
 def planned(shape=FLASH, **options):
@@ -39,6 +40,13 @@ def test_four_stages_get_every_kind_of_draft_and_all_but_the_last_hold_three_sna
     more = [with_it.buffers - without.buffers for with_it, without in zip(deep.memory, plain.memory, strict=True)]
     # A linear layer saves four states of 4 MiB and a window, and a sparse layer saves its ring.
     assert more == [3 * (linear * (16 * MIB + 6 * 49152) + 3 * 4096) for linear in (10, 9, 9)] + [0]
+
+
+@pytest.mark.parametrize("gpu", ["cmp-170hx", "h200", "rtx-pro-6000"])
+def test_the_default_is_our_kernels_which_need_no_nvcc(gpu):
+    rig = Rig(hosts=(Host(name="a", gpu=gpu, count=4),))
+    default, *others = (planner.plan(rig, FLASH, PlanOptions(kernels=each), False).plan for each in KERNELS)
+    assert (others, default.layout.stages[0].kernels) == ([default] * 2, "portable")
 
 
 def test_the_host_cache_is_sized_by_whole_blocks():
@@ -94,7 +102,7 @@ def test_only_the_last_stages_host_needs_the_drafters_weights(tmp_path):
         ({"layer_types": 7}, {}, "not a list"),
         ({"layer_types": ["sliding_attention", "full_attention"]}, {}, "mixes kinds of attention"),
         ({"quantization_config": {"quant_method": "fp8"}}, {}, "use its BF16 build"),
-        ({}, {"kernels": None}, "only for GLM-5.3-Flash, with --kernels portable"),
+        ({}, {"kernels": "stock"}, "only for GLM-5.3-Flash, and not with --kernels stock"),
         ({}, {"shape": GLM}, "only for GLM-5.3-Flash"),
         ({}, {"mtp": 0}, "needs draft tokens"),
         ({}, {"context_drafts": True}, "--context-drafts does not work with --drafter"),

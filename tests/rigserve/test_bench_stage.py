@@ -44,7 +44,8 @@ def test_the_stage_of_flash_has_the_real_layers_and_only_our_side_gets_our_block
     assert (stage.blocks, stage.mtp) == (real.blocks[4:12], real.mtp)
     assert planned_memory(config, ours).need < 50 * 2**30
     flags = [set(one_card_launch("model", layout, 1).vllm_args(config)) for layout in (ours, stock)]
-    assert flags[0] ^ flags[1] == {"--block-size=256", "--block-size=64"}
+    linear_attention = (f"--kda-{step}-backend=triton" for step in ("prefill", "decode"))
+    assert flags[0] ^ flags[1] == {"--block-size=256", "--block-size=64", *linear_attention}
     assert "--language-model-only" in flags_for("defaults", list(flags[1]))
     assert 7e9 < bytes_read(config, ours, 1, 4, 3) < 12e9
 

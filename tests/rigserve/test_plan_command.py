@@ -148,7 +148,7 @@ def test_bad_sessions(value, message):
 
 
 def test_a_figure_that_no_published_run_backs_has_no_error_bar():
-    text = invoke(plan, EIGHT[0], "--model", "glm-5.3-flash")
+    text = invoke(plan, EIGHT[0], "--model", "glm-5.3-flash", "--kernels", "stock")
     assert ("±" in text, text.count("(not checked)"), "It cannot run on this rig" in text) == (False, 4, True)
 
 

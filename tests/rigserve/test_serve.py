@@ -97,7 +97,7 @@ def test_greedy_tokens_are_transformers_streamed_and_not(api):
 def test_start_up_shows_the_placement_and_its_phases(server, api):
     assert re.search(r"0 +desk +0 .* 0-16.*\n +1 +desk +1 .* 17-29", server.output)
     phases = re.findall(r"^\[ *\d+ s\] (.*)$", server.output, re.MULTILINE)
-    lasting = ["starting Ray", "starting the engine", "starting ranks", "loading weights", "ready"]
+    lasting = ["starting Ray", "starting the engine", "loading weights", "ready"]
     assert [phase for phase in phases if phase in lasting] == lasting
 
 

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.engine
 
 HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 needs_hopper = pytest.mark.skipif(not HOPPER, reason="only a Hopper card can pass for an sm_80 one")
-PLAN = ("--kernels", "portable", "--tp", 1, "--mtp", 3)
+PLAN = ("--tp", 1, "--mtp", 3)
 TWO_STAGES = ("--layers", "2,2", "--context-drafts", "--verbose")
 TOLERANCE = 0.1
 """This bounds the mean error in log-probability, as it does for GLM-5's sample."""

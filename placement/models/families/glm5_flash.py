@@ -31,7 +31,7 @@ _FP8_SIZING_ROW = 656
 _KERNEL_ROWS = 64
 """The indexer, and the attention that reads fp8, take a page in parts of this many rows."""
 
-_OURS = " (`--kernels portable` lifts that, and has run only on the CPU engine)"
+_OURS = " (ours, which `--kernels auto` gives its published head sizes, have no such limit)"
 
 _FLASH: dict[str, Any] = {
     "model_type": "glm5_next_text",
@@ -229,7 +229,7 @@ class _PortableFlash(Glm5Flash):
         return True
 
     def activation_bytes(self, tp: int) -> int:
-        """Count 4 copies of KDA's queries, keys and values. Its prefill peaked 3.3 above vLLM's trial step on an H200."""
+        """Count 4 copies of KDA's queries, keys and values. A prefill took 3.3 more than vLLM's trial step does."""
         return 4 * 2 * 3 * self._linear_width // tp
 
     def snapshot_bytes(self, layer: int, settings: CacheSettings) -> int:
@@ -251,8 +251,13 @@ class _PortableFlash(Glm5Flash):
         return None
 
     def vllm_flags(self, layout: Layout) -> Flags:
-        """vLLM rounds its block up to a multiple of this size, so that the block holds whole pages of pools."""
-        flags = super().vllm_flags(layout) | {"block-size": _KERNEL_ROWS * self.index_kpool}
+        flags = super().vllm_flags(layout) | {
+            # vLLM rounds its block up to a multiple of this size, so that the block holds whole pages of pools.
+            "block-size": _KERNEL_ROWS * self.index_kpool,
+            # Every card then runs the linear attention that an sm_80 one does, which is the one that we have tested.
+            "kda-prefill-backend": "triton",
+            "kda-decode-backend": "triton",
+        }
         return flags | (draft_flags(layout, "dflash", model=layout.drafter.path) if layout.drafter else {})
 
     def with_drafter(self, drafter: Drafter) -> Glm5Flash:
