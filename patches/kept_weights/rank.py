@@ -22,6 +22,7 @@ from rigserve.placement.launch.settings import Launch
 logger = init_logger("vllm.rigserve")  # Only loggers under "vllm" reach its log.
 
 _STAND_IN_BYTES = 16
+_MOST_COPIED_BYTES = 16 << 20
 
 
 class _Manifest(NamedTuple):
@@ -95,7 +96,11 @@ class KeptWeights:
                 self._manifest.records.append(snapshot.record(self._number_of))
 
     def _number_of(self, storage: UntypedStorage) -> int | None:
-        if storage.nbytes() < LARGE_BYTES or storage.device != self._device:
+        # Host memory that is mapped into a card's addresses looks like the card's own, but cannot be resized.
+        elsewhere = storage.device != self._device or (storage.is_cuda and not storage.resizable())
+        if elsewhere and storage.device.type != "meta" and storage.nbytes() >= _MOST_COPIED_BYTES:
+            raise ValueError("some of them are in the host's memory")
+        if elsewhere or storage.nbytes() < LARGE_BYTES:
             return None
         if storage not in self._numbers:
             self._numbers[storage] = len(self._storages)

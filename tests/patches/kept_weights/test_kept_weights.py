@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from rigserve.common import descriptors
 from rigserve.common.descriptors import DescriptorStore
 from rigserve.patches.kept_weights import blocks
 from rigserve.patches.kept_weights.changes import parameters_without_memory
@@ -124,6 +125,15 @@ def test_a_model_that_cannot_be_kept_still_serves(store, monkeypatch):
         model, kept = start(store)
         assert (kept.taken, len(opened), bool(model(torch.ones(1, WIDTH)).isfinite().all())) == (False, 1, True)
     assert not start(store)[1].taken
+
+
+def test_weights_that_are_not_on_the_ranks_device_are_neither_moved_nor_copied(store):
+    kept, model = KeptWeights(store, 0, b"same", torch.device("cuda", 0)), nn.Embedding(4096, 1024)
+    kept.begin_step(model)
+    kept.end_step()
+    kept.finish_loading()
+    kept.hand_over()
+    assert (kept.nbytes, descriptors.take(store, 0)) == (0, [])
 
 
 def test_a_weight_that_was_dropped_and_is_now_needed_stops_the_start(store):
