@@ -144,6 +144,13 @@ class KeptWeights:
 
 
 _own: KeptWeights | None = None
+_own_store: str | None = None
+
+
+def keep_weights_in(store: str | None) -> None:
+    """Name this process's store. Without one, its weights are not kept."""
+    global _own_store
+    _own_store = store
 
 
 def own_weights(vllm_config: Any) -> KeptWeights:
@@ -152,9 +159,6 @@ def own_weights(vllm_config: Any) -> KeptWeights:
     if _own is None:
         launch, rank = Launch.of(vllm_config), torch.distributed.get_rank()
         device = torch.device("cpu") if launch.on_cpu else torch.device("cuda", torch.cuda.current_device())
-        # Other backends may keep addresses inside tensors, or state outside the model, which a record cannot carry.
-        known = launch.on_cpu or vllm_config.kernel_config.moe_backend == "marlin"
-        store = launch.store_of(rank) if known and vllm_config.load_config.load_format.startswith("rigserve") else None
         facts = {"device": device, "env": launch.host_settings_of(rank).env}
-        _own = KeptWeights(store, rank, fingerprint(vllm_config, rank, **facts) if store else b"", device)
+        _own = KeptWeights(_own_store, rank, fingerprint(vllm_config, rank, **facts) if _own_store else b"", device)
     return _own

@@ -9,7 +9,7 @@ from vllm.v1.worker.gpu_worker import Worker
 
 from rigserve.common.errors import UserError
 from rigserve.patches import rebind
-from rigserve.patches.kept_weights.rank import own_weights
+from rigserve.patches.kept_weights.rank import keep_weights_in, own_weights
 from rigserve.patches.loader.stage import StageLoader
 from rigserve.patches.weights.drafter import guard_small_vocabulary, quantise_projections
 from rigserve.patches.weights.exl3_config import Exl3Config
@@ -50,6 +50,12 @@ class PlannedWorker(Worker):
         vllm_config.parallel_config.disable_custom_all_reduce |= stage.all_reduce != "custom"
         if settings.p2p is False:  # FlashInfer's fused all-reduce writes into the other cards' memory.
             vllm_config.compilation_config.pass_config.fuse_allreduce_rms = False
+        # vLLM names its cache of compiled graphs after this, so each start would otherwise compile them again.
+        vllm_config.additional_config |= self.launch.lasting_config()
+        # Other backends may keep addresses inside tensors, or state outside the model, which a record cannot carry.
+        can_record = self.launch.on_cpu or vllm_config.kernel_config.moe_backend == "marlin"
+        if can_record and vllm_config.load_config.load_format == self.load_format:
+            keep_weights_in(self.launch.store_of(rank))
         rebind.apply(*self.rebindings)
         # A CPU that stands in for a card has none of vLLM's kernels, whichever that card would use.
         if stage.kernels == "portable" or self.launch.on_cpu:

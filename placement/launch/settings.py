@@ -130,6 +130,10 @@ class Launch(Frozen):
     def additional_config(self) -> dict[str, Any]:
         return {_CONFIG_KEY: self.model_dump(mode="json")}
 
+    def lasting_config(self) -> dict[str, Any]:
+        """Return `additional_config` without what differs from one start to the next on the same cards."""
+        return self.model_copy(update={"bundles": (), "progress_key": "", "keeper": ""}).additional_config()
+
     def vllm_args(self, config: Mapping[str, Any]) -> list[str]:
         """Return vLLM's flags, given the model's config.json. The user's flags come after these, and so win."""
         layout = self.plan.layout

@@ -109,3 +109,10 @@ def test_a_rank_sees_its_own_stage_first_and_no_card_of_another_replica():
     assert launch().visible_cards(0) == "GPU-bw0,GPU-bw1"
     assert launch().visible_cards(5) == "GPU-cmp1,GPU-cmp3,GPU-cmp4,GPU-cmp6"
     assert [launch().uuid_of(rank) for rank in (2, 5)] == ["GPU-cmp4", "GPU-cmp3"]
+
+
+def test_two_starts_on_the_same_cards_give_vllm_the_same_config_to_hash():
+    first, second = (launch(progress_key=name, keeper=name, bundles=[len(name)] * 6) for name in ("a", "bb"))
+    assert first.lasting_config() == second.lasting_config() == launch().additional_config()
+    assert [first.store_of(rank) for rank in (1, 2, 5)] == ["a-0", "a-1", "a-1"]
+    assert launch().store_of(0) is None
