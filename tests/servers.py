@@ -143,9 +143,11 @@ class Server:
         return [self.process, *self.process.children(recursive=True)]
 
     def kill_rank(self):
-        """Requests that follow wait for the next replica."""
+        """Kill the last rank, and return once the next replica serves."""
         ranks = [each for each in running(self.processes) if "ray::Rank" in " ".join(each.cmdline())]
         ranks[-1].kill()
+        for healthy in (False, True):
+            wait_for(lambda want=healthy: self.api.http.get("/health").is_success == want, START_S, "a restart")
 
     def ranks_that_took_weights(self):
         """This needs `--verbose`."""

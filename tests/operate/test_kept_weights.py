@@ -47,6 +47,7 @@ class Site:
 
         (record,) = wait_for(new, START_S, "a new replica")
         self.known.add(record.name)
+        wait_for(lambda: self.api.http.get("/health").is_success, 30, "the router")
         for crash in read_records()[1]:
             crash.forget()
         return record

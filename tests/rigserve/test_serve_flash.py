@@ -53,6 +53,10 @@ def test_on_the_cpu_engine(tmp_path):
         reply = api.client.chat.completions.create(model=api.model, messages=messages, max_tokens=4)
         assert (reply.usage.completion_tokens, pool_tokens(api) >= 1024) == (4, True)
 
+        before = api.teacher_forced(prompt(90))
+        server.kill_rank()
+        assert (api.teacher_forced(prompt(90)), server.ranks_that_took_weights()) == (before, [0, 1])
+
 
 @pytest.fixture(scope="module")
 def real_widths(tmp_path_factory):
