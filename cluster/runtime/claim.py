@@ -21,7 +21,6 @@ from rigserve.cluster.runtime.groups import request, request_by_name
 from rigserve.cluster.runtime.keeper import end_keeper
 from rigserve.cluster.runtime.keeping import Keeping, Lease, NewKeeper, take_over
 from rigserve.cluster.runtime.survey import joined_nodes
-from rigserve.cluster.state.replicas import read_records
 from rigserve.common.errors import PlacementError
 from rigserve.placement.hardware.assign import assign
 from rigserve.placement.launch.settings import bundles
@@ -96,7 +95,7 @@ def claim(
         extra_s = 0.0
         try:
             nodes = _usable_nodes(find_nodes, keeping)
-            if keeping and (taken := _take_over_after_failure(keeping, nodes, give_up)):
+            if keeping and (taken := _take_over_when_left(keeping, nodes, give_up)):
                 return Claim.leased(Plan(layout=layout, assignment=taken[0]), nodes, taken[1])
             assign(layout, [node.host for node in nodes.values()], {name: nodes[name].usable_gpus for name in nodes})
             extra_s = drain_s if _other_replicas() else 0
@@ -119,12 +118,10 @@ def _usable_nodes(find_nodes: Callable[[], list[Node]], keeping: Keeping | None)
         raise
 
 
-def _take_over_after_failure(
-    keeping: Keeping, nodes: dict[str, Node], give_up: float
-) -> tuple[Assignment, Lease] | None:
-    """Take over kept cards. Serve starts a replica while the failed one is still ending, so wait for that one."""
+def _take_over_when_left(keeping: Keeping, nodes: dict[str, Node], give_up: float) -> tuple[Assignment, Lease] | None:
+    """Take over kept cards. Serve starts a replica while the last one is still ending, so wait a little for it."""
     while True:
-        is_ending = any(record.failure for record in read_records()[0])
+        is_ending = bool(keeping.weights) and keeping.is_one_stopping()
         if (taken := take_over(keeping, nodes)) or not is_ending or time.monotonic() > give_up:
             return taken
         time.sleep(_POLL_S)

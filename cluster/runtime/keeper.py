@@ -70,9 +70,10 @@ class Keeper:
 
     def __init__(self, name: str, node_ids: Sequence[str], is_expected: Callable[[], bool]) -> None:
         self._name, self._is_expected = name, is_expected
-        self._stores = [
-            _on(node_id, WeightStore).remote(store_name(name, host)) if host else WeightStore(store_name(name, host))
-            for host, node_id in enumerate(node_ids)
+        self._own_store = WeightStore(store_name(name, 0))
+        self._other_stores = [
+            _on(node_id, WeightStore, max_restarts=-1).remote(store_name(name, host))
+            for host, node_id in enumerate(node_ids[1:], 1)
         ]
         self._watching = asyncio.get_event_loop().create_task(self._end_when_unwanted())
 

@@ -29,6 +29,8 @@ class Keeping(NamedTuple):
     """This is a hash of the settings that decide the weights. If it is None, nothing is kept."""
     is_expected: Callable[[], bool]
     """A keeper without a replica calls this, and frees the cards once it returns false."""
+    is_one_stopping: Callable[[], bool] = lambda: False
+    """This says whether another replica of the deployment is about to leave its cards."""
 
 
 class Lease(NamedTuple):

@@ -47,7 +47,7 @@ from rigserve.serve_apps.replica.preparing import (
 from rigserve.serve_apps.replica.replanning import replan
 from rigserve.serve_apps.replica.start_summary import start_summary, with_tuning
 from rigserve.serve_apps.replica.start_watch import StartWatch
-from rigserve.serve_apps.replica.succession import is_replica_expected
+from rigserve.serve_apps.replica.succession import is_replica_expected, is_replica_stopping
 from rigserve.serve_apps.replica.supervision import Supervision, stages_of
 
 if TYPE_CHECKING:
@@ -183,7 +183,9 @@ class Engine:
             self._find_nodes,
             self.settings.drain_s,
             lambda reason: self.progress.phase(f"waiting for cards: {reason}"),
-            Keeping("/".join(names), weights, partial(is_replica_expected, *names)),
+            Keeping(
+                "/".join(names), weights, partial(is_replica_expected, *names), partial(is_replica_stopping, *names)
+            ),
         )
 
     def _claim(self) -> Claim:
