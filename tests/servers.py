@@ -121,6 +121,7 @@ class Server:
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
         self._api = None
+        env["RAY_DEDUP_LOGS"] = "0"  # Ray would hold back a rank's line that is like another rank's.
         with self._log.open("w") as log:
             command = [*program, *map(str, args)]
             self.process = psutil.Popen(command, stdout=log, stderr=log, env=users_env(**env), start_new_session=True)
