@@ -15,7 +15,7 @@ from contextlib import suppress
 from typing import Any
 
 import ray
-from ray.util import get_placement_group
+from ray.util import get_placement_group, remove_placement_group
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -97,7 +97,10 @@ class Keeper:
                 _log.warning("The cards stay reserved, because Ray or Serve did not answer: %s", error)
 
     def _end_unless_wanted(self, waited_s: float) -> None:
-        wanted = waited_s < KEEP_S and kept.has_record(self._name) and self._is_expected()
-        if not wanted and request_by_name(self._name):
+        """End this process. If its host was cut off, Ray counts it as dead already, and would never free its lease."""
+        if kept.has_record(self._name):  # Without a record, no replica can come for the lease.
+            if (waited_s < KEEP_S and self._is_expected()) or not (lease := request_by_name(self._name)):
+                return
             kept.forget(self._name)
-            os._exit(0)
+            remove_placement_group(lease)
+        os._exit(0)

@@ -125,7 +125,7 @@ def assert_back(rig, ranks=2, kept=(0, 1)):
     counts = [sum(len(pids(host, kind)) for host in rig.hosts) for kind in kinds]
     assert counts == [ranks, 1, 1, 1, 2, 2], "\n".join(host.run("ps -eo pid,stat,args") for host in rig.hosts)
     groups = json.loads(rig.head.run("ray list placement-groups --filter state!=REMOVED --format json 2>/dev/null"))
-    assert [group["state"] for group in groups] == ["CREATED"] * 2  # These are the cards and their lease.
+    assert [group["state"] for group in groups] == ["CREATED"] * 2, groups  # These are the cards and their lease.
     assert status(rig)["replicas"][0]["kept_stages"] == list(kept)
 
 
