@@ -196,7 +196,9 @@ def test_replicas_follow_the_load_onto_a_new_host_and_back(rig):
     assert [thread.exception() for thread in clients.threads] == [None] * 4
     assert len(set(clients.answers)) == 1
     assert len(clients.answers[0]) == 80
-    wait_for(lambda: "1.0/3.0 GPU" in rig.head.run("ray status"), 30, "the second replica's card")
+    # Ray counts a keeper's card as reserved and not as used, because the ranks run in the lease.
+    one_card = "/3.0 GPU (0.0 used of 1.0 reserved"
+    wait_for(lambda: one_card in rig.head.run("ray status"), 30, "the second replica's card")
 
 
 def test_a_new_release_goes_beside_the_old_one_and_going_back_installs_nothing(rig):
