@@ -127,27 +127,33 @@ def time_restarts(site: Site, model: Path, count: int) -> None:
         show(f"restart {number}", **figures, same_tokens=same, pool_tokens=site.pool_tokens(), used_mib=card_used_mib())
 
 
-def time_disk_cache(site: Site, service: Service, folder: Path, tokens: int) -> None:
-    """Time prefills without the disk cache and with it, and then a prefix that comes back from it."""
+def time_disk_cache(site: Site, service: Service, folder: Path, tokens: int, token_bytes: float) -> None:
+    """Time prefills without the disk cache and with it, and then prefixes that come back from it after a restart.
 
-    def prefill_s(first_seed: int) -> float:
-        return statistics.median(site.first_token_s(long_prompt(first_seed + each, tokens)) for each in range(3))
+    The cache holds three prefixes. The fourth takes the slots of the first, as every prefix does in a full cache.
+    """
 
-    plain_s, before = prefill_s(0), site.record().name
-    layout = service.layout.model_copy(update={"disk_cache_bytes": 8 * 10**9})
+    def prefill_s(prompts: list[list[int]]) -> list[float]:
+        return [site.first_token_s(prompt) for prompt in prompts]
+
+    prompts = [long_prompt(seed, tokens) for seed in range(4)]
+    plain_s, before = prefill_s(prompts[:3]), site.record().name
+    layout = service.layout.model_copy(update={"disk_cache_bytes": int(3.05 * tokens * token_bytes)})
     deploy(app.build(service.model_copy(update={"layout": layout}).model_dump()), verbose=False)
     show("changed setting", kept=bool(site.record(before).kept_stages))
-    answer = site.greedy(prompt := long_prompt(3, tokens), 32)
+    storing_s = prefill_s(prompts[:3])
+    slowdown = statistics.median(storing_s) / statistics.median(plain_s) - 1
+    show("prefill", tokens=tokens, plain_s=plain_s, storing_s=storing_s, slowdown=slowdown)
+    answer = site.greedy(prompts[3], 32)
     (pages,) = folder.glob("*.pages")
-    nbytes = pages.stat().st_size
-    storing_s = prefill_s(4)
-    show("prefill", tokens=tokens, plain_s=plain_s, storing_s=storing_s, slowdown=storing_s / plain_s - 1)
-    show("restart with the disk cache", **site.restart())
-    evict(pages)
-    from_disk_s, from_card_s = site.first_token_s(prompt), site.first_token_s(prompt)
-    ours, plain = nbytes / 1e6 / (from_disk_s - from_card_s), plain_read_mb_s(pages)
-    show("prefix", mb=nbytes / 1e6, from_disk_s=from_disk_s, from_card_s=from_card_s)
-    show("prefix", mb_s=ours, plain_mb_s=plain, share=ours / plain, same_tokens=site.greedy(prompt, 32) == answer)
+    show("restart with the disk cache", **site.restart(), file_mb=pages.stat().st_size / 1e6)
+    for slots, prompt in zip(("fresh", "fresh", "reused"), prompts[1:], strict=True):
+        evict(pages)
+        from_disk_s, from_card_s = prefill_s([prompt, prompt])
+        ours, plain = tokens * token_bytes / 1e6 / (from_disk_s - from_card_s), plain_read_mb_s(pages)
+        times = {"from_disk_s": from_disk_s, "from_card_s": from_card_s}
+        show("prefix", slots=slots, **times, mb_s=ours, plain_mb_s=plain, share=ours / plain)
+    show("prefix", mb=tokens * token_bytes / 1e6, same_tokens=site.greedy(prompts[3], 32) == answer)
 
 
 def use_as_ampere(folder: Path) -> None:
@@ -187,7 +193,7 @@ def main() -> None:
         site = Site(url)
         time_restarts(site, model, args.restarts)
         if args.prefix:
-            time_disk_cache(site, service, cache, args.prefix)
+            time_disk_cache(site, service, cache, args.prefix, proposal.memory[0].host_cache_token_bytes)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import os
 import struct
 import zlib
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -90,6 +91,15 @@ class PageFile:
         written += os.pwrite(self._index, self._entry(page, parts), self._entry_at(page.slot))
         if written != self._page_bytes + _ENTRY.size:
             raise DamagedPage("the disk took only part of a page")
+
+    def prefetch(self, pages: Sequence[Page]) -> None:
+        """Have the kernel start reading pages that its own readahead would miss.
+
+        That follows only ascending slots. A full cache reuses slots in descending order, which would halve the rate.
+        """
+        if any(later.slot != earlier.slot + 1 for earlier, later in pairwise(pages)):
+            for page in sorted(pages):
+                os.posix_fadvise(self._pages, page.slot * self._page_bytes, self._page_bytes, os.POSIX_FADV_WILLNEED)
 
     def read(self, page: Page, parts: Sequence[memoryview]) -> None:
         """Fill `parts`, or raise `OSError`."""

@@ -125,6 +125,8 @@ class DiskWorker(OffloadingWorker):
 
     def _use_disk(self, batch: _Batch, move: Callable[[Page, Sequence[memoryview]], None]) -> None:
         def move_all() -> None:
+            if batch.job.is_load:
+                self._file.prefetch(batch.pages)
             for page, buffer in zip(batch.pages, batch.buffers, strict=True):
                 if not batch.job.failed:
                     move(page, self._parts[buffer])

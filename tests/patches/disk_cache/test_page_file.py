@@ -56,6 +56,14 @@ def test_ranks_divide_the_free_space_and_leave_some(tmp_path, monkeypatch):
     assert 4000 < opened(tmp_path, limit=10**9).slots * (PAGE_BYTES + 44) < 4500
 
 
+def test_only_pages_that_the_kernels_readahead_would_miss_are_prefetched(tmp_path, monkeypatch):
+    pages, file, advised = filled(tmp_path), opened(tmp_path), []
+    monkeypatch.setattr(os, "posix_fadvise", lambda descriptor, *advice: advised.append(advice))
+    file.prefetch(pages[2:6])
+    file.prefetch(pages[2::-1])
+    assert advised == [(slot * PAGE_BYTES, PAGE_BYTES, os.POSIX_FADV_WILLNEED) for slot in range(3)]
+
+
 def test_two_engines_cannot_share_a_file(tmp_path):
     pages, first = filled(tmp_path), opened(tmp_path)
     with pytest.raises(BlockingIOError):

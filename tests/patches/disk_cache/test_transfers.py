@@ -143,6 +143,14 @@ def test_the_end_of_the_oldest_conversation_goes_first_and_no_prompt_evicts_its_
     assert engine.load(keys_of("long", 20)) == SLOTS
 
 
+def test_a_load_announces_its_scattered_pages_to_the_kernel_and_a_store_does_not(engine, monkeypatch):
+    advised = []
+    monkeypatch.setattr(os, "posix_fadvise", lambda file, offset, *rest: advised.append(offset // sum(WIDTHS)))
+    engine.store(keys := keys_of("a", 4))  # The two groups' pages take turns in the slots.
+    assert advised == []
+    assert (engine.load(keys), set(advised)) == (8, set(range(8)))
+
+
 def test_a_page_counts_only_if_every_rank_has_its_part_of_the_same_write(engine):
     engine.store(keys := keys_of("a", 4))
     earlier = {path: path.read_bytes() for path in engine.folder.glob("1.*")}
