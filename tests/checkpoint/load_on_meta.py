@@ -41,6 +41,7 @@ def load(folder, launch):
     config = engine_config(parse_args(settings, launch, folder, config_from_folder(Path(folder))), launch)
     config.device_config.device = torch.device("meta")
     join_groups(1, 1, 0)
+    torch.distributed.get_rank = lambda group=None: 0  # The groups are stand-ins, so PyTorch knows of none.
     with set_current_vllm_config(config), OnMeta():
         for model_config in (config.model_config, config.speculative_config.draft_model_config):
             Loader(config.load_config).load_model(config, model_config)
