@@ -14,7 +14,9 @@ VLLM_VERSION = "0.35.0"
 ABSENT = "nothing"
 _FLASH = "vllm.models.glm5next.common"
 
-Use = Literal["portable", "flash", "marlin", "plain all-reduce", "cpu", "cpu hybrid", "cpu flash", "cpu queues"]
+Use = Literal[
+    "portable", "flash", "marlin", "plain all-reduce", "early engine", "cpu", "cpu hybrid", "cpu flash", "cpu queues"
+]
 
 
 class Rebinding(NamedTuple):
@@ -176,6 +178,14 @@ REBINDINGS = (
         "_patch_lang",
         "fn",
         "rigserve.patches.kernels.interpreter:patch_language_once",
+    ),
+    # vLLM launches the engine core only once it has a config, and takes no process that is already running.
+    Rebinding(
+        "early engine",
+        "vllm.v1.engine.utils",
+        "get_mp_context",
+        "",
+        "rigserve.patches.executor.engine_process:get_mp_context",
     ),
     # No setting stops a queue's reader from spinning.
     Rebinding(

@@ -14,14 +14,14 @@ from typing import Any
 
 import ray
 from ray import cloudpickle
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from vllm import envs
 from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
 from vllm.v1.executor.ray_executor_v2 import RayExecutorV2, RayWorkerHandle
-from vllm.v1.executor.ray_utils import WORKER_SPECIFIC_ENV_VARS, init_ray
+from vllm.v1.executor.ray_utils import init_ray
 
 from rigserve.patches import rebind
-from rigserve.patches.executor.rank import Rank, unlink_shared_memory
+from rigserve.patches.executor.early import start_ranks
+from rigserve.patches.executor.rank import unlink_shared_memory
 from rigserve.patches.worker.progress import CauseReporter, report
 from rigserve.placement.launch.pool import require_pool
 from rigserve.placement.launch.settings import Launch
@@ -56,9 +56,9 @@ class PlannedExecutor(RayExecutorV2):
         )
         self.ray_worker_handles = [
             RayWorkerHandle(actor, rank, self.launch.local_rank(rank), nodes[rank])
-            for rank, actor in enumerate(self.start_ranks(self.vllm_config))
+            for rank, actor in enumerate(start_ranks(self.launch, self.parallel_config.placement_group))
         ]
-        ray.get([self._prepare(handle, handle.rank in colocated) for handle in self.ray_worker_handles])
+        self._wait_for_ranks([self._prepare(handle, handle.rank in colocated) for handle in self.ray_worker_handles])
         rendezvous = self._rendezvous(one_host=len(colocated) == self.world_size)
         replies = ray.get(
             [handle.actor.load.remote(handle.local_rank, rendezvous) for handle in self.ray_worker_handles]
@@ -99,31 +99,6 @@ class PlannedExecutor(RayExecutorV2):
         """
         super().register_failure_callback(lambda: os._exit(1))
 
-    @staticmethod
-    def start_ranks(vllm_config: Any) -> list[Any]:
-        """Return each rank's actor, and start those that do not exist. They live as long as the first caller's list."""
-        launch, group = Launch.of(vllm_config), vllm_config.parallel_config.placement_group
-        # vLLM passes some settings on through VLLM_ variables. The rest of our environment is specific to our host.
-        inherited = {
-            name: value
-            for name, value in os.environ.items()
-            if name.startswith("VLLM_") and name not in WORKER_SPECIFIC_ENV_VARS
-        }
-        named = {"namespace": group.id.hex(), "get_if_exists": True}
-        # A rank asks Ray for no GPU. The claim has reserved the cards, perhaps in another group than this one.
-        return [
-            ray.remote(Rank)
-            .options(
-                num_cpus=0,
-                scheduling_strategy=PlacementGroupSchedulingStrategy(group, launch.bundles[rank]),
-                runtime_env={"env_vars": inherited | launch.rank_env(rank)},
-                name=f"rank-{rank}",
-                **named,
-            )
-            .remote(launch.visible_cards(rank), launch.worker_class)
-            for rank in range(launch.plan.layout.ranks)
-        ]
-
     def _prepare(self, handle: RayWorkerHandle, colocated: bool) -> ray.ObjectRef:
         report(self.launch, handle.rank, "starting ranks")
         arguments = {
@@ -134,6 +109,17 @@ class PlannedExecutor(RayExecutorV2):
             "is_driver_node": colocated,
         }
         return handle.actor.prepare.remote(cloudpickle.dumps(arguments))
+
+    def _wait_for_ranks(self, replies: list[ray.ObjectRef]) -> None:
+        """Wait for each rank's first reply. If Ray cannot connect to a rank, its own error gives only an actor's id."""
+        for rank, reply in enumerate(replies):
+            try:
+                ray.get(reply)
+            except ray.exceptions.ActorUnavailableError:
+                raise ConnectionError(
+                    f"rank {rank} on host {self.launch.plan.placement_of(rank).host} does not answer. "
+                    "Its process may be frozen, or a firewall may block Ray's worker ports"
+                ) from None
 
     def _rendezvous(self, one_host: bool) -> str:
         """Return the address at which the ranks meet: a file if all are on this host, or else rank 0's TCP store."""

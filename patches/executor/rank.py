@@ -4,6 +4,8 @@ import os
 import pickle
 from typing import Any
 
+from rigserve.common.imports import without_gc
+
 
 class Rank:
     """Wraps vLLM's worker process. The executor calls `prepare`, `load` and `run`, in that order."""
@@ -11,11 +13,13 @@ class Rank:
     def __init__(self, visible_cards: str, worker_class: str) -> None:
         """Import the worker as vLLM later would, which takes most of a rank's start."""
         os.environ["CUDA_VISIBLE_DEVICES"] = visible_cards
-        from vllm.plugins import load_general_plugins
-        from vllm.utils.import_utils import resolve_obj_by_qualname
+        with without_gc():
+            from vllm.plugins import load_general_plugins
+            from vllm.utils.import_utils import resolve_obj_by_qualname
 
-        load_general_plugins()
-        resolve_obj_by_qualname(worker_class)
+            load_general_plugins()
+            for name in (worker_class, "vllm.v1.executor.ray_executor_v2.RayWorkerProc"):
+                resolve_obj_by_qualname(name)
 
     def prepare(self, arguments: bytes) -> None:
         from vllm.v1.executor.ray_executor_v2 import RayWorkerProc

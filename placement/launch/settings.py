@@ -14,6 +14,7 @@ from rigserve.placement.models.recognise import planned_family
 from rigserve.placement.plan import BLOCK_TOKENS, VLLM_CACHE_TYPES, Assignment, Frozen, Plan
 
 EXECUTOR_CLASS = "rigserve.patches.executor.planned.PlannedExecutor"
+EARLY_START = "rigserve.patches.executor.early:start_early"
 SCHEDULER_CLASS = "rigserve.patches.scheduler.pipeline.PipelineScheduler"
 DEEP_SCHEDULER_CLASS = "rigserve.patches.scheduler.deep.DeepScheduler"
 EARLIER_TOKENS_ARGUMENT = "rigserve_earlier_tokens"
@@ -102,6 +103,10 @@ class Launch(Frozen):
     def worker_class(self) -> str:
         return "rigserve.patches.cpu.worker.CpuWorker" if self.on_cpu else "rigserve.patches.worker.gpu.GpuWorker"
 
+    @property
+    def scheduler_class(self) -> str:
+        return DEEP_SCHEDULER_CLASS if self.plan.layout.context_drafts else SCHEDULER_CLASS
+
     def host_settings_of(self, rank: int) -> HostSettings:
         return self.host_settings[self.plan.placement_of(rank).host]
 
@@ -148,7 +153,7 @@ class Launch(Frozen):
             # Our executor is handed over as a class. Any other name here fails vLLM's check of the local card count.
             "distributed-executor-backend": "ray",
             "worker-cls": self.worker_class,
-            "scheduler-cls": DEEP_SCHEDULER_CLASS if layout.context_drafts else SCHEDULER_CLASS,
+            "scheduler-cls": self.scheduler_class,
             "max-model-len": layout.context,
             "max-num-seqs": layout.max_seqs,
             "max-num-batched-tokens": layout.max_batched_tokens,

@@ -7,6 +7,7 @@ import os
 import time
 from functools import partial
 from pathlib import Path
+from pkgutil import resolve_name
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
@@ -20,9 +21,10 @@ from rigserve.cluster.runtime.survey import installed_on
 from rigserve.cluster.state.background import Latest, Writer
 from rigserve.cluster.state.progress import Reporter, forget_failures, read_progress
 from rigserve.common.errors import HostError, PlacementError, StartError
+from rigserve.common.imports import without_gc
 from rigserve.placement.cost.deployed import Deployed
 from rigserve.placement.hardware.rig import Network, Rig
-from rigserve.placement.launch.settings import Launch
+from rigserve.placement.launch.settings import EARLY_START, Launch
 from rigserve.placement.replanner import changes
 from rigserve.serve_apps.protocol import link
 from rigserve.serve_apps.protocol.ports import bind_to_node_address
@@ -219,9 +221,11 @@ class Engine:
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(uuids)
 
     def _load(self, launch: Launch, model: str, config: dict[str, Any], claimed: Claim) -> "VllmServer":
-        from rigserve.serve_apps.replica.vllm_server import VllmServer
+        with resolve_name(EARLY_START)(launch, claimed.group) as self._ranks:
+            with without_gc():
+                from rigserve.serve_apps.replica.vllm_server import VllmServer
 
-        return VllmServer(self.settings, launch, model, config, claimed.group)
+            return VllmServer(self.settings, launch, model, config, claimed.group)
 
     def _release(self, keep: bool = False) -> None:
         if self.claim:

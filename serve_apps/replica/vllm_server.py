@@ -96,12 +96,10 @@ class VllmServer:
             self.sandbox.start()
         config.parallel_config.placement_group = group  # By itself, vLLM finds only a group that it runs in.
         self._stats, self._lifespan = _LatestStats(), AsyncExitStack()
-        executor = resolve_obj_by_qualname(EXECUTOR_CLASS)
-        self._ranks = executor.start_ranks(config)  # They import vLLM while the engine's own process does.
         self.llm = MeteredLLM(
             self.sandbox,
             config,
-            executor,
+            resolve_obj_by_qualname(EXECUTOR_CLASS),
             log_stats=not self.args.disable_log_stats,
             log_requests=self.args.enable_log_requests,
             stat_loggers=[lambda *args: self._stats],

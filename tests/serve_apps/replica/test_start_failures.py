@@ -1,6 +1,7 @@
 """A replica that cannot start says why, and gives its cards back."""
 
 import json
+import re
 import shutil
 import signal
 from contextlib import suppress
@@ -23,21 +24,26 @@ from tests.servers import running, wait_for
 pytestmark = [pytest.mark.long, pytest.mark.engine]
 
 LAYOUT = Layout(tp=1, stages=[Stage(gpu="cpu", layers=4)] * 2, context=256)
-HANGING_SEND = """
-import time
+HOLD = """
+import os, time
 import wrapt
 
-def install(module):
-    module.isend = lambda *args: time.sleep(600)
+def hold(original, instance, args, kwargs):
+    while not os.path.exists({gate!r}):
+        time.sleep(0.2)
+    return original(*args, **kwargs)
 
-wrapt.register_post_import_hook(install, "torch.distributed")
+wrapt.register_post_import_hook(lambda module: wrapt.wrap_function_wrapper(module, {name!r}, hold), {module!r})
 """
 
 
 @pytest.fixture
-def hanging_hop(monkeypatch, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(HANGING_SEND)
+def gate(request, monkeypatch, tmp_path):
+    """In the cluster's processes, the function that the parameter names waits until this file exists."""
+    module, name = request.param.split(":")
+    (tmp_path / "sitecustomize.py").write_text(HOLD.format(module=module, name=name, gate=str(tmp_path / "open")))
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    return tmp_path / "open"
 
 
 @pytest.fixture
@@ -68,13 +74,22 @@ def ranks():
     return found
 
 
-def test_a_stalled_rank_fails_the_start_by_its_deadline_and_is_named(deploy, tiny_glm):
+@pytest.mark.parametrize("gate", ["vllm.v1.executor.ray_executor_v2:RayWorkerProc.__init__"], indirect=True)
+def test_stalled_ranks_fail_the_start_by_its_deadline_and_are_named(gate, deploy, tiny_glm):
     deploy(tiny_glm, start_deadline_s=120)
-    started = wait_for(lambda: len(found := ranks()) == 2 and found, 110, "the ranks")
+    started = wait_for(lambda: len(found := ranks()) == 2 and found, 140, "the ranks")
+    expected = "not started after 120 s: rank 0 on host desk is starting ranks; rank 1 on host desk is starting ranks"
+    assert first_failure().message.startswith(expected)
+    wait_for(lambda: not running(started), 60, "the ranks to end")
+
+
+@pytest.mark.parametrize("gate", ["vllm.v1.engine.core:EngineCore.__init__"], indirect=True)
+def test_a_rank_that_the_engine_cannot_reach_is_named(gate, deploy, tiny_glm):
+    deploy(tiny_glm)
+    started = wait_for(lambda: len(found := ranks()) == 2 and found, 300, "the ranks")
     started[1].send_signal(signal.SIGSTOP)
-    message = first_failure().message
-    assert message.startswith("not started after 120 s: rank 0 on host desk is ")
-    assert "rank 1 on host desk is starting ranks" in message
+    gate.touch()
+    assert re.search(r"rank \d on host desk does not answer", first_failure().message)
     wait_for(lambda: not running(started), 60, "the ranks to end")
 
 
@@ -91,7 +106,8 @@ def test_a_pool_below_the_context_names_one_that_would_fit(deploy, tiny_glm):
     assert "room for 128 tokens of KV cache, and the context is 256. A context of 126 would" in first_failure().message
 
 
-def test_a_hop_that_hangs_fails_the_start_before_the_load_and_names_its_cards(hanging_hop, deploy, tiny_glm):
+@pytest.mark.parametrize("gate", ["torch.distributed:isend"], indirect=True)
+def test_a_hop_that_hangs_fails_the_start_before_the_load_and_names_its_cards(gate, deploy, tiny_glm):
     deploy(tiny_glm, connect_deadline_s=20)
     assert first_failure().message.startswith("still checking links after 20 s, on GPU 0, 1 of host desk.")
 
