@@ -33,6 +33,11 @@ def pytest_collection():
         gc.enable()
 
 
+def pytest_collection_modifyitems(items):
+    """Start the tests that only wait early, while the other worker still has tests to use the cores for."""
+    items.sort(key=lambda item: not item.get_closest_marker("waits"))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_state(tmp_path_factory):
     """Or a test's fake cards would be quarantined in the user's home folder."""

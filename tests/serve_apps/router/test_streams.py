@@ -68,6 +68,7 @@ def test_a_client_that_leaves_aborts_its_work_in_any_phase(site, path, stream):
 
 
 @pytest.mark.long
+@pytest.mark.waits
 def test_nothing_cuts_a_seven_minute_wait_for_the_first_token(site):
     with ThreadPoolExecutor() as pool:
         whole = pool.submit(site.post, CHAT, body_for(CHAT, "seven minutes", tokens=3), timeout=2 * SLOW_S)
