@@ -1,4 +1,3 @@
-import gc
 import os
 import shutil
 import signal
@@ -7,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from rigserve.cluster.runtime.local import use_loopback
+from rigserve.common.imports import without_gc
 
 use_loopback()
 # A shell starts a background job with Ctrl-C ignored, and the commands that the tests interrupt would inherit that.
@@ -25,12 +25,8 @@ if not shutil.which("nvidia-smi"):
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     """Keep the garbage collector off what torch, vLLM and Ray import, or its passes take a quarter of the time."""
-    gc.disable()
-    try:
+    with without_gc():
         return (yield)
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def pytest_collection_modifyitems(items):

@@ -4,13 +4,11 @@ It imports no vLLM itself.
 """
 
 import os
-import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 from multiprocessing.connection import Connection, Pipe
 from multiprocessing.context import SpawnContext, SpawnProcess
-from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from rigserve.common.imports import without_gc
@@ -24,7 +22,7 @@ def _import_then_run(modules: Sequence[str], tasks: Connection) -> None:
             import_module(module)
     try:
         os.environ.update(tasks.recv())  # Building a config sets some variables, which a new process would inherit.
-        target, kwargs = pickle.loads(tasks.recv_bytes())
+        target, kwargs = tasks.recv()
     except EOFError:  # The parent has died.
         return
     target(**kwargs)
@@ -45,7 +43,7 @@ class _WaitingProcess(SpawnProcess):
     def start(self) -> None:
         with self._tasks:
             self._tasks.send(dict(os.environ))
-            self._tasks.send_bytes(ForkingPickler.dumps(self.task))
+            self._tasks.send(self.task)
 
 
 _waiting: list[_WaitingProcess] = []
