@@ -10,7 +10,6 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorHandsha
 from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
 from vllm.logger import init_logger
-from vllm.platforms import current_platform
 from vllm.utils.math_utils import cdiv
 from vllm.v1.kv_offload.base import OffloadingSpec, OffloadingWorker
 
@@ -18,7 +17,7 @@ from rigserve.common.files import state_folder
 from rigserve.patches.disk_cache.fingerprint import fingerprint_of
 from rigserve.patches.disk_cache.manager import DiskManager
 from rigserve.patches.disk_cache.page_file import Page, PageFile
-from rigserve.patches.disk_cache.worker import DiskWorker
+from rigserve.patches.disk_cache.worker import DiskWorker, copier_for
 from rigserve.placement.launch.settings import DISK_CACHE_VARIABLE, Launch
 
 logger = init_logger("vllm.rigserve")
@@ -30,17 +29,6 @@ class Inventory(KVConnectorHandshakeMetadata):
 
     slots: int = 0
     pages: list[Page] = field(default_factory=list)
-
-
-def _copier(kv_caches: Any, buffers: int) -> tuple[OffloadingWorker, Any]:
-    """Return a worker that copies pages between the card and its own buffers, and the tensors that hold those."""
-    if current_platform.is_cpu():
-        from rigserve.patches.cpu.host_cache import CopyingWorker
-
-        return (worker := CopyingWorker(kv_caches, buffers)), worker.host_tensors
-    from vllm.v1.kv_offload.cpu.gpu_worker import CPUOffloadingWorker
-
-    return (on_card := CPUOffloadingWorker(kv_caches, 1, buffers)), on_card._store_handler.cpu_tensors
 
 
 def _file_stem(launch: Launch, rank: int) -> Path:
@@ -75,8 +63,8 @@ class DiskSpec(OffloadingSpec):
             self.inventory = Inventory(file.slots, file.pages())
         except OSError as error:
             logger.warning("The disk cache is off, since %s cannot be used: %s", stem, error.strerror)
-            return _copier(kv_caches, 1)[0]
-        return DiskWorker(file, *_copier(kv_caches, 2 * self._buffers))
+            return copier_for(kv_caches, 1)[0]
+        return DiskWorker(file, kv_caches, self._buffers)
 
 
 class DiskConnector(OffloadingConnector):

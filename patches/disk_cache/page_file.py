@@ -36,13 +36,6 @@ def _open_private(path: Path) -> int:
     return descriptor
 
 
-def _checksum(page: Page, parts: Sequence[memoryview]) -> int:
-    checksum = zlib.crc32(_ENTRY.pack(page.name, page.stamp, 0))
-    for part in parts:
-        checksum = zlib.crc32(part, checksum)
-    return checksum
-
-
 class PageFile:
     """Several threads may read and write at once, if they use different slots."""
 
@@ -76,9 +69,10 @@ class PageFile:
     def _entry_at(slot: int) -> int:
         return FINGERPRINT_BYTES + slot * _ENTRY.size
 
-    def _entry(self, page: Page, parts: Sequence[memoryview]) -> bytes:
+    def _entry(self, page: Page, data: memoryview) -> bytes:
         # With the fingerprint in it, the checksum also fails for an entry that a power cut has brought back.
-        return _ENTRY.pack(page.name, page.stamp, _checksum(page, [memoryview(self._fingerprint), *parts]))
+        label = _ENTRY.pack(page.name, page.stamp, 0) + self._fingerprint
+        return _ENTRY.pack(page.name, page.stamp, zlib.crc32(data, zlib.crc32(label)))
 
     def pages(self) -> list[Page]:
         """Return the pages that the index lists. Only `read` can tell whether one is whole."""
@@ -86,9 +80,9 @@ class PageFile:
         entries = _ENTRY.iter_unpack(table[: len(table) - len(table) % _ENTRY.size])
         return [Page(slot, name, stamp) for slot, (name, stamp, _) in enumerate(entries) if stamp]
 
-    def write(self, page: Page, parts: Sequence[memoryview]) -> None:
-        written = os.pwritev(self._pages, parts, page.slot * self._page_bytes)
-        written += os.pwrite(self._index, self._entry(page, parts), self._entry_at(page.slot))
+    def write(self, page: Page, data: memoryview) -> None:
+        written = os.pwrite(self._pages, data, page.slot * self._page_bytes)
+        written += os.pwrite(self._index, self._entry(page, data), self._entry_at(page.slot))
         if written != self._page_bytes + _ENTRY.size:
             raise DamagedPage("the disk took only part of a page")
 
@@ -101,10 +95,10 @@ class PageFile:
             for page in sorted(pages):
                 os.posix_fadvise(self._pages, page.slot * self._page_bytes, self._page_bytes, os.POSIX_FADV_WILLNEED)
 
-    def read(self, page: Page, parts: Sequence[memoryview]) -> None:
-        """Fill `parts`, or raise `OSError`."""
-        whole = os.preadv(self._pages, parts, page.slot * self._page_bytes) == self._page_bytes
-        if not whole or os.pread(self._index, _ENTRY.size, self._entry_at(page.slot)) != self._entry(page, parts):
+    def read(self, page: Page, data: memoryview) -> None:
+        """Fill `data`, or raise `OSError`."""
+        whole = os.preadv(self._pages, [data], page.slot * self._page_bytes) == self._page_bytes
+        if not whole or os.pread(self._index, _ENTRY.size, self._entry_at(page.slot)) != self._entry(page, data):
             raise DamagedPage(f"slot {page.slot} does not match its checksum")
 
     def close(self) -> None:

@@ -6,7 +6,7 @@ model never waits for the disk.
 
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import count
@@ -14,7 +14,7 @@ from itertools import count
 import numpy as np
 import torch
 from vllm.logger import init_logger
-from vllm.v1.kv_offload.base import DevicePointers, OffloadingWorker, TransferResult
+from vllm.v1.kv_offload.base import CanonicalKVCaches, DevicePointers, OffloadingWorker, TransferResult
 from vllm.v1.kv_offload.cpu.common import CPULoadStoreSpec
 
 from rigserve.patches.disk_cache.manager import DiskPages
@@ -64,15 +64,33 @@ def pointers_of(pointers: DevicePointers, start: int, stop: int) -> DevicePointe
     return DevicePointers(pointers.ptrs[places], pointers.sizes[places], tuple(counts), layers, (0,) * len(counts))
 
 
+def copier_for(kv_caches: CanonicalKVCaches, buffers: int) -> tuple[OffloadingWorker, torch.Tensor]:
+    """Return a worker that copies pages between the card and host memory, and that memory, with a page in each row.
+
+    vLLM would keep each layer's part apart. A checksum of each part would then release the GIL, and wait for it again.
+    """
+    if kv_caches.tensors[0].tensor.is_cpu:
+        from rigserve.patches.cpu.host_cache import CopyingWorker
+
+        parts = (copier := CopyingWorker(kv_caches, 1)).host_tensors
+    else:
+        from vllm.v1.kv_offload.cpu.gpu_worker import CPUOffloadingWorker
+
+        parts = (copier := CPUOffloadingWorker(kv_caches, 1, 1))._store_handler.cpu_tensors  # Loads use this list too.
+    widths = [part.shape[1] for part in parts]
+    rows = torch.zeros(buffers, sum(widths), dtype=torch.int8, device="cpu", pin_memory=parts[0].is_pinned())
+    parts[:] = rows.split(widths, dim=1)
+    return copier, rows
+
+
 class DiskWorker(OffloadingWorker):
-    def __init__(self, file: PageFile, copier: OffloadingWorker, host_tensors: Sequence[torch.Tensor]) -> None:
-        """Row n of each of the copier's `host_tensors` is buffer n. Half are for stores, and half for loads."""
-        self._file, self._copier, half = file, copier, len(host_tensors[0]) // 2
-        arrays = [tensor.numpy() for tensor in host_tensors]
-        self._parts = [[memoryview(array[buffer]) for array in arrays] for buffer in range(2 * half)]
-        self._free = {False: list(range(half)), True: list(range(half, 2 * half))}
+    def __init__(self, file: PageFile, kv_caches: CanonicalKVCaches, buffers: int) -> None:
+        """Stores get this many buffers of a page each, and loads get as many again."""
+        self._file, (self._copier, rows) = file, copier_for(kv_caches, 2 * buffers)
+        self._buffers = [row.data for row in rows.numpy()]
+        self._free = {False: list(range(buffers)), True: list(range(buffers, 2 * buffers))}
         """These are the free buffers, by whether they are for loads."""
-        self._batch_pages = max(half // (2 * _THREADS), 1)
+        self._batch_pages = max(buffers // (2 * _THREADS), 1)
         self._threads, self._copy_ids = ThreadPoolExecutor(_THREADS, "rigserve-disk-cache"), count()
         self._jobs: dict[int, _Job] = {}
         self._unread: deque[_Job] = deque()
@@ -123,13 +141,13 @@ class DiskWorker(OffloadingWorker):
         else:
             self._copier.submit_store(copy_id, pointers, CPULoadStoreSpec(batch.buffers))
 
-    def _use_disk(self, batch: _Batch, move: Callable[[Page, Sequence[memoryview]], None]) -> None:
+    def _use_disk(self, batch: _Batch, move: Callable[[Page, memoryview], None]) -> None:
         def move_all() -> None:
             if batch.job.is_load:
                 self._file.prefetch(batch.pages)
             for page, buffer in zip(batch.pages, batch.buffers, strict=True):
                 if not batch.job.failed:
-                    move(page, self._parts[buffer])
+                    move(page, self._buffers[buffer])
                     self._progress_s = time.monotonic()
 
         self._on_disk[self._threads.submit(move_all)] = batch

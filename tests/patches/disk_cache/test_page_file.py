@@ -23,13 +23,13 @@ def filled(folder):
     file = opened(folder)
     pages = [Page(slot, bytes([slot]) * 32, 7) for slot in range(file.slots)]
     for page in pages:
-        file.write(page, [memoryview(contents(page)[:100]), memoryview(contents(page)[100:])])
+        file.write(page, memoryview(contents(page)))
     file.close()
     return pages
 
 
 def read(file, page):
-    file.read(page, [memoryview(data := bytearray(PAGE_BYTES))])
+    file.read(page, memoryview(data := bytearray(PAGE_BYTES)))
     return data
 
 

@@ -1,4 +1,7 @@
-"""Runs the manager and two ranks' workers on real files, with the calls that vLLM's connector makes."""
+"""Runs the manager and two ranks' workers on real files, with the calls that vLLM's connector makes.
+
+Where there is a card, the pages are on it, and vLLM's own worker copies them.
+"""
 
 import errno
 import os
@@ -12,12 +15,12 @@ import torch
 from vllm.v1.kv_offload import base
 from vllm.v1.kv_offload.pointer_utils import resolve_device_pointers
 
-from rigserve.patches.cpu.host_cache import CopyingWorker
 from rigserve.patches.disk_cache import manager as manager_module
 from rigserve.patches.disk_cache import worker as worker_module
 from rigserve.patches.disk_cache.manager import DiskManager
 from rigserve.patches.disk_cache.page_file import PageFile
 from rigserve.patches.disk_cache.worker import DiskWorker
+from tests.patches.batches import DEVICE
 
 BLOCKS, BUFFERS, SLOTS, WIDTHS = 64, 16, 40, (48, 16, 32)
 LAYERS = ([0, 1], [1, 2])
@@ -32,22 +35,20 @@ def keys_of(conversation, length):
 
 class Rank:
     def __init__(self, folder, number):
-        self.number, self.tensors = number, [torch.zeros(BLOCKS, width, dtype=torch.int8) for width in WIDTHS]
+        self.number = number
+        self.tensors = [torch.zeros(BLOCKS, width, dtype=torch.int8, device=DEVICE) for width in WIDTHS]
         tensors = [base.CanonicalKVCacheTensor(each, each.shape[1]) for each in self.tensors]
         refs = [[base.CanonicalKVCacheRef(layer, WIDTHS[layer]) for layer in layers] for layers in LAYERS]
         self.caches = base.CanonicalKVCaches(tensors, refs)
         self.file = PageFile(folder / str(number), bytes(32), sum(WIDTHS), 32 + SLOTS * (sum(WIDTHS) + 44), 1)
-        copier = CopyingWorker(self.caches, 2 * BUFFERS)
-        self.worker = DiskWorker(self.file, copier, copier.host_tensors)
+        self.worker = DiskWorker(self.file, self.caches, BUFFERS)
 
     def rows(self, keys, blocks):
         """Yield each row of the keys' blocks, and the bytes that belong there."""
         for key, block in zip(keys, blocks, strict=True):
             for layer in LAYERS[base.get_offload_group_idx(key)]:
-                yield (
-                    self.tensors[layer][block].numpy().data.cast("B"),
-                    random.Random(key + bytes([layer, self.number])).randbytes(WIDTHS[layer]),
-                )
+                data = bytearray(random.Random(key + bytes([layer, self.number])).randbytes(WIDTHS[layer]))
+                yield self.tensors[layer][block], torch.frombuffer(data, dtype=torch.int8)
 
     def pointers(self, keys, blocks):
         sizes = [sum(base.get_offload_group_idx(key) == group for key in keys) for group in range(2)]
@@ -106,7 +107,7 @@ class Engine:
         for rank in self.ranks:
             rank.worker.submit_load(job, spec, rank.pointers(found, blocks))
         if succeeded := self.succeeds():
-            assert all(row == data for rank in self.ranks for row, data in rank.rows(found, blocks))
+            assert all(row.cpu().equal(data) for rank in self.ranks for row, data in rank.rows(found, blocks))
         else:
             self.manager.forget(found)
         self.manager.complete_load(found, context)
@@ -174,7 +175,7 @@ def test_a_full_disk_pauses_the_stores_and_keeps_what_it_has(engine, monkeypatch
 
     engine.store(keys_of("a", 4))
     with monkeypatch.context() as patch:
-        patch.setattr(os, "pwritev", no_space)
+        patch.setattr(os, "pwrite", no_space)
         assert not engine.store(keys_of("b", 4))
     engine.store(keys_of("b", 4))
     assert [engine.load(keys_of(name, 4)) for name in "ab"] == [8, 0]
