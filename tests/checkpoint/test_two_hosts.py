@@ -26,14 +26,15 @@ PLAN = ("--tp", 1, "--layers", "2,2", "--hosts", "b,a", "--mtp", 2, "--kv-cache"
 TEAR_A_WRITE = """
 import os
 
-def pwritev(file, parts, offset, whole=os.pwritev):
-    if os.path.exists(order := os.path.expanduser("~/tear-a-write")):
+def pwrite(file, data, offset, whole=os.pwrite):
+    is_page = os.readlink(f"/proc/self/fd/{file}").endswith(".pages")
+    if is_page and os.path.exists(order := os.path.expanduser("~/tear-a-write")):
         os.remove(order)
-        whole(file, parts[: len(parts) // 2], offset)
+        whole(file, data[: len(data) // 2], offset)
         os.kill(os.getpid(), 9)
-    return whole(file, parts, offset)
+    return whole(file, data, offset)
 
-os.pwritev = pwritev
+os.pwrite = pwrite
 """
 """Once this file exists on a host, a rank there writes half of its next page to disk, and is killed."""
 
