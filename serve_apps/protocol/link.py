@@ -27,6 +27,7 @@ REPORT, METRICS, PROVENANCE, ACTIVITY = "report", "metrics", "provenance", "acti
 """The replica answers these paths itself, and passes every other to vLLM's app."""
 
 _HEADER = struct.Struct("!BIIIII")
+_NO_SPANS = Spans()
 _KEEP_ALIVE = {socket.TCP_KEEPIDLE: 10, socket.TCP_KEEPINTVL: 5, socket.TCP_KEEPCNT: 4}
 """A call may be silent for as long as a prefill takes. These end one after 30 s if its connection has been lost."""
 
@@ -120,10 +121,11 @@ class LinkRefused(LinkError):
     """Nothing listens at the replica's address, or its engine is already dead. So the call did not run."""
 
 
-async def read_frame(reader: asyncio.StreamReader) -> Frame:
+async def read_frame(reader: asyncio.StreamReader, spans: Spans = _NO_SPANS) -> Frame:
+    """Read the next frame, and put `spans` into its usage."""
     kind, size, journal_size, prompt, cached, generated = _HEADER.unpack(await reader.readexactly(_HEADER.size))
     payload = await reader.readexactly(size + journal_size)
-    return Frame(kind, payload[:size], Usage(prompt, cached, generated), payload[size:])
+    return Frame(kind, payload[:size], Usage(prompt, cached, generated, spans), payload[size:])
 
 
 def _keep_alive(sock: socket.socket) -> None:
@@ -146,12 +148,12 @@ async def call(
             _keep_alive(writer.get_extra_info("socket"))
             head = Frame(kind, f"{path} {request_id}".encode())
             writer.write(address.secret + head.packed() + Frame(Kind.BODY, body, journal=journal).packed())
-            spans = Spans()
-            while (frame := await read_frame(reader)).kind in (Kind.PROMPT, Kind.BODY):
-                data = frame.data
+            spans = _NO_SPANS
+            while (frame := await read_frame(reader, spans)).kind in (Kind.PROMPT, Kind.BODY):
                 if frame.kind == Kind.PROMPT:
-                    spans, data = Spans.unpack(data), b""
-                yield Frame(Kind.BODY, data, frame.usage._replace(spans=spans), frame.journal)
+                    spans = Spans.unpack(frame.data)
+                    frame = Frame(Kind.BODY, b"", frame.usage._replace(spans=spans), frame.journal)
+                yield frame
         finally:
             writer.transport.abort()
     except (OSError, EOFError) as error:
@@ -161,7 +163,7 @@ async def call(
         raise APIError(*json.loads(frame.data))
     if frame.kind == Kind.REFUSED:
         raise LinkRefused(f"the engine of replica {address.replica} has died")
-    yield frame._replace(usage=frame.usage._replace(spans=spans))
+    yield frame
 
 
 async def fetch(address: Address, path: str, body: bytes = b"") -> bytes:
