@@ -38,6 +38,7 @@ from rigserve.placement.options import PlanOptions
 from rigserve.serve_apps.protocol.service import Service
 
 WAIT_S = 900
+PREFILLS = 9
 SHORT_PROMPT = list(range(64, 90))
 
 
@@ -130,30 +131,30 @@ def time_restarts(site: Site, model: Path, count: int) -> None:
 def time_disk_cache(site: Site, service: Service, folder: Path, tokens: int, token_bytes: float) -> None:
     """Time prefills without the disk cache and with it, and then prefixes that come back from it after a restart.
 
-    The cache holds three prefixes. The fourth takes the slots of the first, as every prefix does in a full cache.
+    The cache holds `PREFILLS` prefixes. The next takes the slots of the first, as every prefix does in a full cache.
     """
 
     def prefill_s(prompts: list[list[int]]) -> list[float]:
         return [site.first_token_s(prompt) for prompt in prompts]
 
-    prompts = [long_prompt(seed, tokens) for seed in range(4)]
-    plain_s, before = prefill_s(prompts[:3]), site.record().name
-    layout = service.layout.model_copy(update={"disk_cache_bytes": int(3.05 * tokens * token_bytes)})
+    last, *prompts = (long_prompt(seed, tokens) for seed in range(PREFILLS + 1))
+    plain_s, before = prefill_s(prompts), site.record().name
+    layout = service.layout.model_copy(update={"disk_cache_bytes": int((PREFILLS + 0.15) * tokens * token_bytes)})
     deploy(app.build(service.model_copy(update={"layout": layout}).model_dump()), verbose=False)
     show("changed setting", kept=bool(site.record(before).kept_stages))
-    storing_s = prefill_s(prompts[:3])
+    storing_s = prefill_s(prompts)
     slowdown = statistics.median(storing_s) / statistics.median(plain_s) - 1
     show("prefill", tokens=tokens, plain_s=plain_s, storing_s=storing_s, slowdown=slowdown)
-    answer = site.greedy(prompts[3], 32)
+    answer = site.greedy(last, 32)
     (pages,) = folder.glob("*.pages")
     show("restart with the disk cache", **site.restart(), file_mb=pages.stat().st_size / 1e6)
-    for slots, prompt in zip(("fresh", "fresh", "reused"), prompts[1:], strict=True):
+    for slots, prompt in zip(("fresh", "fresh", "reused"), (*prompts[-2:], last), strict=True):
         evict(pages)
         from_disk_s, from_card_s = prefill_s([prompt, prompt])
         ours, plain = tokens * token_bytes / 1e6 / (from_disk_s - from_card_s), plain_read_mb_s(pages)
         times = {"from_disk_s": from_disk_s, "from_card_s": from_card_s}
         show("prefix", slots=slots, **times, mb_s=ours, plain_mb_s=plain, share=ours / plain)
-    show("prefix", mb=tokens * token_bytes / 1e6, same_tokens=site.greedy(prompts[3], 32) == answer)
+    show("prefix", mb=tokens * token_bytes / 1e6, same_tokens=site.greedy(last, 32) == answer)
 
 
 def use_as_ampere(folder: Path) -> None:
@@ -180,6 +181,8 @@ def main() -> None:
     if args.as_ampere:
         use_as_ampere(model.parent)
     found = visible_host()
+    if args.prefix and not found:
+        parser.error("the disk cache is timed only on a card, so give --prefix 0")
     settings = {"read_mb_s": args.read_mb_s, "memory_utilization": args.memory_utilization}
     host = (found or logical_host("local", 1)).model_copy(update=settings | {"env": {DISK_CACHE_VARIABLE: str(cache)}})
     options = PlanOptions(tp=1, context=args.prefix + 1024, kv_cache="int8")
