@@ -8,8 +8,8 @@ import fcntl
 import os
 import struct
 import zlib
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Mapping, Sequence
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -80,11 +80,15 @@ class PageFile:
         entries = _ENTRY.iter_unpack(table[: len(table) - len(table) % _ENTRY.size])
         return [Page(slot, name, stamp) for slot, (name, stamp, _) in enumerate(entries) if stamp]
 
-    def write(self, page: Page, data: memoryview) -> None:
-        written = os.pwrite(self._pages, data, page.slot * self._page_bytes)
-        written += os.pwrite(self._index, self._entry(page, data), self._entry_at(page.slot))
-        if written != self._page_bytes + _ENTRY.size:
-            raise DamagedPage("the disk took only part of a page")
+    def write(self, pages: Mapping[Page, memoryview]) -> None:
+        """Write each run of neighbouring slots at once, since every call takes the GIL from the model's thread."""
+        for _, numbered in groupby(enumerate(sorted(pages)), key=lambda each: each[1].slot - each[0]):
+            run = [page for _, page in numbered]
+            written = os.pwritev(self._pages, [pages[page] for page in run], run[0].slot * self._page_bytes)
+            entries = b"".join(self._entry(page, pages[page]) for page in run)
+            written += os.pwrite(self._index, entries, self._entry_at(run[0].slot))
+            if written != len(run) * (self._page_bytes + _ENTRY.size):
+                raise DamagedPage("the disk took only part of a page")
 
     def prefetch(self, pages: Sequence[Page]) -> None:
         """Have the kernel start reading pages that its own readahead would miss.

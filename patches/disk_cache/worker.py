@@ -6,7 +6,6 @@ model never waits for the disk.
 
 import time
 from collections import deque
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import count
@@ -23,6 +22,8 @@ from rigserve.patches.disk_cache.page_file import Page, PageFile
 STALL_S = 30
 """If the disk finishes no page for this long, every job fails, and its request is prefilled."""
 _THREADS = 4
+_MAX_BATCH_PAGES = 64
+"""A batch is written in one system call, which takes a limited number of buffers and must end within `STALL_S`."""
 logger = init_logger("vllm.rigserve")
 
 
@@ -90,7 +91,7 @@ class DiskWorker(OffloadingWorker):
         self._buffers = [row.data for row in rows.numpy()]
         self._free = {False: list(range(buffers)), True: list(range(buffers, 2 * buffers))}
         """These are the free buffers, by whether they are for loads."""
-        self._batch_pages = max(buffers // (2 * _THREADS), 1)
+        self._batch_pages = max(min(buffers // (2 * _THREADS), _MAX_BATCH_PAGES), 1)
         self._threads, self._copy_ids = ThreadPoolExecutor(_THREADS, "rigserve-disk-cache"), count()
         self._jobs: dict[int, _Job] = {}
         self._unread: deque[_Job] = deque()
@@ -130,7 +131,7 @@ class DiskWorker(OffloadingWorker):
         while self._unread and self._free[True]:
             job = self._unread.popleft()
             if not job.failed and job.begun < len(job.pages):
-                self._use_disk(self._next_batch(job), self._file.read)
+                self._use_disk(self._next_batch(job))
                 self._unread.append(job)  # Loads take turns, so a short one is not held up by a long one.
 
     def _copy(self, batch: _Batch) -> None:
@@ -141,16 +142,22 @@ class DiskWorker(OffloadingWorker):
         else:
             self._copier.submit_store(copy_id, pointers, CPULoadStoreSpec(batch.buffers))
 
-    def _use_disk(self, batch: _Batch, move: Callable[[Page, memoryview], None]) -> None:
-        def move_all() -> None:
-            if batch.job.is_load:
-                self._file.prefetch(batch.pages)
-            for page, buffer in zip(batch.pages, batch.buffers, strict=True):
+    def _use_disk(self, batch: _Batch) -> None:
+        pages = {page: self._buffers[buffer] for page, buffer in zip(batch.pages, batch.buffers, strict=True)}
+
+        def read() -> None:
+            self._file.prefetch(batch.pages)
+            for page, data in pages.items():
                 if not batch.job.failed:
-                    move(page, self._buffers[buffer])
+                    self._file.read(page, data)
                     self._progress_s = time.monotonic()
 
-        self._on_disk[self._threads.submit(move_all)] = batch
+        def write() -> None:
+            if not batch.job.failed:
+                self._file.write(pages)
+                self._progress_s = time.monotonic()
+
+        self._on_disk[self._threads.submit(read if batch.job.is_load else write)] = batch
 
     def _end(self, batch: _Batch) -> None:
         batch.job.unfinished -= 1
@@ -177,7 +184,7 @@ class DiskWorker(OffloadingWorker):
             if batch.job.is_load or batch.job.failed:
                 self._end(batch)
             else:
-                self._use_disk(batch, self._file.write)
+                self._use_disk(batch)
         self._start_reads()
 
     def get_finished(self) -> list[TransferResult]:

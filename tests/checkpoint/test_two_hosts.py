@@ -26,15 +26,14 @@ PLAN = ("--tp", 1, "--layers", "2,2", "--hosts", "b,a", "--mtp", 2, "--kv-cache"
 TEAR_A_WRITE = """
 import os
 
-def pwrite(file, data, offset, whole=os.pwrite):
-    is_page = os.readlink(f"/proc/self/fd/{file}").endswith(".pages")
-    if is_page and os.path.exists(order := os.path.expanduser("~/tear-a-write")):
+def pwritev(file, pages, offset, whole=os.pwritev):
+    if os.path.exists(order := os.path.expanduser("~/tear-a-write")):
         os.remove(order)
-        whole(file, data[: len(data) // 2], offset)
+        whole(file, [pages[0][: len(pages[0]) // 2]], offset)
         os.kill(os.getpid(), 9)
-    return whole(file, data, offset)
+    return whole(file, pages, offset)
 
-os.pwrite = pwrite
+os.pwritev = pwritev
 """
 """Once this file exists on a host, a rank there writes half of its next page to disk, and is killed."""
 

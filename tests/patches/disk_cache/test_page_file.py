@@ -22,8 +22,8 @@ def contents(page):
 def filled(folder):
     file = opened(folder)
     pages = [Page(slot, bytes([slot]) * 32, 7) for slot in range(file.slots)]
-    for page in pages:
-        file.write(page, memoryview(contents(page)))
+    for part in (pages[::-3], sorted(set(pages) - set(pages[::-3]), reverse=True)):  # Both have gaps.
+        file.write({page: memoryview(contents(page)) for page in part})
     file.close()
     return pages
 
@@ -62,6 +62,13 @@ def test_only_pages_that_the_kernels_readahead_would_miss_are_prefetched(tmp_pat
     file.prefetch(pages[2:6])
     file.prefetch(pages[2::-1])
     assert advised == [(slot * PAGE_BYTES, PAGE_BYTES, os.POSIX_FADV_WILLNEED) for slot in range(3)]
+
+
+def test_neighbouring_pages_are_written_in_one_call_in_whatever_order_they_come(tmp_path, monkeypatch):
+    runs, write = [], os.pwritev
+    monkeypatch.setattr(os, "pwritev", lambda file, run, at: runs.append(len(run)) or write(file, run, at))
+    opened(tmp_path).write({Page(slot, bytes(32), 7): memoryview(bytes(PAGE_BYTES)) for slot in (8, 7, 1, 3, 2)})
+    assert runs == [3, 2]
 
 
 def test_two_engines_cannot_share_a_file(tmp_path):

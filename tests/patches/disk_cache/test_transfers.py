@@ -175,7 +175,7 @@ def test_a_full_disk_pauses_the_stores_and_keeps_what_it_has(engine, monkeypatch
 
     engine.store(keys_of("a", 4))
     with monkeypatch.context() as patch:
-        patch.setattr(os, "pwrite", no_space)
+        patch.setattr(os, "pwritev", no_space)
         assert not engine.store(keys_of("b", 4))
     engine.store(keys_of("b", 4))
     assert [engine.load(keys_of(name, 4)) for name in "ab"] == [8, 0]
