@@ -152,12 +152,14 @@ class Exchange:
         async with aclosing(call) as frames:
             async for frame in frames:
                 replica.silent_s = 0
-                self._update(frame.usage)
                 self._journal += frame.journal
-                if self.parsed.stream and frame.kind != Kind.END:
-                    await self._send(frame.data)
-                else:
-                    kept.append(frame.data)
+                try:
+                    if self.parsed.stream and frame.kind != Kind.END:
+                        await self._send(frame.data)
+                    else:
+                        kept.append(frame.data)
+                finally:  # The accounts come second, so that the chunk does not wait for them.
+                    self._update(frame.usage)
         if self.request.interrupted_s is None:
             replica.recent.append(self.request)
         return b"".join(kept)

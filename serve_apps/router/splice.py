@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 _EVENT_END = b"\n\n"
 _VARYING = re.compile(rb'"(?:id|item_id|call_id|signature|created|created_at|system_fingerprint)":("[^"]*"|[\d.]+)')
 """This cannot match in generated text, where JSON puts a backslash before each quote."""
+_BATCH_BYTES = 8192
+"""Sent events are summarised in batches of this size, because doing so for each chunk would delay every chunk."""
 
 
 class StreamDiffers(Exception):
@@ -36,13 +38,14 @@ class _Summary:
 
 class Splice:
     def __init__(self) -> None:
-        self._sent = _Summary()
+        self._sent, self._batch = _Summary(), bytearray()
         self._repeated: _Summary | None = None
         self._known: dict[bytes, bytes] = {}
         """This maps each new id or time to the one that the client has."""
 
     def begin_again(self) -> None:
         """Expect the stream to start over."""
+        self._summarise_batch()
         self._repeated = _Summary() if self._sent.events else None
 
     def for_client(self, events: bytes) -> bytes:
@@ -51,13 +54,19 @@ class Splice:
             events = self._drop_repeated(self._repeated, events)
         if self._known:
             events = _VARYING.sub(self._with_known_value, events)
-        self._sent.add(events)
+        self._batch += events
+        if len(self._batch) >= _BATCH_BYTES:
+            self._summarise_batch()
         return events
 
     def finish(self) -> None:
         """Raise `StreamDiffers` if the stream has ended before it caught up with the client."""
         if self._repeated:
             raise StreamDiffers
+
+    def _summarise_batch(self) -> None:
+        self._sent.add(bytes(self._batch))
+        self._batch.clear()
 
     def _drop_repeated(self, repeated: _Summary, events: bytes) -> bytes:
         rest = events.split(_EVENT_END, self._sent.events - repeated.events)[-1]

@@ -29,8 +29,8 @@ def in_chunks(rng, events):
 @pytest.mark.parametrize("seed", range(40))
 def test_the_client_gets_each_event_once_and_every_id_keeps_its_first_value(seed):
     rng, splice, got, expected, items = random.Random(seed), Splice(), b"", [], {}
-    texts = rng.choices(TEXTS, k=20)
-    for attempt, end in enumerate([*(rng.randint(1, 20) for _ in range(rng.randint(1, 4))), 20]):
+    texts = rng.choices(TEXTS, k=(events := rng.choice((20, 400))))  # The longer stream spans several batches.
+    for attempt, end in enumerate([*(rng.randint(1, events) for _ in range(rng.randint(1, 4))), events]):
         splice.begin_again()
         got += b"".join(map(splice.for_client, in_chunks(rng, stream(attempt, texts)[:end])))
         for at in range(len(expected), end):
