@@ -42,6 +42,8 @@ class Exchange:
         )
         self.request.id = request_id
         self._crashes, self._journal, self._splice = 0, bytearray(), Splice()
+        self._decoding = False
+        """The queue knows that the request's present replica has made a token."""
 
     async def run(self) -> bytes:
         """Stream the answer to the client, or return it if the request is not streamed.
@@ -85,6 +87,7 @@ class Exchange:
                 return await replica.unless_down(self._relay(replica))
             except LinkError as error:
                 self.pool.mark_suspect(replica)
+                self._decoding = False
                 if self.reply.last_chunk and not self._journal:
                     break
                 replaced = replica.report.draining and replica.report.can_generate
@@ -129,7 +132,12 @@ class Exchange:
         await self._decided.wait()
 
     def _update(self, usage: Usage) -> None:
-        request = self.request
+        request, known = self.request, self.request.usage
+        same_prompt = usage.prompt == known.prompt and usage.spans is known.spans
+        if self._decoding and same_prompt and usage.generated > known.generated:  # Nearly every chunk ends here.
+            request.last_token_s = time.monotonic()
+            self.pool.admission.count_decoded(request, usage)
+            return
         request.catching_up &= usage.generated <= request.usage.generated
         if request.catching_up:
             usage = request.usage._replace(spans=usage.spans)
@@ -141,6 +149,7 @@ class Exchange:
                 request.first_token_s, request.first_tokens = request.last_token_s, usage.generated
         request.counted = True
         self.pool.admission.update(request, usage)
+        self._decoding = bool(usage.generated) and not request.catching_up
 
     async def _relay(self, replica: Replica) -> bytes:
         """Pass a stream's events on, and return its last ones, or else the whole of an unstreamed answer.
@@ -149,12 +158,13 @@ class Exchange:
         """
         kind, kept = Kind.STREAM if self.parsed.stream and self.parsed.sequences == 1 else Kind.CALL, []
         call = link.call(replica.address, self.path, self.parsed.body, kind, self.request.id, bytes(self._journal))
+        passed_on = Kind.BODY if self.parsed.stream else None
         async with aclosing(call) as frames:
             async for frame in frames:
                 replica.silent_s = 0
                 self._journal += frame.journal
                 try:
-                    if self.parsed.stream and frame.kind != Kind.END:
+                    if frame.kind == passed_on:
                         await self._send(frame.data)
                     else:
                         kept.append(frame.data)

@@ -100,6 +100,11 @@ class Admission:
         if recounted:
             self._dispatch()
 
+    def count_decoded(self, request: QueuedRequest, usage: Usage) -> None:
+        """Do the work of `update` for a request that was already decoding on its replica, and has only more tokens."""
+        request.usage = usage
+        self._charge(request)
+
     def leave(self, request: QueuedRequest) -> None:
         """Remove a waiting or running request, charge its key, and admit whatever now fits."""
         if request.replica:

@@ -43,9 +43,10 @@ class Reply:
     async def json(self, value: Any, status: int = 200, headers: Mapping[str, str] = {}) -> None:
         await self.whole(json.dumps(value).encode(), JSON, status, headers)
 
-    async def chunk(self, events: bytes) -> None:
-        self.last_chunk = events
-        await self._stream(events)
+    def chunk(self, events: bytes) -> Awaitable[None]:
+        """This runs for every token, so it skips the coroutines of `_stream` once the stream has begun."""
+        self.last_chunk, self._quiet_since_s = events, time.monotonic()
+        return self._body(events, more=True) if self.streaming else self._stream(events)
 
     async def end(self) -> None:
         await self._stream(b"", more=False)
@@ -85,6 +86,6 @@ class Reply:
         encoded = [(name.encode(), value.encode()) for name, value in {**self.headers, **headers}.items()]
         await self._send({"type": "http.response.start", "status": status, "headers": encoded})
 
-    async def _body(self, body: bytes, more: bool) -> None:
+    def _body(self, body: bytes, more: bool) -> Awaitable[None]:
         """Write without waiting for the client. The server buffers for a slow reader, and drops one that stops."""
-        await self._send({"type": "http.response.body", "body": body, "more_body": more})
+        return self._send({"type": "http.response.body", "body": body, "more_body": more})
